@@ -1,0 +1,63 @@
+"""What commands print: results go to stdout as tables or JSON, progress goes to stderr."""
+
+import json
+import math
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+JSON_VERSION = 1
+_LOG_INTERVAL_SECONDS = 5.0
+_NUMBER = re.compile(r"-|[-+]?\d[\d,.]*(e[-+]?\d+)?( ?[^\d\s]{1,7}(/s)?)?")  # perhaps with a unit
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Lay rows out in columns. Columns of numbers align right, and None shows as a dash."""
+    body = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    columns = []
+    for header, *cells in zip(headers, *body, strict=True):
+        width = max(map(len, [header, *cells]))
+        numeric = all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+        align = str.rjust if numeric else str.ljust
+        columns.append([align(cell, width) for cell in [header, "-" * width, *cells]])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def print_json(payload: Mapping[str, object]) -> None:
+    """Print one JSON object with the format's version. NaN and infinities become null."""
+    print(json.dumps(_finite({"version": JSON_VERSION, **payload}), indent=2, allow_nan=False))
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
+    """Yield the items, showing which one is under way.
+
+    A terminal gets one line that is rewritten; a log gets a new line every few seconds.
+    """
+    terminal = sys.stderr.isatty()
+    logged = time.monotonic()
+    try:
+        for number, item in enumerate(items, 1):
+            line = f"[{number}/{len(items)}] {label(item)}"
+            if terminal:
+                width = shutil.get_terminal_size().columns - 1
+                print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
+            elif time.monotonic() - logged >= _LOG_INTERVAL_SECONDS:
+                logged = time.monotonic()
+                print(line, file=sys.stderr, flush=True)
+            yield item
+    finally:
+        if terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
