@@ -1,0 +1,100 @@
+"""`onednn-ops bench`: our speed beside that of the peers, and whether it meets its targets.
+
+Machines drift, and the idle threads of one library steal cores from the next. So each side has a
+process of its own, the idle ones are stopped, and the sides take turns over several rounds.
+"""
+
+import argparse
+import sys
+from dataclasses import asdict
+
+import onednn_ops as dnn
+from onednn_ops.cli.bench.case import OURS, Case, Suite
+from onednn_ops.cli.bench.measure import Row, judge, measure
+from onednn_ops.cli.bench.processes import Workers
+from onednn_ops.cli.bench.report import describe
+from onednn_ops.cli.bench.suites import SUITES
+from onednn_ops.cli.info import machine
+from onednn_ops.cli.output import print_json, progress
+
+MIN_ROUNDS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("-k", "--filter", default="", metavar="TEXT", help="run only rows whose name has TEXT")
+    add("--list", action="store_true", help="name the chosen rows without running them")
+    add(
+        "--rounds", type=int, default=MIN_ROUNDS, metavar="N", help="default and least: %(default)s"
+    )
+    add("--threads", type=int, metavar="N", help="for every side (default: as `info` shows)")
+    add(
+        "--device",
+        choices=["auto", "onednn", "native", "numpy"],
+        default="auto",
+        help="where our operators run (default: %(default)s)",
+    )
+    add("--json", action="store_true", help="print JSON instead of tables")
+
+
+def _choose(names: list[str], text: str) -> list[tuple[Suite, list[Case]]]:
+    chosen = []
+    for name in dict.fromkeys(names or SUITES):
+        if name not in SUITES:
+            raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}")
+        cases = [case for case in SUITES[name].cases if text.lower() in case.name.lower()]
+        if any(case.device == "onednn" for case in cases) and not dnn.info()["onednn"]:
+            if names:
+                raise ValueError(f"suite {name!r} needs oneDNN, which is not loaded")
+            print(f"skipping suite {name!r}: oneDNN is not loaded", file=sys.stderr)
+        elif cases:
+            chosen.append((SUITES[name], cases))
+    if not chosen:
+        raise ValueError(f"no row has {text!r} in its name; --list shows the rows")
+    return chosen
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.rounds < MIN_ROUNDS:
+        raise ValueError(f"--rounds must be at least {MIN_ROUNDS}, got {args.rounds}")
+    if args.threads is not None:
+        if args.threads < 1:
+            raise ValueError(f"--threads must be at least 1, got {args.threads}")
+        dnn.set_num_threads(args.threads)
+    chosen = _choose(args.suites, args.filter)
+    if args.list:
+        names = {suite.name: [case.name for case in cases] for suite, cases in chosen}
+        if args.json:
+            print_json({"suites": names})
+        else:
+            print("\n".join(f"{suite}: {row}" for suite, rows in names.items() for row in rows))
+        return 0
+
+    facts = {**machine(), "device": args.device}
+    if not args.json:
+        onednn = f"oneDNN {facts['onednn']['version']}" if facts["onednn"] else "no oneDNN"
+        print(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
+        print(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
+    results: list[tuple[Suite, list[Row]]] = []
+    with Workers(facts["threads"], args.device) as workers:
+        for suite, cases in chosen:
+            rows = [
+                measure(workers, suite, case, args.rounds)
+                for case in progress(cases, lambda case: case.name)
+            ]
+            results.append((suite, rows))
+            if not args.json:
+                print(f"\n{describe(suite, rows)}", flush=True)
+    if args.json:
+        suites = [
+            {
+                "name": suite.name,
+                "rows": [asdict(row) for row in rows],
+                "targets": [asdict(verdict) for verdict in judge(suite, rows)],
+            }
+            for suite, rows in results
+        ]
+        print_json({"machine": facts, "rounds": args.rounds, "suites": suites})
+    # A missed target is a finding about the machine; only a wrong or failed row of ours is a fault.
+    return int(any(OURS.name in row.errors for _, rows in results for row in rows))

@@ -1,0 +1,74 @@
+"""Benchmarks as data: a suite holds cases, and a case holds one set-up function for each side."""
+
+import importlib.util
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Call = Callable[[], Any]
+Setup = Callable[..., Call]  # takes the inputs, is not timed, and returns the call to time
+
+
+@dataclass(frozen=True)
+class Side:
+    """One contestant, which runs in a process of its own."""
+
+    name: str
+    # Imported before onednn_ops, so that a peer's thread pool starts with its own settings.
+    module: str
+    to_numpy: Callable[[Any], NDArray[Any]] = np.asarray
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.module) is not None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row. A peer whose call returns None does only part of the work and is not checked."""
+
+    name: str
+    inputs: Callable[[], Sequence[Any]]  # must give the same values in every process
+    sides: Mapping[Side, Setup]
+    reference: Callable[..., NDArray[Any]] | None  # the expected result, from the inputs
+    tolerance: float = 0.0  # relative L2 error; 0 asks for the same bits
+    flops: int = 0
+    bytes_moved: int = 0
+    device: str | None = None  # overrides --device
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Cases that share their targets. Speedups are the baseline's time over ours."""
+
+    name: str
+    summary: str
+    cases: Sequence[Case]
+    against: Sequence[Side]  # other peers are shown, but do not count
+    baseline: Callable[[Iterable[float]], float] = min  # of those peers' times
+    mean_speedup: float | None = None  # least geometric mean
+    floor_speedup: float | None = None  # least for any row
+    extra_seconds: float | None = None  # most that any row may take over the baseline
+
+
+OURS = Side("onednn_ops", "onednn_ops")
+NUMPY = Side("NumPy", "numpy")
+
+
+def plain(function: Callable[..., Any]) -> Setup:
+    """The set-up that passes the inputs as they are."""
+    return lambda *inputs: lambda: function(*inputs)
+
+
+def normal(shape: Sequence[int], dtype: DTypeLike = np.float32, seed: int = 0) -> NDArray[Any]:
+    """Normal values. Large arrays repeat a block whose prime length lines up with no axis."""
+    length = min(int(np.prod(shape)), 1_000_003)
+    block = np.random.default_rng(seed).standard_normal(length, dtype=np.float32)
+    return np.resize(block.astype(dtype), shape)
+
+
+def shape_name(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,8 @@
+"""Every benchmark suite. A new family is one module with a `SUITES` list, named here.
+
+Every worker imports these modules, so they import a peer only inside its set-up functions.
+"""
+
+from onednn_ops.cli.bench.suites import operators, overheads
+
+SUITES = {suite.name: suite for module in (operators, overheads) for suite in module.SUITES}

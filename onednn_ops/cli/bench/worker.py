@@ -1,0 +1,83 @@
+"""The process that runs one side. It answers pickled requests on its standard input."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import timeit
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import onednn_ops as dnn
+from onednn_ops.cli.bench.case import OURS, Case
+from onednn_ops.cli.bench.suites import SUITES
+
+_PR_SET_PDEATHSIG = 1
+
+
+def evidence(case: Case, result: NDArray[Any]) -> Any:
+    """What is compared of a result. Exact ones can be huge, so a checksum stands for them."""
+    if case.tolerance:
+        return result.astype(np.float64)
+    checksum = zlib.crc32(result.reshape(-1).view(np.uint8).data)
+    return result.shape, result.dtype.name, result.flags.c_contiguous, checksum
+
+
+class Runner:
+    """The requests that a worker answers."""
+
+    def __init__(self, side_name: str) -> None:
+        self._side_name = side_name
+        self._loaded = contextlib.ExitStack()
+        self._timer = timeit.Timer()
+        self._seconds = 0.0
+
+    def load(self, suite_name: str, case_name: str) -> tuple[Any, list[tuple[str, str]]]:
+        """Set a case up and run it once. Gives its evidence, and the backends and kernels run."""
+        self._loaded.close()
+        self._timer, self._seconds = timeit.Timer(), 0.0  # frees the last case's arrays
+        case = next(case for case in SUITES[suite_name].cases if case.name == case_name)
+        side = next(side for side in case.sides if side.name == self._side_name)
+        if case.device and side == OURS:
+            self._loaded.enter_context(dnn.device(case.device, strict=True))
+        call = case.sides[side](*case.inputs())
+        self._timer = timeit.Timer(call)
+        with dnn.record() as calls:
+            result = call()
+        routes = list(dict.fromkeys((call.backend, call.kernel) for call in calls))
+        return None if result is None else evidence(case, side.to_numpy(result)), routes
+
+    def time(self, budget: float) -> float:
+        """Seconds per call, over about `budget` seconds of calls."""
+        if self._seconds < budget:  # wake threads and caches, unless one call dwarfs that cost
+            self._seconds = self._timer.timeit(1)
+            if self._seconds >= budget:
+                return self._seconds
+        calls, elapsed = 0, 0.0
+        while elapsed < budget:
+            number = max(1, int((budget - elapsed) / self._seconds))
+            elapsed += self._timer.timeit(number)
+            calls += number
+            self._seconds = elapsed / calls
+        return self._seconds
+
+
+def serve(side_name: str, replies_descriptor: int) -> None:
+    if sys.platform == "linux":  # a stopped process could not notice that its parent was killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    runner = Runner(side_name)
+    with contextlib.suppress(EOFError, BrokenPipeError), os.fdopen(replies_descriptor, "wb") as out:
+        reply: tuple[Any, str | None] = None, None  # the first one says that we are ready
+        while True:
+            pickle.dump(reply, out)
+            out.flush()
+            method, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                reply = getattr(runner, method)(*arguments), None
+            except Exception as error:  # reported with its row; the other rows still run
+                reply = None, f"{type(error).__name__}: {error}"
