@@ -1,0 +1,110 @@
+/* What Python sees of the extension. cffi reads this file, so it has no includes or macros.
+ * Strides count elements; offsets and sizes named `bytes` count bytes. */
+
+enum { MAX_DIMS = 12, MAX_OPERANDS = 16, MAX_CODE = 96, REGISTERS = 24, BLOCK = 512, PANEL = 16 };
+
+enum status { OK, OUT_OF_MEMORY, MISALIGNED, ONEDNN_FAILED };
+enum kernel { K_ONEDNN, K_COPY, K_MAP, K_REDUCE, K_SOFTMAX, K_NORM, K_PACK, K_GEMM, KERNELS };
+enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_I32, T_I64, T_F64 };
+enum opcode {
+    OP_NONE, OP_FILL, OP_NEGATE, OP_ABS, OP_SQRT, OP_EXP, OP_LOG, OP_TANH, OP_SIGMOID,
+    OP_SOFTPLUS, OP_ERF, OP_GELU, OP_GELU_TANH, OP_SILU, OP_RELU, OP_EXPM1, OP_ROUND_BF16,
+    OP_ADD, OP_SUBTRACT, OP_MULTIPLY, OP_DIVIDE, OP_MAXIMUM, OP_MINIMUM,
+    OP_LESS, OP_LESS_EQUAL, OP_EQUAL, OP_NOT_EQUAL, OP_SELECT
+};
+
+/* Maps an index in C order to an offset. */
+typedef struct {
+    int64_t ndim, shape[MAX_DIMS], stride[MAX_DIMS];
+} walk;
+
+/* Operands: destination, source. A stack of planes, cut into tiles. */
+typedef struct {
+    int64_t itemsize, rows, cols, tile_rows, tile_cols, tiles, tiles_per_task;
+    int64_t src_row, src_col, dst_row, dst_col;
+    walk src_planes, dst_planes;
+} copy_params;
+
+typedef struct {
+    uint8_t opcode, dst, a, b, c;
+    float value;
+} instruction;
+
+typedef struct {
+    int type, repeats; /* repeats: every block reads the same values */
+    walk walk;
+} map_input;
+
+/* Operands: destination, then the inputs, which start in the first registers. */
+typedef struct {
+    int64_t size, block, task_size;
+    int inputs, constants, length, result, out_type; /* code starts with `constants` fills */
+    const map_input *input;
+    instruction code[MAX_CODE];
+} map_params;
+
+/* Operands: fp32 (outer, chunks, inner), source (outer, length, inner). */
+typedef struct {
+    int64_t length, inner, chunk, strip, units, units_per_task;
+    int opcode, type;
+} reduce_params;
+
+/* Operands: destination, source; for a norm also fp32 weight and bias, which may be null. */
+typedef struct {
+    int64_t rows, length, rows_per_task;
+    int in_type, out_type, log, center;
+    float eps;
+} row_params;
+
+/* Operands: panels (batch, ceil(n / PANEL), k, PANEL), matrix (batch, k, n). */
+typedef struct {
+    int64_t k, n, row, col, panels_per_task;
+    int type;
+    walk batch;
+} pack_params;
+
+/* Operands: dense C, fp32 A, packed B, then an fp32 bias and residual, which may be null.
+ * C = activation(clamp(A B + bias + residual, low, high)). */
+typedef struct {
+    int64_t m, n, k, lda, block_m, block_n, block_k;
+    int b_type, out_type, activation, clamp, rows_outer;
+    float low, high;
+    walk a_batch, b_batch;
+} gemm_params;
+
+typedef struct {
+    void *primitive;
+    int ids[MAX_OPERANDS];
+    void *descriptors[MAX_OPERANDS];
+} onednn_params;
+
+/* Slot 0 is the arena and slot i the call's i-th array; in slot -1 the offset is an address. */
+typedef struct {
+    int64_t slot, offset;
+} operand;
+
+typedef struct {
+    int kernel, count;
+    int64_t tasks;
+    const void *params;
+    operand operands[MAX_OPERANDS];
+} step;
+
+typedef struct {
+    int64_t length, arrays, arena_bytes, scratch_offset, scratch_bytes;
+    int threads;
+    const step *steps;
+    const uint8_t *alignment_masks;
+} plan;
+
+/* `arrays` holds the addresses of ndarray objects. A null arena is allocated for the call.
+ * `seconds`, unless null, receives each step's time. Returns a status. */
+int ops_run(const plan *plan, const uintptr_t *arrays, uintptr_t arena, double *seconds);
+
+uintptr_t ops_array_data(uintptr_t array);
+void ops_bind_onednn(void *engine, void **functions);
+int ops_select_avx2(int wanted);
+int ops_default_threads(void);
+int ops_thread_limit(void);
+int ops_swap_threads(int threads);
+void ops_stop_workers(void);

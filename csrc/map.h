@@ -1,0 +1,131 @@
+/* Elementwise work: a small register machine that runs a formula on one cache-sized block at a
+ * time, so that a chain of operations, its casts and its broadcasts pass over memory once. */
+#pragma once
+#include "functions.h"
+
+INLINE vf truth(vi mask) { return (vf)(mask & 0x3f800000); }
+
+#define CASE(opcode, formula)                                                            \
+    case opcode:                                                                         \
+        EACH_VECTOR(i, n, count, {                                                       \
+            __attribute__((unused)) vf x = load_n(a + i, n), y = load_n(b + i, n),       \
+                                       z = load_n(c + i, n);                             \
+            store_n(dst + i, formula, n);                                                \
+        });                                                                              \
+        break;
+
+static void apply(int opcode, float *dst, const float *a, const float *b, const float *c,
+                  int64_t count) {
+    switch (opcode) {
+        CASE(OP_NEGATE, -x)
+        CASE(OP_ABS, magnitude(x))
+        CASE(OP_SQRT, root(x))
+        CASE(OP_EXP, v_exp(x))
+        CASE(OP_LOG, v_log(x))
+        CASE(OP_TANH, v_tanh(x))
+        CASE(OP_SIGMOID, v_sigmoid(x))
+        CASE(OP_SOFTPLUS, v_softplus(x))
+        CASE(OP_ERF, v_erf(x))
+        CASE(OP_GELU, v_gelu(x))
+        CASE(OP_GELU_TANH, v_gelu_tanh(x))
+        CASE(OP_SILU, v_silu(x))
+        CASE(OP_RELU, above(splat(0), x) + 0.0f)
+        CASE(OP_EXPM1, v_expm1(x))
+        CASE(OP_ROUND_BF16, (vf)(bf16_bits(x) & 0xffff0000))
+        CASE(OP_ADD, x + y)
+        CASE(OP_SUBTRACT, x - y)
+        CASE(OP_MULTIPLY, x * y)
+        CASE(OP_DIVIDE, x / y)
+        CASE(OP_MAXIMUM, maximum(x, y))
+        CASE(OP_MINIMUM, minimum(x, y))
+        CASE(OP_LESS, truth(x < y))
+        CASE(OP_LESS_EQUAL, truth(x <= y))
+        CASE(OP_EQUAL, truth(x == y))
+        CASE(OP_NOT_EQUAL, truth(x != y))
+        CASE(OP_SELECT, pick(x != 0, y, z))
+    }
+}
+
+static void fill(float *dst, float value, int64_t count) {
+    EACH_VECTOR(i, n, count, store_n(dst + i, splat(value), n));
+}
+
+INLINE float from_bf16(uint16_t half) {
+    return (union { uint32_t bits; float value; }){(uint32_t)half << 16}.value;
+}
+
+#define READ(type, item, convert)                                                           \
+    case type: {                                                                            \
+        const item *src = (const item *)base + offset;                                      \
+        if (stride == 0) fill(dst, convert(*src), count);                                   \
+        else if (stride == 1) for (int64_t i = 0; i < count; i++) dst[i] = convert(src[i]); \
+        else for (int64_t i = 0; i < count; i++) dst[i] = convert(src[i * stride]);         \
+    } break;
+
+static void read_run(int type, float *restrict dst, const char *base, int64_t offset,
+                     int64_t stride, int64_t count) {
+    switch (type) {
+        READ(T_F32, float, )
+        READ(T_BF16, uint16_t, from_bf16)
+        READ(T_BOOL, uint8_t, !!)
+        READ(T_U8, uint8_t, )
+        READ(T_I8, int8_t, )
+        READ(T_U16, uint16_t, )
+        READ(T_I16, int16_t, )
+        READ(T_I32, int32_t, )
+        READ(T_I64, int64_t, )
+        READ(T_F64, double, )
+    }
+}
+
+static void write_run(int type, char *base, int64_t offset, const float *restrict src,
+                      int64_t count) {
+    if (type == T_F32) memmove((float *)base + offset, src, 4 * count);
+    else if (type == T_BOOL) for (int64_t i = 0; i < count; i++) base[offset + i] = src[i] != 0;
+    else EACH_VECTOR(i, n, count, store_as(T_BF16, base, offset + i, load_n(src + i, n), n));
+}
+
+/* Items [start, start + count) of an input as fp32: in place if they lie so, else in `buffer`. */
+static const float *read_block(const map_input *in, const char *base, int64_t start, int64_t count,
+                               float *buffer) {
+    const walk *w = &in->walk;
+    int64_t last = w->ndim - 1, run = w->shape[last], stride = w->stride[last];
+    int64_t offset = walk_offset(w, start), at = last ? start % run : start;
+    if (in->type == T_F32 && stride == 1 && at + count <= run) return (const float *)base + offset;
+    int64_t rows = last ? w->shape[last - 1] : 1, row = last ? start / run % rows : 0;
+    for (int64_t done = 0;;) {
+        int64_t n = least(run - at, count - done);
+        read_run(in->type, buffer + done, base, offset, stride, n);
+        if ((done += n) == count) return buffer;
+        if (++row < rows) offset += w->stride[last - 1] - at * stride;
+        else offset = walk_offset(w, start + done), row = 0;
+        at = 0;
+    }
+}
+
+static void map_task(const void *params, char *const *operands, int64_t task, char *scratch) {
+    (void)scratch;
+    const map_params *p = params;
+    _Alignas(64) float registers[REGISTERS][BLOCK + 16]; /* padded against 4K aliasing */
+    const float *value[REGISTERS];
+    int64_t first = task * p->task_size, end = least(first + p->task_size, p->size);
+    for (int i = 0; i < p->constants; i++) {
+        fill(registers[p->code[i].dst], p->code[i].value, least(p->block, end - first));
+        value[p->code[i].dst] = registers[p->code[i].dst];
+    }
+    for (int64_t start = first; start < end; start += p->block) {
+        int64_t count = least(p->block, end - start);
+        float *out = p->out_type == T_F32 ? (float *)operands[0] + start : NULL;
+        for (int i = 0; i < p->inputs; i++)
+            if (start == first || !p->input[i].repeats)
+                value[i] = read_block(&p->input[i], operands[1 + i], start, count, registers[i]);
+        for (int i = p->constants; i < p->length; i++) {
+            const instruction *op = &p->code[i];
+            float *dst = out && i == p->length - 1 ? out : registers[op->dst];
+            apply(op->opcode, dst, value[op->a], value[op->b], value[op->c], count);
+            value[op->dst] = dst;
+        }
+        if (value[p->result] != out)
+            write_run(p->out_type, operands[0], start, value[p->result], count);
+    }
+}

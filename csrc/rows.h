@@ -1,0 +1,85 @@
+/* Softmax and normalisation, a row at a time. A bf16 row is worked on in fp32 scratch. */
+#pragma once
+#include "map.h"
+#include "reduce.h"
+
+/* Sums `term`, a vector for items [i, i + n), in fp32 over short spans and in fp64 across them. */
+#define SUM_ROW(total, count, term)                                           \
+    double total = 0;                                                         \
+    for (int64_t span = 0; span < (count); span += 1024) {                    \
+        vf even = {0}, odd = {0};                                             \
+        EACH_VECTOR(at, n, least(1024, (count) - span), {                     \
+            int64_t i = span + at;                                            \
+            vf next = even + (n < LANES ? pick(first_lanes(n), term, splat(0)) : term); \
+            even = odd, odd = next;                                           \
+        });                                                                   \
+        total += fold(add, even + odd)[0];                                    \
+    }
+
+INLINE vf stored(float *dst, vf x, int64_t n) {
+    store_n(dst, x, n);
+    return x;
+}
+
+/* Leaves exp(x - max) in dst and returns its sum, which is NaN if any x is. */
+static float exponentiate(float *dst, const float *src, int64_t count) {
+    vf top = reduce_row(above, splat(-INFINITY), T_F32, (const char *)src, count);
+    SUM_ROW(total, count, stored(dst + i, exp_negative(load_n(src + i, n) - top), n))
+    return (float)total;
+}
+
+static void softmax_row(const row_params *p, float *dst, const float *src, char *const *operands) {
+    (void)operands;
+    if (p->log) {
+        vf top = reduce_row(above, splat(-INFINITY), T_F32, (const char *)src, p->length);
+        SUM_ROW(total, p->length, exp_negative(load_n(src + i, n) - top))
+        float shift = (float)log(total);
+        EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(src + i, n) - top - shift, n));
+    } else {
+        float scale = 1 / exponentiate(dst, src, p->length);
+        EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
+    }
+}
+
+INLINE vf square(vf x) { return x * x; }
+
+/* The rounded mean is corrected by the mean of what is left, so a large offset costs no digits. */
+static void norm_row(const row_params *p, float *dst, const float *src, char *const *operands) {
+    const float *weight = (const float *)operands[2], *bias = (const float *)operands[3];
+    int64_t count = p->length;
+    float mean = 0, rest = 0;
+    if (p->center) {
+        SUM_ROW(total, count, load_n(src + i, n))
+        mean = (float)(total / count);
+        SUM_ROW(left, count, load_n(src + i, n) - mean)
+        rest = (float)(left / count);
+    }
+    SUM_ROW(squares, count, square(load_n(src + i, n) - mean - rest))
+    float scale = 1 / sqrtf((float)(squares / count) + p->eps);
+    EACH_VECTOR(i, n, count, {
+        vf y = (load_n(src + i, n) - mean - rest) * scale;
+        if (weight) y *= load_n(weight + i, n);
+        if (bias) y += load_n(bias + i, n);
+        store_n(dst + i, y, n);
+    });
+}
+
+INLINE void each_row(void (*compute)(const row_params *, float *, const float *, char *const *),
+                     const row_params *p, char *const *operands, int64_t task, float *scratch) {
+    int64_t end = least((task + 1) * p->rows_per_task, p->rows);
+    for (int64_t row = task * p->rows_per_task; row < end; row++) {
+        int64_t at = row * p->length;
+        float *dst = p->out_type == T_F32 ? (float *)operands[0] + at : scratch;
+        if (p->in_type != T_F32) read_run(p->in_type, dst, operands[1], at, 1, p->length);
+        compute(p, dst, p->in_type == T_F32 ? (const float *)operands[1] + at : dst, operands);
+        if (p->out_type != T_F32) write_run(p->out_type, operands[0], at, dst, p->length);
+    }
+}
+
+static void softmax_task(const void *params, char *const *operands, int64_t task, char *scratch) {
+    each_row(softmax_row, params, operands, task, (float *)scratch);
+}
+
+static void norm_task(const void *params, char *const *operands, int64_t task, char *scratch) {
+    each_row(norm_row, params, operands, task, (float *)scratch);
+}

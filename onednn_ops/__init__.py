@@ -1,0 +1,50 @@
+"""oneDNN for NumPy: fp32 and bf16 operators that give NumPy's answers, faster."""
+
+from onednn_ops.backends.machine import VERSION as __version__  # noqa: F401
+from onednn_ops.backends.machine import info
+from onednn_ops.backends.threads import get_num_threads, set_num_threads
+from onednn_ops.base.dtypes import bfloat16
+from onednn_ops.base.errors import UnsupportedError
+from onednn_ops.base.layouts import convert_shape
+from onednn_ops.base.settings import device, record
+from onednn_ops.ops.activations import (
+    elu,
+    erf,
+    exp,
+    gelu,
+    leaky_relu,
+    log,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
+from onednn_ops.ops.arithmetic import (
+    abs,
+    add,
+    clip,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    sqrt,
+    subtract,
+)
+from onednn_ops.ops.casts import astype
+from onednn_ops.ops.matmul import linear, matmul, pack
+from onednn_ops.ops.movement import convert_layout, nchw_to_nhwc, nhwc_to_nchw, transpose
+from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
+from onednn_ops.ops.reductions import max, mean, min, sum
+
+__all__ = [
+    "bfloat16", "astype",
+    "convert_layout", "convert_shape", "nchw_to_nhwc", "nhwc_to_nchw", "transpose",
+    "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh",
+    "exp", "log", "sqrt", "abs", "erf", "clip",
+    "add", "subtract", "multiply", "divide", "maximum", "minimum",
+    "sum", "mean", "max", "min",
+    "softmax", "log_softmax", "layer_norm",
+    "matmul", "linear", "pack",
+    "device", "record", "UnsupportedError", "set_num_threads", "get_num_threads", "info",
+]  # fmt: skip

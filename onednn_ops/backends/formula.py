@@ -1,0 +1,88 @@
+"""Elementwise formulas in fp32, and their translation for the register machine in csrc/map.h."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onednn_ops.backends.extension import lib
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.errors import Refusal
+
+
+class Formula:
+    """An opcode applied to formulas, tensors and floats. A comparison gives 1 or 0."""
+
+    __slots__ = ("name", "operands")
+
+    def __init__(self, name: str, *operands: Term) -> None:
+        self.name, self.operands = name, operands
+
+
+Term = Formula | Tensor | float
+
+
+def opcode(name: str) -> int:
+    return getattr(lib, f"OP_{name.upper()}")
+
+
+def select(condition: Term, yes: Term, no: Term) -> Formula:
+    return Formula("select", condition, yes, no)
+
+
+def less(a: Term, b: Term) -> Formula:
+    return Formula("less", a, b)
+
+
+def times(a: Term, b: Term) -> Formula:
+    return Formula("multiply", a, b)
+
+
+def clamp(x: Term, low: Term, high: Term) -> Formula:
+    return Formula("minimum", Formula("maximum", x, low), high)
+
+
+def keep_nan(source: Term, result: Term) -> Formula:
+    """`result`, but NaN wherever `source` is: the guard for primitives that drop NaN."""
+    return select(Formula("equal", source, source), result, source)
+
+
+def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]:
+    """The inputs, the code, how many fills of constants it starts with, and the result register."""
+    inputs: list[Tensor] = []
+    constants: dict[str, float] = {}  # by repr, which tells -0.0 from 0.0
+    formulas: list[Formula] = []
+    last_use: dict[Any, Formula | None] = {}
+
+    def key(item: Term) -> Any:
+        return item if isinstance(item, Formula | Tensor) else repr(item)
+
+    def visit(item: Term) -> None:
+        if key(item) in last_use:
+            return
+        last_use[key(item)] = None
+        if isinstance(item, Formula):
+            for operand in item.operands:
+                visit(operand)
+            last_use.update(dict.fromkeys(map(key, item.operands), item))
+            formulas.append(item)
+        elif isinstance(item, Tensor):
+            inputs.append(item)
+        else:
+            constants[repr(item)] = item
+
+    visit(term)
+    register: dict[Any, int] = {item: i for i, item in enumerate([*inputs, *constants])}
+    code = [(lib.OP_FILL, register[name], 0, 0, 0, value) for name, value in constants.items()]
+    free = list(range(lib.REGISTERS - 1, len(register) - 1, -1))
+    if len(inputs) >= lib.MAX_OPERANDS or len(code) + len(formulas) > lib.MAX_CODE:
+        raise Refusal("the formula is too long for one pass")
+    for formula in formulas:
+        sources = [register[key(operand)] for operand in formula.operands]
+        for operand in dict.fromkeys(o for o in formula.operands if isinstance(o, Formula)):
+            if last_use[operand] is formula:
+                free.append(register[operand])
+        if not free:
+            raise Refusal("the formula needs too many registers for one pass")
+        register[formula] = free.pop()
+        code.append((opcode(formula.name), register[formula], *(sources * 3)[:3], 0.0))
+    return inputs, code, len(constants), register[key(term)]

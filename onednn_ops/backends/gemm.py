@@ -1,0 +1,121 @@
+"""Steps for our matrix product: packing B, blocking for the caches, and the epilogue."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends import native
+from onednn_ops.backends.extension import ffi, lib
+from onednn_ops.backends.formula import Formula, Term, opcode
+from onednn_ops.backends.native import TYPES, ceil_div, walk
+from onednn_ops.backends.plan import Builder, compute, constant
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.dtypes import BF16, F32, Array, DType
+from onednn_ops.base.layouts import collapse
+from onednn_ops.base.spec import Shape
+
+PANEL = lib.PANEL
+Epilogue = Callable[[Term], Term] | None
+# Multiply-adds below which a second thread does not pay for waking it.
+TASK_WORK = 1 << 18
+
+
+def _batch_walk(x: Tensor, batch: Shape, inner: int) -> tuple[Any, ...]:
+    view = x.broadcast(batch + x.shape[-inner:])
+    return walk(*collapse(batch, view.strides[:-inner]))
+
+
+def _pack(b: Builder, w: Tensor) -> Tensor:
+    batch, (k, n) = w.shape[:-2], w.shape[-2:]
+    panels = b.empty((*batch, ceil_div(n, PANEL), k, PANEL), w.dtype)
+    per_task = max(8, ceil_div(native.GRAIN, k * PANEL))
+    sizes = k, n, *w.strides[-2:], per_task
+    params = ffi.new("pack_params *", (*sizes, TYPES[w.dtype], _batch_walk(w, batch, 2)))
+    b.emit("pack", params, [panels, w], math.prod(batch) * ceil_div(n, PANEL * per_task))
+    return panels
+
+
+def _unpack(panels: Array, n: int) -> Array:
+    if panels.dtype == BF16:
+        panels = panels[..., np.arange(PANEL).reshape(-1, 2).T.ravel()]
+    rows = np.swapaxes(panels, -3, -2)
+    return np.array(rows.reshape(*rows.shape[:-2], -1)[..., :n], order="C")
+
+
+def panels_of(b: Builder, w: Tensor) -> Tensor:
+    """`w` as panels: made once if it is frozen, and otherwise on each call."""
+    if not w.packed:
+        return _pack(b, w)
+    n = w.shape[-1]
+    return constant(w.packed.form("panels", lambda a: compute(_pack, a), lambda p: _unpack(p, n)))
+
+
+def fused_epilogue(epilogue: Epilogue, x: Tensor) -> dict[str, Any] | None:
+    """The kernel parameters that apply `epilogue`, or None if it needs a pass of its own."""
+    match epilogue and epilogue(x):
+        case None:
+            return {}
+        case Formula(name="relu", operands=(source,)) if source is x:
+            return {"clamp": 1, "low": 0.0, "high": math.inf}
+        case Formula(name=name, operands=(source,)) if source is x:
+            return {"activation": opcode(name)}
+        case Formula(
+            name="minimum",
+            operands=(Formula(name="maximum", operands=(source, float(low))), float(high)),
+        ) if source is x and low <= high:
+            return {"clamp": 1, "low": low, "high": high}
+    return None
+
+
+def _even(size: int, limit: int, multiple: int) -> int:
+    """The size of equal blocks, of about `limit` at most, that cover `size`."""
+    return ceil_div(ceil_div(size, ceil_div(size, limit)), multiple) * multiple
+
+
+def blocking(batches: int, m: int, n: int, k: int, itemsize: int, threads: int) -> dict[str, int]:
+    """A block of A stays in L2 while panels of B pass through L1."""
+    block_k = _even(k, 512 if m > 6 else 4096, 1)
+    block_m = _even(m, max(24, min(192, 49152 // block_k)), 6)
+    # When all of B fits in L2, C is better written along its rows.
+    rows_outer = k * n * itemsize <= 128 << 10 and m > 6
+    block_n = _even(n, 512, PANEL)
+    wanted = min(4 * threads, batches * max(m, 4) * n * k // TASK_WORK) if threads > 1 else 1
+    while batches * ceil_div(m, block_m) * ceil_div(n, block_n) < wanted:
+        if block_m > 24 and (rows_outer or block_n <= 2 * PANEL):
+            block_m = _even(m, block_m // 2, 6)
+        elif block_n > (4 * PANEL if m <= 2 else PANEL):
+            block_n = _even(n, block_n // 2, 4 * PANEL if m <= 2 and block_n > 128 else PANEL)
+        else:
+            break
+    return {"block_m": block_m, "block_n": block_n, "block_k": block_k, "rows_outer": rows_outer}
+
+
+def product(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    shape: Shape,
+    dtype: DType,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    epilogue: Epilogue = None,
+) -> Tensor:
+    """epilogue(x @ w + bias + residual), for stacks of matrices whose batch axes broadcast."""
+    batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
+    if x.dtype != F32 or (x.strides[-1] != 1 and k > 1):
+        x = native.dense(b, x, F32)
+    panels = panels_of(b, w if w.dtype in (F32, BF16) else native.dense(b, w, F32))
+    fused = fused_epilogue(epilogue, x)
+    out = b.empty(shape, F32 if fused is None else dtype)
+    blocks = blocking(math.prod(batch), m, n, k, panels.dtype.itemsize, b.threads)
+    sizes = {"m": m, "n": n, "k": k, "lda": x.strides[-2]}
+    types = {"b_type": TYPES[panels.dtype], "out_type": TYPES[out.dtype]}
+    walks = {"a_batch": _batch_walk(x, batch, 2), "b_batch": _batch_walk(panels, batch, 3)}
+    params = ffi.new("gemm_params *", sizes | blocks | types | walks | (fused or {}))
+    addends = [t and native.dense(b, t, F32) for t in (bias, residual)]
+    tasks = math.prod(batch) * ceil_div(m, blocks["block_m"]) * ceil_div(n, blocks["block_n"])
+    scratch = 0 if out.dtype == F32 else 4 * blocks["block_m"] * blocks["block_n"]
+    b.emit("gemm", params, [out, x, panels, *addends], tasks, scratch)
+    return native.evaluate(b, epilogue(out), shape, dtype) if epilogue and fused is None else out

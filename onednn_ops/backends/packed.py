@@ -1,0 +1,71 @@
+"""Frozen weights, kept in the layouts that kernels want."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.base.dtypes import U8, Array, DType
+from onednn_ops.base.spec import Shape, Spec
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """An array that starts on a cache line."""
+    nbytes = Spec(shape, dtype).size * dtype.itemsize
+    raw = np.empty(nbytes + 64, U8)
+    start = -raw.__array_interface__["data"][0] % 64
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+class Packed(Spec):
+    """Values that never change, so each layout of them is made once. It takes over `array`."""
+
+    __slots__ = ("__weakref__", "_forms", "_plain", "_restore", "token")
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.token = object()  # stands for us in cache keys without keeping us alive
+        self._plain: Array | None = array
+        self._forms: dict[Hashable, Array] = {}
+        self._restore: Callable[[], Array]
+
+    def array(self) -> Array:
+        """The values, C-contiguous. They must not be written to or handed to a user."""
+        plain = self._plain
+        if plain is None:
+            plain = self._restore()
+        self._plain = plain = np.require(plain, requirements="CA")
+        return plain
+
+    def form(
+        self,
+        key: Hashable,
+        make: Callable[[Array], Array],
+        undo: Callable[[Array], Array] | None = None,
+    ) -> Array:
+        """The layout that `make` gives. With an exact `undo`, the plain copy is let go."""
+        if key not in self._forms:
+            plain = self._plain
+            made = self._forms.setdefault(key, make(self._restore() if plain is None else plain))
+            if undo:
+                self._restore = lambda: undo(made)
+                self._plain = None
+        return self._forms[key]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held, over all layouts."""
+        return sum(a.nbytes for a in (self._plain, *self._forms.values()) if a is not None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("pack: packed weights can only be read through a copy")
+        plain = self._plain
+        return np.asarray(self._restore(), dtype) if plain is None else np.array(plain, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Layouts depend on the CPU, so only the values travel.
+        return Packed, (self.__array__(),)
+
+    def __repr__(self) -> str:
+        return f"Packed({super().__repr__()})"

@@ -1,0 +1,198 @@
+"""A plan is a list of steps that one C call runs; a builder collects them and plans memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onednn_ops.backends import threads
+from onednn_ops.backends.extension import ISA, ffi, lib
+from onednn_ops.backends.packed import Packed, aligned_empty
+from onednn_ops.backends.tensor import Buffer, Tensor
+from onednn_ops.base.dtypes import F32, Array, DType
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.layouts import dense_strides
+from onednn_ops.base.spec import Shape
+
+
+class Misaligned(Exception):
+    """An array does not start on a multiple of its alignment. Nothing was run."""
+
+
+class Step(NamedTuple):
+    kernel: int
+    name: str
+    params: Any
+    operands: Sequence[Tensor | None]
+    tasks: int  # for a oneDNN primitive, its threads
+    scratch: int
+    owner: Any  # keeps alive what params points to
+
+
+def is_regular(array: Array) -> bool:
+    """Whether the strides are whole numbers of items."""
+    return not any(stride % (array.itemsize or 1) for stride in array.strides)
+
+
+def constant(value: Array | Packed) -> Tensor:
+    """Values that the plan keeps."""
+    if not isinstance(value, Packed):
+        value = np.require(value, requirements="CA")
+    return Tensor(value.shape, value.dtype, dense_strides(value.shape), Buffer(-1, 0, value))
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.threads = threads.count
+        self.steps: list[Step] = []
+        self.alignments: list[int] = []
+
+    def argument(self, value: Any) -> Any:
+        """Declare the call's next argument. A Python number will arrive as a 0-d fp32 array."""
+        slot = len(self.alignments) + 1
+        if type(value) is np.ndarray:
+            self.alignments.append(value.dtype.alignment)
+            strides = tuple(stride // (value.itemsize or 1) for stride in value.strides)
+            return Tensor(value.shape, value.dtype, strides, Buffer(slot))
+        self.alignments.append(1)
+        if value is None or isinstance(value, Packed):
+            return value and constant(value)
+        number = Tensor((), F32, (), Buffer(slot))
+        number.weak = type(value)
+        return number
+
+    def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Tensor:
+        """Arena space, dense with its axes in `order`."""
+        tensor = Tensor(shape, dtype, dense_strides(shape, order), Buffer(0))
+        tensor.buffer.nbytes = tensor.size * dtype.itemsize
+        if tensor.buffer.nbytes >> 48:  # also keeps sums of sizes inside C's integers
+            raise MemoryError(f"cannot allocate {tensor.buffer.nbytes} bytes for {tensor}")
+        return tensor
+
+    def emit(
+        self,
+        name: str,
+        params: Any,
+        operands: Sequence[Tensor | None],
+        tasks: int,
+        scratch: int = 0,
+        owner: Any = None,
+    ) -> None:
+        """Add one of our kernels; `scratch` is bytes for each thread."""
+        kernel = getattr(lib, f"K_{name.upper()}")
+        self.steps.append(Step(kernel, f"{name}:{ISA}", params, operands, tasks, scratch, owner))
+
+    def attempt(self, lower: Callable[..., Any], *args: Any, **attrs: Any) -> Any:
+        """Run a lowering, and take its steps back if it refuses."""
+        mark = len(self.steps)
+        try:
+            return lower(*args, **attrs)
+        except Refusal:
+            del self.steps[mark:]
+            raise
+
+    def kernel_name(self, since: int = 0) -> str:
+        """oneDNN's names for the primitives among these steps, or else ours for the kernels."""
+        steps = self.steps[since:]
+        primitives = [step for step in steps if step.kernel == lib.K_ONEDNN]
+        return "+".join(dict.fromkeys(step.name for step in primitives or steps))
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether the tensor fills an arena buffer, which can then become an output array."""
+        nbytes = tensor.size * tensor.dtype.itemsize
+        whole = tensor.buffer.slot == 0 and tensor.buffer.nbytes == nbytes and not tensor.offset
+        return whole and tensor.is_dense(tensor.order)
+
+
+def _round_up(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64
+
+
+def _place(steps: list[Step]) -> int:
+    """Give each arena buffer the lowest offset that is free while it lives. Returns the total."""
+    used = [[t.buffer for t in step.operands if t and t.buffer.slot == 0] for step in steps]
+    last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+    live: list[Buffer] = []
+    total = 0
+    for index, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer not in live:
+                position = buffer.offset = 0
+                for other in live:
+                    if buffer.offset + buffer.nbytes <= other.offset:
+                        break
+                    buffer.offset, position = _round_up(other.offset + other.nbytes), position + 1
+                live.insert(position, buffer)
+                total = max(total, _round_up(buffer.offset + buffer.nbytes))
+        live = [buffer for buffer in live if last[buffer] > index]
+    return total
+
+
+class Plan:
+    """Runs on arrays with the shapes, strides and dtypes that the builder was told of."""
+
+    def __init__(self, builder: Builder, outputs: Sequence[Tensor]) -> None:
+        """`outputs` are distinct buffers that the builder owns; they follow the arguments."""
+        steps = builder.steps
+        masks = [alignment - 1 for alignment in builder.alignments]
+        self.outputs = []
+        for tensor in outputs:
+            masks.append(tensor.dtype.alignment - 1)
+            tensor.buffer.slot = len(masks)
+            strides = dense_strides(tensor.shape, tensor.order)
+            in_bytes = tuple(stride * tensor.dtype.itemsize for stride in strides)
+            self.outputs.append((tensor.shape, tensor.dtype, None, 0, in_bytes))
+        self.has_primitives = any(step.kernel == lib.K_ONEDNN for step in steps)
+        # One map reads each block before it writes it, so its output may be one of its inputs.
+        self.in_place = [step.kernel for step in steps] == [lib.K_MAP]
+
+        temporaries = _place(steps)
+        scratch = _round_up(max((step.scratch for step in steps), default=0))
+        team = builder.threads if any(step.tasks > 1 for step in steps) else 1
+        needed = temporaries + scratch * team
+        self.arena_bytes = needed and needed + 64
+        self._kept: list[Any] = [(step.params, step.owner) for step in steps]
+        table = ffi.new(
+            "step[]",
+            [
+                (s.kernel, len(s.operands), s.tasks, s.params, [*map(self._locate, s.operands)])
+                for s in steps
+            ],
+        )
+        mask_table = ffi.new("uint8_t[]", masks)
+        self._kept += table, mask_table
+        sizes = len(steps), len(masks), self.arena_bytes, temporaries, scratch
+        self._plan = ffi.new("plan *", (*sizes, team, table, mask_table))
+
+    def _locate(self, tensor: Tensor | None) -> tuple[int, int]:
+        if tensor is None:
+            return -1, 0
+        buffer = tensor.buffer
+        if buffer.constant is None:
+            return buffer.slot, buffer.offset + tensor.offset
+        array = buffer.constant.array() if isinstance(buffer.constant, Packed) else buffer.constant
+        self._kept.append(array)
+        return -1, lib.ops_array_data(id(array)) + tensor.offset
+
+    def run(self, arrays: Sequence[Any], arena: int = 0, seconds: Any = ffi.NULL) -> None:
+        """`arrays` are the arguments and then the outputs; `arena` is an address, or 0."""
+        status = lib.ops_run(self._plan, [*map(id, arrays)], arena, seconds)
+        if status:
+            if status == lib.MISALIGNED:
+                raise Misaligned
+            if status == lib.OUT_OF_MEMORY:
+                raise MemoryError(f"cannot allocate {self.arena_bytes} bytes of working memory")
+            raise RuntimeError("oneDNN failed to run a primitive that it had accepted")
+
+
+def compute(lower: Callable[..., Tensor], *arrays: Array) -> Array:
+    """Run a lowering once, now. Its result must be a buffer that the builder owns."""
+    builder = Builder()
+    arrays = tuple(a if a.flags.aligned and is_regular(a) else a.copy() for a in arrays)
+    result = lower(builder, *map(builder.argument, arrays))
+    plan = Plan(builder, [result])
+    output = aligned_empty(result.shape, result.dtype)
+    plan.run([*arrays, output])
+    return output

@@ -1,0 +1,1 @@
+"""Errors, dtypes, array specs, layouts and settings: what every other layer speaks in."""

@@ -1,0 +1,20 @@
+"""The package's exceptions."""
+
+from numpy.exceptions import AxisError
+
+
+class UnsupportedError(NotImplementedError):
+    """A strict device has no route for the call."""
+
+
+class Refusal(Exception):
+    """A backend declines a valid call. Nothing else makes the dispatcher try another route."""
+
+
+def named(name: str, error: Exception) -> Exception:
+    """The same kind of error, with a message that begins with an operator's name."""
+    kind = next(k for k in type(error).__mro__ if k is AxisError or k.__module__ == "builtins")
+    if issubclass(kind, UnicodeError):  # its constructor takes no plain message
+        kind = ValueError
+    message = str(error)
+    return kind(message if message.startswith(f"{name}:") else f"{name}: {message}")

@@ -1,0 +1,45 @@
+"""Run the device checks on this machine."""
+
+import argparse
+from collections import Counter
+
+from onednn_ops.base.settings import DEVICES
+from onednn_ops.cli import output
+from onednn_ops.core.op import OPERATORS
+from onednn_ops.testing import samples
+
+STATUSES = ("passed", "failed", "unsupported")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="operators to check (default: all)")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    known = {name: op for name, op in OPERATORS.items() if op.samples}
+    if unknown := [name for name in args.ops if name not in known]:
+        raise ValueError(f"unknown operator {unknown[0]!r}; choose from {', '.join(known)}")
+    names = [*dict.fromkeys(args.ops or known)]
+    outcomes = [o for name in output.progress(names, str) for o in samples.check(known[name])]
+    totals = Counter(o.status for o in outcomes)
+    counts = Counter((o.op, o.device, o.status) for o in outcomes)
+    failures = [o for o in outcomes if o.status == "failed"]
+    if args.json:
+        rows = [
+            {"op": name, "device": device} | {s: counts[name, device, s] for s in STATUSES}
+            for name in names
+            for device in DEVICES
+        ]
+        listed = {"results": rows, "failures": [o._asdict() for o in failures]}
+        output.print_json({status: totals[status] for status in STATUSES} | listed)
+    else:
+        cells = [
+            [name, *("/".join(str(counts[name, d, s]) for s in STATUSES) for d in DEVICES)]
+            for name in names
+        ]
+        print(output.table(["/".join(STATUSES), *DEVICES], cells))
+        for o in failures[:20]:
+            print(f"FAILED {o.op} {o.dtype} on {o.device}, {o.case}: {o.detail}")
+        print(", ".join(f"{totals[status]} {status}" for status in STATUSES))
+    return 1 if failures else 0

@@ -1,0 +1,1 @@
+"""The operator definition and the dispatcher."""

@@ -1,0 +1,155 @@
+"""The eager path: one cache lookup, one allocation and one C call."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onednn_ops.backends import native, threads
+from onednn_ops.backends.packed import Packed
+from onednn_ops.backends.plan import Builder, Misaligned, Plan, is_regular
+from onednn_ops.base.cache import Cache
+from onednn_ops.base.dtypes import F32, SCALARS, Array
+from onednn_ops.base.errors import UnsupportedError, named
+from onednn_ops.base.settings import Call, current
+from onednn_ops.base.spec import Spec, spec_of
+from onednn_ops.core import reference, routing
+from onednn_ops.core.operands import as_operand, check_out
+
+if TYPE_CHECKING:
+    from onednn_ops.core.op import Op
+
+ndarray = np.ndarray
+# Plans that hold oneDNN primitives are a hundred times larger than the rest.
+_routes, _primitive_routes = Cache(2048), Cache(128)
+_watched: weakref.WeakSet[Packed] = weakref.WeakSet()
+
+
+class Route:
+    """How calls with one signature are run."""
+
+    __slots__ = ("choice", "has_numbers", "plan", "result")
+
+    def __init__(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], device: str) -> None:
+        self.result: Spec = op.result_spec([*map(spec_of, args)], attrs)
+        self.has_numbers = any(type(arg) in SCALARS for arg in args)
+        self.plan = None
+        if device == "auto" and is_tiny(op, args):
+            self.choice = routing.Choice("numpy", "reference", "NumPy is faster on tiny inputs")
+            return
+        if any(type(arg) is ndarray and not _is_usable(op, arg) for arg in args):
+            raise Misaligned
+        b = Builder()
+        tensors = [*map(b.argument, args)]
+        tensor, self.choice = routing.lower(op, b, device, self.result, tensors, attrs)
+        if tensor is not None:
+            # Elementwise results keep their operands' memory order, as NumPy's do.
+            if not b.owns(tensor) or not (op.formula or tensor.is_dense()):
+                tensor = native.copy(b, tensor)
+                self.choice = self.choice._replace(kernel=b.kernel_name())
+            self.plan = Plan(b, [tensor])
+
+    def run(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
+        plan = self.plan
+        target = None if out is None else check_out(op.name, out, self.result)
+        if plan is None:
+            try:
+                result = reference.evaluate(op, args, attrs)
+            except (TypeError, ValueError, IndexError, OverflowError) as error:
+                raise named(op.name, error) from None
+        else:
+            if self.has_numbers:
+                args = [np.array(arg, F32) if type(arg) in SCALARS else arg for arg in args]
+            direct = target is not None and _can_write(plan, target, args)
+            result = target if direct else ndarray(*plan.outputs[0])  # type: ignore[assignment]
+            plan.run((*args, result))
+        if target is None:
+            return result
+        if result is not target:
+            np.copyto(target, result, casting="unsafe")
+        return out
+
+
+def is_tiny(op: Op, args: Sequence[Any]) -> bool:
+    """Kind "V" is bf16, whose casts are slow in NumPy at any size."""
+    return op.tiny >= 0 and all(
+        type(arg) in SCALARS
+        or (type(arg) is ndarray and arg.size <= op.tiny and arg.dtype.kind != "V")
+        for arg in args
+    )
+
+
+def _is_usable(op: Op, array: Array) -> bool:
+    return is_regular(array) and (op.moves or array.dtype.isnative)
+
+
+def _usable_copy(op: Op, arg: Any) -> Any:
+    if type(arg) is not ndarray or (arg.flags.aligned and _is_usable(op, arg)):
+        return arg
+    return np.array(arg, arg.dtype if op.moves else arg.dtype.newbyteorder("="))
+
+
+def _can_write(plan: Plan, out: Array, args: Sequence[Any]) -> bool:
+    """Whether the plan can write straight into `out`."""
+    shape, dtype, _, _, strides = plan.outputs[0]
+    if (out.shape, out.dtype, out.strides) != (shape, dtype, strides) or not out.flags.aligned:
+        return False
+    return not any(
+        type(arg) is ndarray
+        and not (plan.in_place and arg is out)
+        and np.may_share_memory(arg, out)
+        for arg in args
+    )
+
+
+def _forget(token: object) -> None:
+    for cache in (_routes, _primitive_routes):
+        for key in list(cache):
+            if any(part is token for part in key):  # type: ignore[attr-defined]
+                cache.pop(key, None)
+
+
+def _remember(key: tuple[Any, ...], route: Route, args: Sequence[Any]) -> Route:
+    for arg in args:
+        # A plan holds its packed weights, so it has to go when they do.
+        if type(arg) is Packed and arg not in _watched:
+            _watched.add(arg)
+            weakref.finalize(arg, _forget, arg.token).atexit = False
+    heavy = route.plan and route.plan.has_primitives
+    return (_primitive_routes if heavy else _routes).put(key, route)
+
+
+def call(op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
+    settings = current()
+    key: tuple[Any, ...] = (op, settings.device, threads.count, *attrs.items())
+    for arg in args:
+        kind = type(arg)
+        if kind is ndarray:
+            key += arg.shape, arg.strides, arg.dtype
+        elif kind is Packed:
+            key += (arg.token,)
+        elif arg is None or (kind in SCALARS and op.formula):
+            key += (kind,)
+        else:
+            converted = [as_operand(op.name, arg, bool(op.formula)) for arg in args]
+            return op(*converted, out=out, **attrs)
+    try:
+        route = _routes.get(key) or _primitive_routes.get(key)
+        if route is None:
+            if args[0] is None:
+                raise TypeError(f"{op.name}: expected an array, got None")
+            route = _remember(key, Route(op, args, attrs, settings.device), args)
+        if settings.strict and settings.device not in ("auto", route.choice.backend):
+            raise UnsupportedError(f"{op.name}: not on {settings.device}: {route.choice.reason}")
+        if not settings.recorders:
+            return route.run(op, args, attrs, out)
+        start = perf_counter()
+        result = route.run(op, args, attrs, out)
+        settings.report(Call(op.name, *route.choice, perf_counter() - start))
+        return result
+    except Misaligned:
+        return call(op, [_usable_copy(op, arg) for arg in args], attrs, out)

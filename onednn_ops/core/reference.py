@@ -1,0 +1,81 @@
+"""Runs an operator's NumPy reference under the bf16 rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onednn_ops.backends.packed import Packed
+from onednn_ops.base.dtypes import BF16, F32, Array, DType, bfloat16, rounds_to_bf16, widened
+from onednn_ops.base.settings import Settings, using
+from onednn_ops.base.spec import Spec, broadcast_shapes
+
+if TYPE_CHECKING:
+    from onednn_ops.core.op import Op
+
+CHUNK = 1 << 16
+
+
+def evaluate(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
+    args = [arg.array() if type(arg) is Packed else arg for arg in args]
+    function = op.reference or (lambda *values, **attrs: _expanded(op, values, attrs))
+    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    if op.moves or not any(array.dtype.type is bfloat16 for array in arrays):
+        return np.asarray(function(*args, **attrs))
+    narrow = rounds_to_bf16([array.dtype for array in arrays])
+
+    def widely(*values: Any) -> Array:
+        wide = [
+            v.astype(widened(v.dtype), copy=False) if hasattr(v, "dtype") else v for v in values
+        ]
+        result = np.asarray(function(*wide, **attrs))
+        del wide
+        with np.errstate(all="ignore"):
+            return result.astype(BF16) if narrow and result.dtype == F32 else result
+
+    return in_chunks(widely, *args) if op.formula else widely(*args)
+
+
+def _expanded(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    assert op.expand
+    with using(Settings("numpy")):
+        return op.expand(*args, **attrs)
+
+
+def in_chunks(function: Callable[..., Array], *args: Any) -> Array:
+    """Apply an elementwise function a piece at a time, so that its wide temporaries stay small."""
+    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    if not arrays or Spec(broadcast_shapes(*(a.shape for a in arrays)), F32).size <= CHUNK:
+        return function(*args)
+
+    def on(pieces: Sequence[Array]) -> Array:
+        supply = iter(pieces)
+        return function(*(next(supply) if type(arg) is np.ndarray else arg for arg in args))
+
+    dtypes = [*(a.dtype for a in arrays), on([np.empty(0, a.dtype) for a in arrays]).dtype]
+    roles: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
+    flags: Any = ["external_loop", "buffered", "refs_ok"]
+    with np.nditer([*arrays, None], flags, roles, dtypes, buffersize=CHUNK) as chunks:
+        for *pieces, target in chunks:
+            target[...] = on(pieces)
+        return chunks.operands[-1]
+
+
+def result_dtype(function: Callable[..., Any], *specs: Spec | None, **attrs: Any) -> DType:
+    """The dtype that a reference returns, found by trying it on one item of each operand."""
+    kinds = tuple(spec and (spec.weak, spec.dtype) for spec in specs)
+    return _probe(function, kinds, tuple(attrs.items()))
+
+
+@lru_cache(maxsize=1024)
+def _probe(function: Callable[..., Any], kinds: tuple[Any, ...], attrs: tuple[Any, ...]) -> DType:
+    values = [k and (k[0](1) if k[0] else np.ones((1,), widened(k[1]))) for k in kinds]
+    with np.errstate(all="ignore"):
+        dtype = np.asarray(function(*values, **dict(attrs))).dtype
+    if any(k and k[1].hasobject for k in kinds) and dtype.kind != "b":
+        return np.dtype(object)
+    narrow = dtype == F32 and rounds_to_bf16([k[1] for k in kinds if k and not k[0]])
+    return BF16 if narrow else dtype

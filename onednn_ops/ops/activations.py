@@ -1,0 +1,166 @@
+"""Activations and transcendental functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends.formula import Formula, keep_nan, less, select, times
+from onednn_ops.base.dtypes import Array
+from onednn_ops.base.spec import as_float
+from onednn_ops.core.op import Tolerance
+from onednn_ops.ops.elementwise import in_float64, unary
+
+ACCURATE = Tolerance(ulps=8, absolute=1e-35)
+# gelu and silu fall to zero by cancellation or underflow, so their tails are judged absolutely.
+TAILED = Tolerance(ulps=8, absolute=1e-6)
+SMALLEST_NORMAL = 2.0**-126
+
+
+def relu(x: Any, *, out: Array | None = None) -> Array:
+    """max(x, 0), keeping NaN."""
+    return RELU(x, out=out)
+
+
+RELU = unary("relu", lambda x: np.maximum(x, 0), "relu", keep_nan, tiny=2048)
+
+
+def leaky_relu(x: Any, alpha: float = 0.01, *, out: Array | None = None) -> Array:
+    """x where it is positive, alpha * x elsewhere."""
+    return LEAKY_RELU(x, alpha=as_float("leaky_relu", "alpha", alpha), out=out)
+
+
+LEAKY_RELU = unary(
+    "leaky_relu",
+    in_float64(lambda x, alpha: np.where(x > 0, x, alpha * x)),
+    lambda alpha: ("relu", alpha, 0.0),
+    keep_nan,
+    formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
+    variants=({"alpha": 0.1},),
+    tolerance=Tolerance(ulps=1.5),
+)
+
+
+def elu(x: Any, alpha: float = 1.0, *, out: Array | None = None) -> Array:
+    """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
+    return ELU(x, alpha=as_float("elu", "alpha", alpha), out=out)
+
+
+ELU = unary(
+    "elu",
+    in_float64(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
+    lambda alpha: ("elu", alpha, 0.0),
+    keep_nan,
+    formula=lambda x, alpha: select(less(0.0, x), x, times(Formula("expm1", x), alpha)),
+    variants=({"alpha": 1.5},),
+    tolerance=ACCURATE,
+    onednn_tolerance=TAILED,
+)
+
+
+def _each(function: Any, x: Array) -> Array:
+    """NumPy has no erf, and the C library's is exact to fp64."""
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def erf(x: Any, *, out: Array | None = None) -> Array:
+    """The error function."""
+    return ERF(x, out=out)
+
+
+ERF = unary("erf", in_float64(lambda x: _each(math.erf, x)), tolerance=ACCURATE)
+
+
+def gelu(x: Any, approximate: str = "none", *, out: Array | None = None) -> Array:
+    """x times the normal distribution function of x; approximate="tanh" gives the tanh form."""
+    if type(approximate) is not str or approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+    return GELU(x, approximate=approximate, out=out)
+
+
+def _gelu(x: Array, approximate: str) -> Array:
+    if approximate == "tanh":
+        return x * (1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))))
+    return x * (0.5 * _each(math.erfc, x * -math.sqrt(0.5)))
+
+
+GELU = unary(
+    "gelu",
+    in_float64(_gelu),
+    lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
+    formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
+    variants=({"approximate": "none"}, {"approximate": "tanh"}),
+    tolerance=TAILED,
+)
+
+
+def silu(x: Any, *, out: Array | None = None) -> Array:
+    """x * sigmoid(x)."""
+    return SILU(x, out=out)
+
+
+SILU = unary(
+    "silu",
+    in_float64(lambda x: x / (1 + np.exp(-x))),
+    lambda: ("swish", 1.0, 0.0),
+    tolerance=TAILED,
+)
+
+
+def sigmoid(x: Any, *, out: Array | None = None) -> Array:
+    """1 / (1 + exp(-x))."""
+    return SIGMOID(x, out=out)
+
+
+SIGMOID = unary(
+    "sigmoid", in_float64(lambda x: 1 / (1 + np.exp(-x))), "logistic", tolerance=ACCURATE
+)
+
+
+def softplus(x: Any, *, out: Array | None = None) -> Array:
+    """log(1 + exp(x))."""
+    return SOFTPLUS(x, out=out)
+
+
+SOFTPLUS = unary(
+    "softplus",
+    in_float64(lambda x: np.logaddexp(0, x)),
+    lambda: ("soft_relu", 1.0, 0.0),
+    # oneDNN's negative tail is noise, and can be below zero.
+    lambda x, y: select(less(x, -1.0), Formula("softplus", x), y),
+    tolerance=ACCURATE,
+)
+
+
+def tanh(x: Any, *, out: Array | None = None) -> Array:
+    """The hyperbolic tangent."""
+    return TANH(x, out=out)
+
+
+TANH = unary("tanh", np.tanh, "tanh", tiny=1024, tolerance=ACCURATE)
+
+
+def exp(x: Any, *, out: Array | None = None) -> Array:
+    """e to the power of x."""
+    return EXP(x, out=out)
+
+
+EXP = unary("exp", np.exp, "exp", keep_nan, tiny=2048, tolerance=ACCURATE)
+
+
+def log(x: Any, *, out: Array | None = None) -> Array:
+    """The natural logarithm."""
+    return LOG(x, out=out)
+
+
+LOG = unary(
+    "log",
+    np.log,
+    "log",
+    # oneDNN gives about -88 for every denormal.
+    lambda x, y: select(less(x, SMALLEST_NORMAL), Formula("log", x), y),
+    positive=True,
+    tiny=2048,
+    tolerance=ACCURATE,
+    onednn_tolerance=Tolerance(ulps=8, absolute=4e-6),
+)

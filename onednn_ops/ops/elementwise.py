@@ -1,0 +1,100 @@
+"""What elementwise operators share: inference, the native lowering, and factories."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.formula import Formula, Term, keep_nan
+from onednn_ops.backends.plan import Builder
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.dtypes import Array, floating
+from onednn_ops.base.spec import Spec, broadcast_shapes
+from onednn_ops.core.op import Op, Sample
+from onednn_ops.core.reference import in_chunks, result_dtype
+
+SHAPES = [(), (1,), (7,), (3, 1, 5), (33, 67), (2, 3, 50, 130)]
+PAIRS = [
+    ((), ()),
+    ((5, 1, 9), ()),
+    ((2, 1), (1, 3)),
+    ((33, 67), (33, 67)),
+    ((70, 300), (300,)),
+    ((3,), (40, 200, 3)),
+    ((4, 1, 1), (4, 5, 24)),
+    ((9, 17), 2.5),
+]
+
+
+def elementwise(
+    name: str,
+    reference: Callable[..., Any],
+    formula: Callable[..., Term] | None = None,
+    **rest: Any,
+) -> Op:
+    """An op whose operands broadcast. By default its formula is the opcode of its name."""
+    terms = formula or partial(Formula, name)
+
+    def infer(*specs: Spec, **attrs: Any) -> Spec:
+        if None in specs:
+            raise TypeError("expected an array, got None")
+        shape = broadcast_shapes(*(spec.shape for spec in specs))
+        return Spec(shape, result_dtype(reference, *specs, **attrs))
+
+    def lower(b: Builder, out: Spec, *tensors: Tensor, **attrs: Any) -> Tensor:
+        return native.evaluate(b, terms(*tensors, **attrs), out.shape, out.dtype)
+
+    return Op(name, infer, reference, native=lower, formula=terms, **rest)
+
+
+def unary(
+    name: str,
+    reference: Callable[..., Any],
+    algorithm: Callable[..., onednn.PostOp] | str | None = None,
+    guard: Callable[[Tensor, Tensor], Term] | None = None,
+    positive: bool = False,
+    variants: tuple[dict[str, Any], ...] = ({},),
+    **rest: Any,
+) -> Op:
+    """`algorithm` is oneDNN's, and `guard` mends its result, given the input and that result."""
+    post_op = (lambda: (algorithm, 0.0, 0.0)) if isinstance(algorithm, str) else algorithm
+
+    def lower(b: Builder, out: Spec, x: Tensor, **attrs: Any) -> Tensor:
+        assert post_op
+        y = onednn.eltwise(b, x, *post_op(**attrs))
+        return native.convert(b, guard(x, y) if guard else y, out.shape, out.dtype)
+
+    samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
+    routes = {"onednn": post_op and lower, "post_op": None if guard else post_op}
+    return elementwise(name, reference, samples=samples, **routes, **rest)
+
+
+def binary(
+    name: str, ufunc: np.ufunc, algorithm: str | None = None, drops_nan: bool = False, **rest: Any
+) -> Op:
+    def lower(b: Builder, out: Spec, x: Tensor, y: Tensor) -> Tensor:
+        assert algorithm
+        result: Term = onednn.binary(b, x, y, algorithm, out.shape)
+        if drops_nan:
+            result = keep_nan(x, keep_nan(y, result))
+        return native.convert(b, result, out.shape, out.dtype)
+
+    samples = [Sample(*pair) for pair in PAIRS]
+    return elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
+
+
+def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Make a formula a reference: worked in fp64, in silence, and typed as numpy.exp's result."""
+
+    def reference(x: Any, **attrs: Any) -> Array:
+        def piece(values: Array) -> Array:
+            with np.errstate(all="ignore"):
+                wide = values.astype(np.result_type(dtype, np.float64))
+                return np.asarray(function(wide, **attrs), dtype)
+
+        dtype = floating(np.asarray(x).dtype)
+        return in_chunks(piece, np.asarray(x))
+
+    return reference

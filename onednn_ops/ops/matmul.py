@@ -1,0 +1,226 @@
+"""Matrix products, plain and fused."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onednn_ops.backends import extension, gemm, library, native, onednn
+from onednn_ops.backends.formula import Term
+from onednn_ops.backends.packed import Packed
+from onednn_ops.backends.plan import Builder, constant
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.operands import as_operand
+from onednn_ops.core.reference import result_dtype
+from onednn_ops.ops import activations, arithmetic
+
+DOTTED = Tolerance(ulps=32, scaled=True)
+
+
+class Activation(NamedTuple):
+    """An elementwise op with all but its first operand fixed: the end of a fused product."""
+
+    op: Op
+    constants: tuple[float, ...] = ()
+    attrs: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, x: Any) -> Any:
+        return self.op(x, *self.constants, **dict(self.attrs))
+
+    def formula(self, x: Term) -> Term:
+        assert self.op.formula
+        return self.op.formula(x, *self.constants, **dict(self.attrs))
+
+    def post_op(self) -> onednn.PostOp | None:
+        return self.op.post_op(**dict(self.attrs)) if self.op.post_op else None
+
+    def spec(self, x: Spec) -> Spec:
+        numbers = [Spec((), np.dtype(float), float) for _ in self.constants]
+        return self.op.infer(x, *numbers, **dict(self.attrs))
+
+
+ACTIVATIONS = {
+    "gelu": Activation(activations.GELU, attrs=(("approximate", "none"),)),
+    "gelu_tanh": Activation(activations.GELU, attrs=(("approximate", "tanh"),)),
+    "leaky_relu": Activation(activations.LEAKY_RELU, attrs=(("alpha", 0.01),)),
+    "elu": Activation(activations.ELU, attrs=(("alpha", 1.0),)),
+    **{
+        name: Activation(getattr(activations, name.upper()))
+        for name in ("relu", "silu", "sigmoid", "softplus", "tanh", "exp", "log", "erf")
+    },
+    "abs": Activation(arithmetic.ABS),
+    "sqrt": Activation(arithmetic.SQRT),
+}
+
+
+def with_epilogue(y: Any, bias: Any, residual: Any, activation: Activation | None) -> Any:
+    for addend in (bias, residual):
+        y = y if addend is None else arithmetic.ADD(y, addend)
+    return activation(y) if activation else y
+
+
+def epilogue_spec(y: Spec, bias: Spec | None, residual: Spec | None, activation: Any) -> Spec:
+    for addend in (bias, residual):
+        y = arithmetic.ADD.infer(y, addend) if addend else y
+    return activation.spec(y) if activation else y
+
+
+def finish_onednn(b: Builder, out: Spec, y: Tensor, activation: Activation | None) -> Tensor:
+    """Apply an activation that could not be a post-op, and round."""
+    pending = activation and not activation.post_op()
+    return native.convert(
+        b, activation.formula(y) if activation and pending else y, y.shape, out.dtype
+    )
+
+
+def _product_spec(x: Spec, w: Spec | None) -> Spec:
+    if w is None:
+        raise TypeError("expected an array, got None")
+    if not x.ndim or not w.ndim:
+        raise ValueError(f"operands need at least one axis, got shapes {x.shape} and {w.shape}")
+    if x.shape[-1] != w.shape[max(-2, -w.ndim)]:
+        raise ValueError(f"the inner sizes of shapes {x.shape} and {w.shape} differ")
+    batch = broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    shape = batch + x.shape[-2:-1] + (w.shape[-1:] if w.ndim > 1 else ())
+    return Spec(shape, result_dtype(np.matmul, x, w))
+
+
+def _as_matrices(
+    b: Builder, out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> tuple[Tensor, Tensor, Shape, Tensor | None, Tensor | None]:
+    """The operands as stacks of matrices, the product's shape, a row of bias and a full residual."""
+    if (bias or residual) and _product_spec(x, w).shape != out.shape:
+        raise Refusal("the bias has more items than the product")
+    if w.ndim == 1:
+        w = w.view((w.shape[0], 1), (w.strides[0], 1))
+    if w.ndim == 2 or x.ndim == 1:  # one tall product is faster than a stack of short ones
+        x = native.reshape(b, x, (x.size // x.shape[-1], x.shape[-1]))
+    shape = (*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1])
+    if bias and (bias.shape[-1:] != shape[-1:] or bias.size != shape[-1]):
+        if residual:
+            raise Refusal("only one addend may vary from row to row")
+        bias, residual = None, bias
+    residual = residual and native.reshape(b, residual.broadcast(out.shape), shape)
+    return x, w, shape, bias and native.reshape(b, bias, shape[-1:]), residual
+
+
+def _native(
+    b: Builder,
+    out: Spec,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+) -> Tensor:
+    x, w, shape, bias, residual = _as_matrices(b, out, x, w, bias, residual)
+    y = gemm.product(b, x, w, shape, out.dtype, bias, residual, activation and activation.formula)
+    return native.reshape(b, y, out.shape)
+
+
+def _onednn(
+    b: Builder,
+    out: Spec,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+) -> Tensor:
+    matrices = _as_matrices(b, out, x, w, bias, residual)
+    y = onednn.matmul(b, *matrices, activation and activation.post_op())
+    return native.reshape(b, finish_onednn(b, out, y, activation), out.shape)
+
+
+def product_backends(x: Spec, w: Spec) -> tuple[str, ...]:
+    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such."""
+    narrow_weights = w.dtype == BF16 and not (library.NATIVE_BF16 and x.dtype == BF16)
+    if extension.ISA == "avx2" and (not library.WIDE_VECTORS or narrow_weights):
+        return "native", "onednn"
+    return "onednn", "native"
+
+
+def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[str, ...]:
+    fused = activation or any(addends)
+    if x.dtype == w.dtype == F32 and not w.packed and not fused:
+        return ("numpy",)
+    return product_backends(x, w)
+
+
+def matmul(a: Any, b: Any, *, out: Array | None = None) -> Array:
+    """The matrix product, with numpy.matmul's shapes. b may come from `pack`."""
+    return MATMUL(a, b, out=out)
+
+
+MATMUL = Op(
+    "matmul",
+    _product_spec,
+    np.matmul,
+    native=_native,
+    onednn=_onednn,
+    auto=_auto,
+    tiny=4096,
+    samples=[
+        Sample((1, 1), (1, 1)),
+        Sample((9,), (9, 70)),
+        Sample((13, 9), (9,)),
+        Sample((2, 300), (300, 100)),
+        Sample((67, 600), (600, 53)),
+        Sample((3, 1, 7, 8), (1, 4, 8, 24)),
+        Sample((5, 11, 40), (40, 32)),
+    ],
+    tolerance=DOTTED,
+)
+
+
+def linear(
+    x: Any, w: Any, bias: Any = None, activation: str | None = None, *, out: Array | None = None
+) -> Array:
+    """activation(x @ w + bias) in one pass. w is (K, N), and may come from `pack`."""
+    if activation is not None and (type(activation) is not str or activation not in ACTIVATIONS):
+        raise ValueError(
+            f"linear: activation {activation!r} is not one of {', '.join(ACTIVATIONS)}"
+        )
+    return LINEAR(x, w, bias, None, activation=activation and ACTIVATIONS[activation], out=out)
+
+
+def _linear_spec(
+    x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, activation: Any
+) -> Spec:
+    if w and w.ndim != 2:
+        raise ValueError(f"w must have shape (K, N), got {w.shape}")
+    return epilogue_spec(_product_spec(x, w), bias, residual, activation)
+
+
+LINEAR = Op(
+    "linear",
+    _linear_spec,
+    expand=lambda x, w, *addends, activation: with_epilogue(MATMUL(x, w), *addends, activation),
+    native=_native,
+    onednn=_onednn,
+    auto=_auto,
+    samples=[
+        Sample((7, 33), (33, 19), None, None, activation=None),
+        Sample((2, 5, 40), (40, 48), (48,), (2, 5, 48), activation=ACTIVATIONS["relu"]),
+        Sample((3, 9), (9, 5), (3, 1), None, activation=ACTIVATIONS["elu"]),
+        Sample((30, 64), (64, 100), (100,), None, activation=ACTIVATIONS["gelu"]),
+    ],
+    tolerance=DOTTED,
+)
+
+
+def pack(w: Any) -> Packed:
+    """A frozen copy of a matrix, laid out for speed, to pass to `matmul` or `linear`."""
+    if type(w) is Packed:
+        return w
+    array = as_operand("pack", w)
+    if array is None or not array.ndim:
+        raise ValueError(f"pack: expected a matrix, got {w!r}")
+    packed = Packed(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    ours = product_backends(packed, packed)[0] == "native"
+    if ours and packed.dtype in FLOATS and packed.ndim == 2 and packed.size:
+        gemm.panels_of(Builder(), constant(packed))
+    return packed

@@ -1,0 +1,170 @@
+"""Softmax and layer normalisation."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.formula import Formula, keep_nan
+from onednn_ops.backends.plan import Builder
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.dtypes import F32, Array, floating
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.layouts import dense_strides
+from onednn_ops.base.spec import (
+    Axes,
+    Spec,
+    as_axes,
+    as_float,
+    broadcast_shapes,
+    inverse,
+    normalize_axes,
+)
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.reference import result_dtype
+
+
+def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a lowering for the rows of a dense matrix along any axes."""
+    axes = normalize_axes(axis, x.ndim)
+    order = (*(a for a in x.order if a not in axes), *axes)
+    moved = native.dense(b, x.permute(order))
+    length = math.prod(x.shape[a] for a in axes)
+    rows = lower(moved.view((x.size // length, length), (length, 1)))
+    return rows.view(moved.shape, dense_strides(moved.shape)).permute(inverse(order))
+
+
+def _working_copy(x: Array) -> Array:
+    return np.array(x, np.result_type(floating(x.dtype), F32))
+
+
+def _softmax(name: str, log: bool, **rest: Any) -> Op:
+    def reference(x: Array, axis: Axes) -> Array:
+        y, axes = _working_copy(x), normalize_axes(axis, x.ndim)
+        with np.errstate(all="ignore"):
+            y -= y.max(axes, keepdims=True, initial=-np.inf)
+            powers = np.exp(y, out=None if log else y)
+            total = np.sum(powers, axes, np.result_type(y, np.float64), keepdims=True)
+            del powers
+            if log:
+                y -= np.log(total).astype(y.dtype)
+            else:
+                y /= total.astype(y.dtype)
+            return y.astype(floating(x.dtype), copy=False)
+
+    def infer(x: Spec, axis: Axes) -> Spec:
+        normalize_axes(axis, x.ndim)
+        return Spec(x.shape, result_dtype(reference, x, axis=0))
+
+    def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
+        return _along(b, x, axis, lambda t: native.by_rows(b, "softmax", t, out.dtype, log=log))
+
+    def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
+        def rows(t: Tensor) -> Tensor:
+            # A row with NaN or +inf is all NaN, where oneDNN marks only that item.
+            y, top = (
+                onednn.softmax(b, t, "log" if log else "accurate"),
+                native.reduce(b, "maximum", t, (1,)),
+            )
+            mended = keep_nan(Formula("subtract", top, top), y)
+            return native.evaluate(b, mended, t.shape, out.dtype, (0, 1))
+
+        return _along(b, x, axis, rows)
+
+    cases = [((1,), 0), ((5, 3), -1), ((24, 1), 1), ((9, 1000), -1), ((4, 19, 6), 1)]
+    samples = [Sample(shape, axis=axis) for shape, axis in cases]
+    routes = {"native": lower_native, "onednn": lower_onednn}
+    return Op(name, infer, reference, samples=samples, **(routes | rest))
+
+
+def softmax(x: Any, axis: Any = -1) -> Array:
+    """exp(x), scaled to sum to 1 along an axis."""
+    return SOFTMAX(x, axis=as_axes("softmax", axis))
+
+
+SOFTMAX = _softmax("softmax", False, tolerance=Tolerance(ulps=32, absolute=1e-35))
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Array:
+    """The logarithm of softmax, without underflow."""
+    return LOG_SOFTMAX(x, axis=as_axes("log_softmax", axis))
+
+
+LOG_SOFTMAX = _softmax(
+    "log_softmax",
+    True,
+    tolerance=Tolerance(ulps=8, absolute=1e-6),
+    onednn_tolerance=Tolerance(ulps=8, absolute=5e-6),
+)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
+    return LAYER_NORM(x, weight, bias, eps=as_float("layer_norm", "eps", eps), axis=-1)
+
+
+def _norm(name: str, center: bool, **rest: Any) -> Op:
+    def reference(x: Array, weight: Any, bias: Any, eps: float, axis: Axes) -> Array:
+        affine = [a for a in (weight, bias) if a is not None]
+        dtype = np.result_type(floating(x.dtype), *affine)
+        y, axes = np.array(x, np.result_type(dtype, F32)), normalize_axes(axis, x.ndim)
+        count = math.prod(x.shape[a] for a in axes)
+
+        def mean(values: Array) -> Array:
+            total = np.sum(values, axes, np.result_type(y, np.float64), keepdims=True)
+            return (total / count).astype(y.dtype)
+
+        with np.errstate(all="ignore"):
+            for _ in range(2 * center):  # the second pass removes what rounding the mean left
+                y -= mean(y)
+            y /= np.sqrt(mean(y * y) + eps)
+            if weight is not None:
+                y *= weight
+            if bias is not None:
+                y += bias
+            return y.astype(dtype, copy=False)
+
+    def infer(x: Spec, weight: Spec | None, bias: Spec | None, eps: float, axis: Axes) -> Spec:
+        if not normalize_axes(axis, x.ndim) and not x.ndim:
+            raise np.exceptions.AxisError(-1, 0)
+        for role, spec in (("weight", weight), ("bias", bias)):
+            if spec and broadcast_shapes(x.shape, spec.shape) != x.shape:
+                raise ValueError(f"{role} of shape {spec.shape} does not fit x of shape {x.shape}")
+        return Spec(x.shape, result_dtype(reference, x, weight, bias, eps=1.0, axis=0))
+
+    def lowering(backend: str) -> Callable[..., Tensor]:
+        def lower(b: Builder, out: Spec, x: Tensor, *affine: Any, eps: float, axis: Axes) -> Tensor:
+            axes = normalize_axes(axis, x.ndim)
+            own = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
+            if any(t and broadcast_shapes(own, t.shape) != own for t in affine):
+                raise Refusal("the weight or bias differs from row to row")
+            weight, bias = (t and native.dense(b, t.broadcast(own), F32) for t in affine)
+
+            def rows(t: Tensor) -> Tensor:
+                if backend == "native":
+                    return native.by_rows(
+                        b, "norm", t, out.dtype, weight, bias, eps=eps, center=center
+                    )
+                y = onednn.layer_norm(b, t, weight, bias, eps)
+                return native.convert(b, y, t.shape, out.dtype)
+
+            return _along(b, x, axis, rows)
+
+        return lower
+
+    cases = [((1,), None, None), ((5, 33), (33,), None), ((3, 40, 384), (384,), (384,))]
+    return Op(
+        name,
+        infer,
+        reference,
+        native=lowering("native"),
+        onednn=lowering("onednn") if center else None,
+        samples=[Sample(*operands, eps=1e-5, axis=-1) for operands in cases],
+        tolerance=Tolerance(ulps=8, scaled=True),
+        **rest,
+    )
+
+
+LAYER_NORM = _norm("layer_norm", center=True)

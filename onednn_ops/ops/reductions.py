@@ -1,0 +1,109 @@
+"""Sums, means, maxima and minima over axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.formula import Formula, Term, keep_nan, select
+from onednn_ops.backends.plan import Builder
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.dtypes import Array
+from onednn_ops.base.spec import Axes, Spec, Trailing, as_axes, normalize_axes
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.reference import result_dtype
+
+SUMMED = Tolerance(ulps=32, scaled=True)
+CASES: list[tuple[tuple[int, ...], Axes]] = [
+    ((), None),
+    ((5, 1), 1),
+    ((7, 33), -1),
+    ((140, 19), 0),
+    ((3, 9001), 1),
+    ((4, 5, 6, 7), (0, 2)),
+    ((4, 5, 6, 7), None),
+]
+
+
+def mend_extreme(
+    b: Builder, x: Tensor, result: Tensor, empty: float, total: Callable[[Tensor], Tensor]
+) -> Term:
+    """oneDNN's maxima drop NaN and never reach infinity. A total of flags shows where they did."""
+    flags = keep_nan(x, Formula("not_equal", x, empty))
+    seen = total(native.evaluate(b, flags, x.shape, x.dtype))
+    return keep_nan(seen, select(seen, result, empty))
+
+
+def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any) -> Op:
+    def reference(x: Array, axis: Axes, keepdims: bool) -> Any:
+        if type(axis) is Trailing:
+            axis = normalize_axes(axis, x.ndim)
+        return function(x, axis, keepdims=keepdims)
+
+    def infer(x: Spec, axis: Axes, keepdims: bool) -> Spec:
+        axes = normalize_axes(axis, x.ndim)
+        if opcode != "add" and not all(x.shape[a] for a in axes):
+            raise ValueError(f"an empty axis of shape {x.shape} has no {name}")
+        sizes = enumerate(x.shape)
+        shape = tuple(1 if a in axes else size for a, size in sizes if keepdims or a not in axes)
+        return Spec(shape, result_dtype(reference, x, axis=None, keepdims=True))
+
+    def finish(b: Builder, out: Spec, x: Tensor, total: Term, kept: tuple[int, ...]) -> Tensor:
+        if name == "mean":
+            total = Formula("divide", total, float(x.size // out.size))
+        return native.reshape(b, native.convert(b, total, kept, out.dtype), out.shape)
+
+    def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+        total = native.reduce(b, opcode, x, normalize_axes(axis, x.ndim))
+        return finish(b, out, x, total, total.shape)
+
+    def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+        axes = normalize_axes(axis, x.ndim)
+        total = onednn.reduce(b, x, "sum" if opcode == "add" else name, axes)
+        if opcode == "add":
+            return finish(b, out, x, total, total.shape)
+        empty = -math.inf if name == "max" else math.inf
+        mended = mend_extreme(b, x, total, empty, lambda t: onednn.reduce(b, t, "sum", axes))
+        return finish(b, out, x, mended, total.shape)
+
+    # Positive terms, because a sum that cancels has no relative accuracy to check.
+    samples = [
+        Sample(shape, axis=axis, keepdims=index % 2 == 1, positive=opcode == "add")
+        for index, (shape, axis) in enumerate(CASES)
+    ]
+    routes = {"native": lower_native, "onednn": lower_onednn}
+    return Op(name, infer, reference, tiny=512, samples=samples, **routes, **rest)
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+    """The sum over an axis, several, or all."""
+    return SUM(x, axis=as_axes("sum", axis), keepdims=bool(keepdims))
+
+
+SUM = _reduction("sum", np.add.reduce, "add", tolerance=SUMMED)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+    """The mean over an axis, several, or all."""
+    return MEAN(x, axis=as_axes("mean", axis), keepdims=bool(keepdims))
+
+
+MEAN = _reduction("mean", np.ndarray.mean, "add", tolerance=SUMMED)
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+    """The largest value over an axis, several, or all; NaN if any is."""
+    return MAX(x, axis=as_axes("max", axis), keepdims=bool(keepdims))
+
+
+MAX = _reduction("max", np.maximum.reduce, "maximum")
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
+    """The smallest value over an axis, several, or all; NaN if any is."""
+    return MIN(x, axis=as_axes("min", axis), keepdims=bool(keepdims))
+
+
+MIN = _reduction("min", np.minimum.reduce, "minimum")

@@ -1,0 +1,1 @@
+"""Checks that two implementations of an operator agree."""

@@ -1,0 +1,70 @@
+"""The same values in awkward memory, and awkward values in the same shape."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onednn_ops.base.dtypes import Array
+
+
+def _sliced(x: Array) -> Array:
+    room = np.zeros([2 * size + 1 for size in x.shape], x.dtype)
+    view = room[(*[slice(1, None, 2)] * x.ndim, ...)]
+    view[...] = x
+    return view
+
+
+def _row_sliced(x: Array) -> Array:
+    return np.concatenate([x, x], -1)[..., : x.shape[-1]] if x.ndim else x
+
+
+def _reversed(x: Array) -> Array:
+    flip = (*[slice(None, None, -1)] * x.ndim, ...)
+    return x[flip].copy()[flip]
+
+
+def _read_only(x: Array) -> Array:
+    view = x.copy()
+    view.flags.writeable = False
+    return view
+
+
+def _unaligned(x: Array) -> Array:
+    view = np.ndarray(x.shape, x.dtype, np.zeros(x.nbytes + 1, np.uint8), 1)
+    view[...] = x
+    return view
+
+
+def _big_endian(x: Array) -> Array:
+    return x if x.dtype.kind == "V" else x.astype(x.dtype.newbyteorder(">"))  # bf16 has none
+
+
+def _odd_unit_strides(x: Array) -> Array:
+    x = x.copy()
+    strides = [45 * x.itemsize if n == 1 else s for n, s in zip(x.shape, x.strides, strict=True)]
+    return np.lib.stride_tricks.as_strided(x, strides=strides)
+
+
+MEMORY_FORMS: dict[str, Callable[[Array], Array]] = {
+    "transposed": lambda x: np.array(x, order="F"),
+    "sliced": _sliced,
+    "row-sliced": _row_sliced,
+    "reversed": _reversed,
+    "read-only": _read_only,
+    "unaligned": _unaligned,
+    "big-endian": _big_endian,
+    "odd unit strides": _odd_unit_strides,
+}
+
+
+def broadcast(x: Array) -> Array:
+    """The first row repeated by a zero stride."""
+    return np.broadcast_to(x[:1], x.shape) if x.ndim else x
+
+
+def planted(x: Array, value: float, rng: np.random.Generator) -> Array:
+    """A copy with `value` in a few random places."""
+    copy = x.copy()
+    if x.size:
+        copy.flat[rng.integers(x.size, size=1 + x.size // 500)] = value
+    return copy

@@ -1,0 +1,133 @@
+"""The device checks: every operator's samples, on every device, against float64."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float
+from onednn_ops.base.errors import UnsupportedError
+from onednn_ops.base.settings import DEVICES, device, record
+from onednn_ops.core import reference
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.testing import forms
+
+
+class Outcome(NamedTuple):
+    op: str
+    dtype: str
+    device: str
+    case: str
+    status: str  # "passed", "failed" or "unsupported"
+    detail: str  # the backend and kernel, or what went wrong
+
+
+def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any]:
+    def draw(shape: tuple[int, ...]) -> Array:
+        values = 2 * rng.standard_normal(shape)
+        return np.asarray(np.abs(values) + 0.01 if sample.positive else values).astype(dtype)
+
+    return [draw(operand) if type(operand) is tuple else operand for operand in sample.operands]
+
+
+def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]]]:
+    """Each sample as it is, in every memory form, and with special values."""
+    rng = np.random.default_rng(zlib.crc32(op.name.encode()))
+    for sample in op.samples:
+        args = operands(sample, dtype, rng)
+        label = " ".join(
+            [*map(str, sample.operands), *(f"{k}={v}" for k, v in sample.attrs.items())]
+        )
+        floats = [i for i, a in enumerate(args) if type(a) is np.ndarray and is_float(a.dtype)]
+
+        def changed(change: Any, which: list[int], args: list[Any] = args) -> list[Any]:
+            return [change(arg) if i in which else arg for i, arg in enumerate(args)]
+
+        yield label, args, sample.attrs
+        for name, form in {**forms.MEMORY_FORMS, "broadcast": forms.broadcast}.items():
+            yield f"{label}, {name}", changed(form, floats), sample.attrs
+        for value in (np.nan, np.inf, -np.inf):
+            for i in floats if np.isnan(value) else floats[:1]:
+                special = changed(lambda x, value=value: forms.planted(x, value, rng), [i])
+                yield f"{label}, {value} in operand {i}", special, sample.attrs
+        if op.formula and len(args) == 1 and args[0].ndim == 0 and dtype == BF16:
+            yield (
+                f"{label}, every value",
+                [np.arange(65536, dtype=np.uint16).view(BF16)],
+                sample.attrs,
+            )
+        if op.formula and len(args) == 1 and args[0].ndim == 1:
+            yield f"{label}, empty", [args[0][:0]], sample.attrs
+
+
+def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
+    """The reference in float64; or as it is, for an op that must not change a bit."""
+    wide = [
+        a.astype(F64) if type(a) is np.ndarray and is_float(a.dtype) and not op.moves else a
+        for a in args
+    ]
+    return reference.evaluate(op, wide, attrs)
+
+
+def mismatch(actual: Array, exact: Array, tolerance: Tolerance) -> str | None:
+    """What is wrong with a result, if it is not the rounding of a value near enough to `exact`."""
+    if actual.shape != exact.shape:
+        return f"shape {actual.shape}, expected {exact.shape}"
+    got, wanted = actual.astype(F64), exact.astype(F64)
+    size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+    if tolerance.scaled:
+        size = size.max(initial=0)
+    ulp = np.spacing(np.minimum(size, ml_dtypes.finfo(BF16).max.astype(F64)).astype(F32))
+    slack = np.maximum(tolerance.ulps * ulp.astype(F64) * (1 + 1e-6), tolerance.absolute)
+    low, high = wanted - slack, wanted + slack
+    if is_float(actual.dtype):
+        rounded = [bound.astype(F32).astype(actual.dtype).astype(F64) for bound in (low, high)]
+        low, high = rounded if actual.dtype == BF16 else map(_overflowed, (low, high), rounded)
+    wrong = ~((got >= low) & (got <= high) | np.isnan(got) & np.isnan(wanted))
+    if not wrong.any():
+        return None
+    at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+    return f"{wrong.sum()} of {wrong.size} wrong; at {at}: {got[at]:.9g}, expected {wanted[at]:.9g}"
+
+
+def _overflowed(bound: Array, rounded: Array) -> Array:
+    return np.where(np.isinf(rounded), rounded, bound)
+
+
+def _verdict(
+    op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array
+) -> tuple[str, str]:
+    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    before = [array.tobytes() for array in arrays]
+    try:
+        with device(name, strict=True), record() as calls:
+            actual = op(*args, **attrs)
+    except UnsupportedError as error:
+        return "unsupported", str(error)
+    except Exception as error:
+        return "failed", repr(error)
+    backends = {call.backend for call in calls}
+    tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
+    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else arrays[0].dtype.type
+    if name != "auto" and backends != {name}:
+        return "failed", f"ran on {sorted(backends)}"
+    if actual.dtype != dtype:
+        return "failed", f"dtype {actual.dtype}, expected {np.dtype(dtype)}"
+    if before != [array.tobytes() for array in arrays]:
+        return "failed", "an input was written to"
+    if any(np.shares_memory(actual, array) for array in arrays):
+        return "failed", "the result shares memory with an input"
+    problem = mismatch(actual, exact, tolerance)
+    return ("failed", problem) if problem else ("passed", f"{calls[-1].backend} {calls[-1].kernel}")
+
+
+def check(op: Op, devices: tuple[str, ...] = DEVICES) -> Iterator[Outcome]:
+    for dtype in FLOATS:
+        for label, args, attrs in cases(op, dtype):
+            with np.errstate(all="ignore"):
+                exact = exact_result(op, args, attrs)
+                verdicts = [_verdict(op, name, args, attrs, exact) for name in devices]
+            for name, verdict in zip(devices, verdicts, strict=True):
+                yield Outcome(op.name, dtype.name, name, label, *verdict)

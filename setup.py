@@ -1,0 +1,33 @@
+"""The cffi build: our extension, and oneDNN's declarations for loading it at run time."""
+
+import sys
+from pathlib import Path
+
+from cffi import FFI
+from setuptools import setup
+
+CSRC = Path("csrc")
+# Apple's compiler has no OpenMP; the kernels then run on one thread.
+OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+# Without contraction a * b + c rounds twice, as in NumPy; kernels ask for FMA where they want it.
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+
+native = FFI()
+native.cdef((CSRC / "api.h").read_text())
+native.set_source(
+    "onednn_ops.backends._native",
+    '#include "kernel.h"',
+    sources=sorted(map(str, CSRC.glob("*.c"))),
+    depends=sorted(map(str, CSRC.glob("*.h"))),
+    include_dirs=[str(CSRC)],
+    extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *OPENMP],
+    extra_link_args=OPENMP,
+    libraries=["m"],
+)
+
+dnnl = FFI()
+dnnl.cdef((CSRC / "dnnl_abi.h").read_text())
+dnnl.set_source("onednn_ops.backends._dnnl", None)
+
+if __name__ == "__main__":
+    setup(cffi_modules=["setup.py:native", "setup.py:dnnl"])
