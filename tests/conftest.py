@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from support import BF16, DEVICES, F32
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(params=["auto", "onednn", "native", "numpy"])
+def device(request):
+    if request.param not in DEVICES:
+        pytest.skip("oneDNN is not loaded")
+    return request.param
+
+
+@pytest.fixture(params=[F32, BF16], ids=["fp32", "bf16"])
+def dtype(request):
+    return request.param
