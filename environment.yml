@@ -13,7 +13,7 @@ dependencies:
   - onednn=*=omp*
   - numpy>=2
   - cffi>=1.17
-  - ml_dtypes>=0.5
+  - ml_dtypes>=0.5,!=0.7.0
   - threadpoolctl>=3.5
   - pip
   # For the tests.
