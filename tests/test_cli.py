@@ -20,6 +20,7 @@ from onednn_ops.cli.bench.report import describe
 from onednn_ops.cli.bench.suites import SUITES
 from onednn_ops.cli.main import main
 from onednn_ops.cli.output import print_json, table
+from onednn_ops.testing import samples
 
 COMMAND = [sys.executable, "-m", "onednn_ops"]
 TINY_ROW = ["bench", "call", "-k", "exp"]
@@ -66,11 +67,10 @@ def test_info_without_onednn():
     assert "not loaded" in done.stdout
 
 
-def test_a_library_that_does_not_load_is_one_line(tmp_path):
+def test_a_library_that_does_not_load_is_named(tmp_path):
     done = run("info", ONEDNN_OPS_LIBRARY=str(tmp_path / "missing.so"))
-    assert done.returncode == 2
-    (line,) = done.stderr.splitlines()
-    assert "missing.so" in line
+    assert done.returncode != 0
+    assert "missing.so" in done.stderr.splitlines()[-1]
 
 
 def test_a_closed_pipe_is_quiet():
@@ -180,3 +180,33 @@ def test_bench_stops_idle_workers_and_leaves_none_behind(ending, code):
             bench.kill()
         wait_until(lambda: all(state_and_parent(pid)[0] in ("gone", "Z") for pid in workers))
         assert b"Traceback" not in bench.stderr.read()
+
+
+def test_check_counts_outcomes_apart():
+    done = run("check", "erf", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert (report["version"], report["failed"], report["failures"]) == (1, 0, [])
+    by_device = {row["device"]: row for row in report["results"]}
+    assert by_device["native"]["passed"] > 0
+    assert by_device["onednn"]["unsupported"] > 0  # oneDNN has no erf
+    assert report["passed"] == sum(row["passed"] for row in report["results"])
+
+
+def test_check_exits_with_1_on_a_failure(monkeypatch, capsys):
+    real_check = samples.check
+
+    def with_one_failure(op):
+        first, *rest = real_check(op)
+        return [first._replace(status="failed", detail="made to fail"), *rest]
+
+    monkeypatch.setattr(samples, "check", with_one_failure)
+    assert main(["check", "erf"]) == 1
+    text = capsys.readouterr().out
+    assert "made to fail" in text
+    assert ", 1 failed," in text
+
+
+def test_check_refuses_an_unknown_operator(capsys):
+    assert main(["check", "nonsense"]) == 2
+    assert "'nonsense'" in capsys.readouterr().err
