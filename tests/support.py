@@ -136,8 +136,11 @@ def assert_within(actual, expected, bound=0.0, label=""):
 
     Rounding both ends of the interval, instead of widening it for bf16, rejects truncation.
     """
-    expected = cast(expected, np.float64)
+    expected = np.asarray(expected)
     assert actual.shape == expected.shape, f"{label}: shape {actual.shape}, not {expected.shape}"
+    if actual.tobytes() == cast(expected, actual.dtype).tobytes():
+        return
+    expected = cast(expected, np.float64)
     with np.errstate(all="ignore"):
         bound = np.where(np.isfinite(expected) & np.isfinite(bound), bound, 0)
         low, high = (cast(expected + sign * bound, actual.dtype) for sign in (-1, 1))

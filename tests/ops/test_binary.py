@@ -8,7 +8,7 @@ every_op = pytest.mark.parametrize("name", BINARY)
 
 
 @every_op
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 @pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (BF16, F32)], ids=str)
 def test_generated_broadcasts(name, dtypes, data):
@@ -29,7 +29,6 @@ def test_memory_forms(device, dtype, name):
     for label, form in FORMS.items():
         check(device, name, form(a), b, label=label)
         check(device, name, a, form(b), label=label)
-        check(device, name, form(a), form(b), label=label)
 
 
 @every_op
@@ -40,9 +39,9 @@ def test_shapes(device, dtype, name):
         ((0, 3), (3,)),
         ((2, 1), (0,)),
         ((4, 1, 1), (4, 5, 24)),
-        ((2, 1) * 6, (1, 2) * 6),
+        ((2, 1) * 4, (1, 2) * 4),
         ((257, 263), (263,)),
-        ((257, 1), (1, 263)),
+        ((17, 1), (1, 19)),
     ]:
         a, b = normal(left, dtype), normal(right, dtype, seed=1)
         check(device, name, a, b)

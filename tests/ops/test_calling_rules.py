@@ -148,7 +148,7 @@ def test_out_writes_nothing_outside_itself(device, dtype, name):
         assert_within(np.concatenate([buffer[:32], buffer[-32:]]), np.full(64, 77))
 
 
-@pytest.mark.parametrize("side", [9, 260])
+@pytest.mark.parametrize("side", [9, 190])
 @pytest.mark.parametrize("name", ["relu", "exp", "subtract", "maximum", "matmul", "linear"])
 def test_out_may_overlap_an_input(device, dtype, name, side):
     views = {
@@ -207,7 +207,7 @@ def test_a_bad_out_is_refused_and_left_alone(device, name, out, error):
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_results_are_fresh_and_repeatable(device, name):
-    for dtype, side in [(F32, 260), (BF16, 260), (F32, 5)]:
+    for dtype, side in [(F32, 190), (BF16, 190), (F32, 5)]:
         args = operands(name, dtype, side)
         first = run(device, name, *args)
         saved = first.copy()

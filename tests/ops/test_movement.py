@@ -66,11 +66,12 @@ def test_generated_images_are_bit_exact(dtype, shape):
 
 
 @pytest.mark.parametrize("axis", range(4), ids=list("NCHW"))
-def test_every_length_of_each_side_is_bit_exact(device, dtype, axis):
+@pytest.mark.parametrize("forced", [d for d in DEVICES if d in ("onednn", "native")])
+def test_every_length_of_each_side_is_bit_exact(forced, dtype, axis):
     for length in range(1, LIMITS[axis] + 1):
         shape = [2, (3, 8, 17)[length % 3], 3, 5]
         shape[axis] = length
-        check_round_trip(device, random_bits(shape, dtype))
+        check_round_trip(forced, random_bits(shape, dtype))
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 128, 128), (128, 64, 7, 9), (9, 3, 127, 128)], ids=str)

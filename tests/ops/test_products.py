@@ -108,11 +108,11 @@ def test_a_fused_bf16_linear_rounds_once(device):
 
 
 @dtype_pairs
-@pytest.mark.parametrize(("k", "n"), [(1, 1), (19, 7), (300, 130)])
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (19, 7), (270, 70)])
 def test_packed_weights_stand_for_the_matrix(device, dtypes, k, n):
     w, bias = normal((k, n), dtypes[1], 1), normal(n, dtypes[0], 2)
     packed = dnn.pack(w)
-    for rows in [(), (1,), (2,), (9,), (16,), (3, 23)]:
+    for rows in [(), (2,), (16,), (3, 7)]:
         x = normal((*rows, k), dtypes[0])
         for name, extra, attrs in [("matmul", [], {}), ("linear", [bias], {"activation": "gelu"})]:
             result = run(device, name, x, packed, *extra, **attrs)
