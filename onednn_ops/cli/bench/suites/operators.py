@@ -153,14 +153,13 @@ def _matmul(m: int, k: int, n: int, dtype: str = "fp32", packed: bool = False) -
     torch_linear = _torch(  # how PyTorch stores the weights of a layer
         lambda torch, a, b: torch.nn.functional.linear(a, b), lambda a, b: (a, b.T.copy())
     )
+    sides = {OURS: _packed_matmul if packed else plain(dnn.matmul), NUMPY: numpy_fp32}
+    if dtype == "fp32" or m * k * n < 2**28:  # without bf16 hardware, PyTorch takes seconds a call
+        sides[TORCH] = torch_linear if packed else torch_matmul
     return Case(
         f"{'packed ' if packed else ''}matmul {dtype} {m}x{k}x{n}",
         lambda: [normal((m, k), DTYPES[dtype]), normal((k, n), DTYPES[dtype], seed=1)],
-        {
-            OURS: _packed_matmul if packed else plain(dnn.matmul),
-            NUMPY: numpy_fp32,
-            TORCH: torch_linear if packed else torch_matmul,
-        },
+        sides,
         reference=lambda a, b: a.astype(np.float64) @ b.astype(np.float64),
         tolerance=1e-5 if dtype == "fp32" else 2**-8,  # one rounding to bf16
         flops=2 * m * k * n,
