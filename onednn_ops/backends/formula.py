@@ -72,6 +72,7 @@ def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]
 
     visit(term)
     register: dict[Any, int] = {item: i for i, item in enumerate([*inputs, *constants])}
+    code: list[tuple[Any, ...]]
     code = [(lib.OP_FILL, register[name], 0, 0, 0, value) for name, value in constants.items()]
     free = list(range(lib.REGISTERS - 1, len(register) - 1, -1))
     if len(inputs) >= lib.MAX_OPERANDS or len(code) + len(formulas) > lib.MAX_CODE:

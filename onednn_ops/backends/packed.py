@@ -34,7 +34,7 @@ class Packed(Spec):
         plain = self._plain
         if plain is None:
             plain = self._restore()
-        self._plain = plain = np.require(plain, requirements="CA")
+        self._plain = plain = np.require(plain, requirements=["C", "A"])
         return plain
 
     def form(

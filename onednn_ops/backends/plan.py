@@ -39,7 +39,7 @@ def is_regular(array: Array) -> bool:
 def constant(value: Array | Packed) -> Tensor:
     """Values that the plan keeps."""
     if not isinstance(value, Packed):
-        value = np.require(value, requirements="CA")
+        value = np.require(value, requirements=["C", "A"])
     return Tensor(value.shape, value.dtype, dense_strides(value.shape), Buffer(-1, 0, value))
 
 

@@ -1,5 +1,7 @@
 """The package's exceptions."""
 
+from typing import Any
+
 from numpy.exceptions import AxisError
 
 
@@ -13,7 +15,8 @@ class Refusal(Exception):
 
 def named(name: str, error: Exception) -> Exception:
     """The same kind of error, with a message that begins with an operator's name."""
-    kind = next(k for k in type(error).__mro__ if k is AxisError or k.__module__ == "builtins")
+    kinds: tuple[Any, ...] = type(error).__mro__
+    kind = next(k for k in kinds if k is AxisError or k.__module__ == "builtins")
     if issubclass(kind, UnicodeError):  # its constructor takes no plain message
         kind = ValueError
     message = str(error)

@@ -26,9 +26,9 @@ class Settings:
     strict: bool = False
     recorders: tuple[list[Call], ...] = ()
 
-    def report(self, call: Call) -> None:
+    def report(self, op: str, choice: tuple[str, str, str], seconds: float) -> None:
         for calls in self.recorders:
-            calls.append(call)
+            calls.append(Call(op, *choice, seconds))
 
 
 def checked_device(name: str, source: str = "device") -> str:
@@ -40,7 +40,7 @@ def checked_device(name: str, source: str = "device") -> str:
 # The dispatcher tests for this very object, to send tiny calls to NumPy with nothing else to do.
 PLAIN = Settings()
 _default = checked_device(os.environ.get("ONEDNN_OPS_DEVICE") or "auto", "ONEDNN_OPS_DEVICE")
-_settings = ContextVar("onednn_ops", default=PLAIN if _default == "auto" else Settings(_default))  # noqa: B039
+_settings = ContextVar("onednn_ops", default=PLAIN if _default == "auto" else Settings(_default))
 current = _settings.get
 
 

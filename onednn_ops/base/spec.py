@@ -48,7 +48,7 @@ def arithmetic_dtype(specs: Iterable[Spec | None]) -> DType:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """numpy.broadcast_shapes, at a fraction of its cost and for any rank."""
-    result = list(max(shapes, key=len))
+    result = [*max(shapes, key=len)]
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -15,7 +15,7 @@ from onednn_ops.backends.plan import Builder, Misaligned, Plan, is_regular
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import F32, SCALARS, Array
 from onednn_ops.base.errors import UnsupportedError, named
-from onednn_ops.base.settings import Call, current
+from onednn_ops.base.settings import current
 from onednn_ops.base.spec import Spec, spec_of
 from onednn_ops.core import reference, routing
 from onednn_ops.core.operands import as_operand, check_out
@@ -149,7 +149,7 @@ def call(op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
             return route.run(op, args, attrs, out)
         start = perf_counter()
         result = route.run(op, args, attrs, out)
-        settings.report(Call(op.name, *route.choice, perf_counter() - start))
+        settings.report(op.name, route.choice, perf_counter() - start)
         return result
     except Misaligned:
         return call(op, [_usable_copy(op, arg) for arg in args], attrs, out)

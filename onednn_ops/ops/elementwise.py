@@ -67,7 +67,7 @@ def unary(
         return native.convert(b, guard(x, y) if guard else y, out.shape, out.dtype)
 
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
-    routes = {"onednn": post_op and lower, "post_op": None if guard else post_op}
+    routes: dict[str, Any] = {"onednn": post_op and lower, "post_op": None if guard else post_op}
     return elementwise(name, reference, samples=samples, **routes, **rest)
 
 

@@ -91,7 +91,7 @@ def _product_spec(x: Spec, w: Spec | None) -> Spec:
 def _as_matrices(
     b: Builder, out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> tuple[Tensor, Tensor, Shape, Tensor | None, Tensor | None]:
-    """The operands as stacks of matrices, the product's shape, a row of bias and a full residual."""
+    """Two stacks of matrices, their product's shape, a row of bias and a full residual."""
     if (bias or residual) and _product_spec(x, w).shape != out.shape:
         raise Refusal("the bias has more items than the product")
     if w.ndim == 1:
@@ -198,7 +198,7 @@ def _linear_spec(
 LINEAR = Op(
     "linear",
     _linear_spec,
-    expand=lambda x, w, *addends, activation: with_epilogue(MATMUL(x, w), *addends, activation),
+    expand=lambda x, w, *addends, **attrs: with_epilogue(MATMUL(x, w), *addends, **attrs),
     native=_native,
     onednn=_onednn,
     auto=_auto,

@@ -75,7 +75,7 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
     cases = [((1,), 0), ((5, 3), -1), ((24, 1), 1), ((9, 1000), -1), ((4, 19, 6), 1)]
     samples = [Sample(shape, axis=axis) for shape, axis in cases]
-    routes = {"native": lower_native, "onednn": lower_onednn}
+    routes: dict[str, Any] = {"native": lower_native, "onednn": lower_onednn}
     return Op(name, infer, reference, samples=samples, **(routes | rest))
 
 

@@ -15,12 +15,13 @@ from onednn_ops.base.spec import Axes, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 
+TINY = 512
 SUMMED = Tolerance(ulps=32, scaled=True)
 CASES: list[tuple[tuple[int, ...], Axes]] = [
     ((), None),
     ((5, 1), 1),
     ((7, 33), -1),
-    ((140, 19), 0),
+    ((300, 19), 0),
     ((3, 9001), 1),
     ((4, 5, 6, 7), (0, 2)),
     ((4, 5, 6, 7), None),
@@ -40,6 +41,9 @@ def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any
     def reference(x: Array, axis: Axes, keepdims: bool) -> Any:
         if type(axis) is Trailing:
             axis = normalize_axes(axis, x.ndim)
+        if x.size > TINY and opcode == "add" and x.dtype.type is np.float32:
+            # NumPy's own fp32 sums drift along any axis but the contiguous one.
+            return function(x, axis, np.float64, keepdims=keepdims).astype(np.float32)
         return function(x, axis, keepdims=keepdims)
 
     def infer(x: Spec, axis: Axes, keepdims: bool) -> Spec:
@@ -73,8 +77,8 @@ def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any
         Sample(shape, axis=axis, keepdims=index % 2 == 1, positive=opcode == "add")
         for index, (shape, axis) in enumerate(CASES)
     ]
-    routes = {"native": lower_native, "onednn": lower_onednn}
-    return Op(name, infer, reference, tiny=512, samples=samples, **routes, **rest)
+    routes: dict[str, Any] = {"native": lower_native, "onednn": lower_onednn}
+    return Op(name, infer, reference, tiny=TINY, samples=samples, **routes, **rest)
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:

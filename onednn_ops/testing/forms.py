@@ -1,6 +1,7 @@
 """The same values in awkward memory, and awkward values in the same shape."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from onednn_ops.base.dtypes import Array
 
 def _sliced(x: Array) -> Array:
     room = np.zeros([2 * size + 1 for size in x.shape], x.dtype)
-    view = room[(*[slice(1, None, 2)] * x.ndim, ...)]
+    odd: Any = (*[slice(1, None, 2)] * x.ndim, ...)
+    view = room[odd]
     view[...] = x
     return view
 
@@ -19,7 +21,7 @@ def _row_sliced(x: Array) -> Array:
 
 
 def _reversed(x: Array) -> Array:
-    flip = (*[slice(None, None, -1)] * x.ndim, ...)
+    flip: Any = (*[slice(None, None, -1)] * x.ndim, ...)
     return x[flip].copy()[flip]
 
 

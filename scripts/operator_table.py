@@ -1,0 +1,51 @@
+"""Prints docs/operators.md from the operators' own definitions."""
+
+import inspect
+
+import onednn_ops as dnn
+from onednn_ops.core.op import OPERATORS, Op, Tolerance
+
+HEADER = """\
+# Operators
+
+`python scripts/operator_table.py` writes this page. Every operator has a NumPy reference. The
+error is the most that the device checks allow in fp32 against float64, before a bf16 result is
+rounded.
+
+| Function | What it does | Kernels | Error | Forced onto oneDNN |
+|---|---|---|---|---|"""
+
+
+def described(tolerance: Tolerance) -> str:
+    if not tolerance.ulps:
+        return "exact"
+    text = f"{tolerance.ulps:g} ULP" + " of the largest result" * tolerance.scaled
+    return text + f" or {tolerance.absolute:g}" * bool(tolerance.absolute)
+
+
+def row(name: str, op: Op | None) -> str:
+    function = getattr(dnn, name)
+    parameters = [
+        p.name if p.default is p.empty else f"{p.name}={p.default!r}"
+        for p in inspect.signature(function).parameters.values()
+    ]
+    summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split()).replace("*", r"\*")
+    kernels = [backend for backend in ("onednn", "native") if op and getattr(op, backend)]
+    errors = [described(t) if t else "" for t in (op and op.tolerance, op and op.onednn_tolerance)]
+    cells = [f"`{name}({', '.join(parameters)})`", summary, ", ".join(kernels), *errors]
+    return f"| {' | '.join(cells)} |"
+
+
+def page() -> str:
+    exported = {name: getattr(dnn, name) for name in dnn.__all__}
+    names = [
+        n
+        for n, f in exported.items()
+        if f.__module__.endswith("layouts") or ".ops." in f.__module__
+    ]
+    layout_aliases = dict.fromkeys(["nchw_to_nhwc", "nhwc_to_nchw"], OPERATORS["convert_layout"])
+    return "\n".join([HEADER, *(row(n, (OPERATORS | layout_aliases).get(n)) for n in names)])
+
+
+if __name__ == "__main__":
+    print(page())
