@@ -66,7 +66,7 @@ typedef struct {
 /* Operands: dense C, fp32 A, packed B, then an fp32 bias and residual, which may be null.
  * C = activation(clamp(A B + bias + residual, low, high)). */
 typedef struct {
-    int64_t m, n, k, lda, block_m, block_n, block_k;
+    int64_t m, n, k, lda, b_row, b_panel, block_m, block_n, block_k;
     int b_type, out_type, activation, clamp, rows_outer;
     float low, high;
     walk a_batch, b_batch;
@@ -76,6 +76,7 @@ typedef struct {
     void *primitive;
     int ids[MAX_OPERANDS];
     void *descriptors[MAX_OPERANDS];
+    void *spare; /* a stream and memory objects, kept between calls */
 } onednn_params;
 
 /* Slot 0 is the arena and slot i the call's i-th array; in slot -1 the offset is an address. */
@@ -103,6 +104,7 @@ int ops_run(const plan *plan, const uintptr_t *arrays, uintptr_t arena, double *
 
 uintptr_t ops_array_data(uintptr_t array);
 void ops_bind_onednn(void *engine, void **functions);
+void ops_release(onednn_params *params);
 int ops_select_avx2(int wanted);
 int ops_default_threads(void);
 int ops_thread_limit(void);

@@ -59,6 +59,7 @@ dnnl_status_t dnnl_engine_create(dnnl_engine_t *, dnnl_engine_kind_t, size_t);
 dnnl_status_t dnnl_stream_create(dnnl_stream_t *, dnnl_engine_t, unsigned);
 dnnl_status_t dnnl_stream_destroy(dnnl_stream_t);
 dnnl_status_t dnnl_memory_create(dnnl_memory_t *, md_in, dnnl_engine_t, void *);
+dnnl_status_t dnnl_memory_set_data_handle(dnnl_memory_t, void *);
 dnnl_status_t dnnl_memory_destroy(dnnl_memory_t);
 
 dnnl_status_t dnnl_memory_desc_create_with_strides(md_t *, int, dims_in, dnnl_data_type_t, dims_in);

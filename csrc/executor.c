@@ -87,6 +87,7 @@ static struct {
     int (*memory_create)(void **, const void *, void *, void *);
     int (*memory_destroy)(void *);
     int (*execute)(const void *, void *, int, const exec_arg *);
+    int (*set_data)(void *, void *);
 } dnnl;
 
 void ops_bind_onednn(void *engine, void **functions) {
@@ -96,29 +97,46 @@ void ops_bind_onednn(void *engine, void **functions) {
     dnnl.memory_create = functions[2];
     dnnl.memory_destroy = functions[3];
     dnnl.execute = functions[4];
+    dnnl.set_data = functions[5];
 }
 
-/* The stream, memory objects and scratchpad belong to this call, so threads can share a plan. */
-static int run_primitive(const call *c, const step *s) {
-    const onednn_params *p = s->params;
-    char *pointers[MAX_OPERANDS];
+typedef struct {
+    void *stream;
+    int count;
     exec_arg args[MAX_OPERANDS];
-    void *stream = NULL;
+} binding;
+
+static void unbind(binding *b) {
+    if (!b) return;
+    while (b->count--) dnnl.memory_destroy(b->args[b->count].memory);
+    if (b->stream) dnnl.stream_destroy(b->stream);
+    free(b);
+}
+
+void ops_release(onednn_params *p) { unbind(p->spare); }
+
+/* A call takes the spare binding or makes its own, and has its own scratchpad in the arena, so
+ * threads can share a primitive. */
+static int run_primitive(const call *c, const step *s) {
+    onednn_params *p = (onednn_params *)s->params;
+    char *pointers[MAX_OPERANDS];
     resolve(c, s, pointers);
-    int made = 0, error = dnnl.stream_create(&stream, dnnl.engine, 1);
-    while (!error && made < s->count) {
-        args[made].id = p->ids[made];
-        error = dnnl.memory_create(&args[made].memory, p->descriptors[made], dnnl.engine,
-                                   pointers[made]);
-        made += !error;
+    binding *b = __atomic_exchange_n(&p->spare, NULL, __ATOMIC_ACQ_REL);
+    if (!b && !(b = calloc(1, sizeof *b))) return OUT_OF_MEMORY;
+    int error = b->stream ? 0 : dnnl.stream_create(&b->stream, dnnl.engine, 1);
+    for (int i = 0; i < s->count && !error; i++) {
+        exec_arg *arg = &b->args[i];
+        arg->id = p->ids[i];
+        error = i < b->count ? dnnl.set_data(arg->memory, pointers[i])
+                             : dnnl.memory_create(&arg->memory, p->descriptors[i], dnnl.engine, pointers[i]);
+        b->count += i == b->count && !error;
     }
     if (!error) {
         int previous = ops_swap_threads((int)s->tasks);
-        error = dnnl.execute(p->primitive, stream, s->count, args);
+        error = dnnl.execute(p->primitive, b->stream, s->count, b->args);
         omp_set_num_threads(previous);
     }
-    while (made--) dnnl.memory_destroy(args[made].memory);
-    if (stream) dnnl.stream_destroy(stream);
+    unbind(__atomic_exchange_n(&p->spare, b, __ATOMIC_ACQ_REL));
     return error == 0 ? OK : error == 1 ? OUT_OF_MEMORY : ONEDNN_FAILED;
 }
 

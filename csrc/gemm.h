@@ -53,7 +53,7 @@ typedef struct {
     const float *a, *start, *residual; /* start is a bias (ld_start 0), C so far, or null */
     const char *b, *ahead;             /* ahead: memory to prefetch meanwhile */
     float *c;
-    int64_t lda, ld_start, ld_residual, ldc, panel_bytes, ahead_step;
+    int64_t lda, ld_start, ld_residual, ldc, row_bytes, panel_bytes, ahead_step;
     int b_type, clamp;
     float low, high;
 } product;
@@ -77,7 +77,8 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
     vf acc[TILE_ROWS][8];
     const float *a = t->a, *a_lower = a + 3 * t->lda;
     const char *b = t->b, *ahead = t->ahead;
-    const int64_t lda = t->lda, ahead_step = t->ahead_step, panel_bytes = t->panel_bytes;
+    const int64_t lda = t->lda, ahead_step = t->ahead_step;
+    const int64_t row_bytes = t->row_bytes, panel_bytes = t->panel_bytes;
     EACH_ACCUMULATOR acc[r][v] = splat(0);
     UNROLL for (int r = 0; r < rows; r++) {
         __builtin_prefetch(t->c + r * t->ldc + PANEL - 1, 1);
@@ -92,7 +93,7 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
             __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
         EACH_ACCUMULATOR acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
-        a++, a_lower++, b += PANEL * float_size(type), ahead += ahead_step;
+        a++, a_lower++, b += row_bytes, ahead += ahead_step;
     }
     if (t->n < panels * PANEL) {
         vf spilled[rows * 2 * panels];
@@ -129,11 +130,11 @@ INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column)
  * While a panel is in use the next is prefetched; p->ahead is what follows the last. */
 static void multiply(const product *p, int rows_outer) {
     product t = *p;
-    int64_t row_bytes = PANEL * float_size(p->b_type), column = 0;
+    int64_t row_bytes = p->row_bytes, column = 0;
     if (p->m <= 2) /* these take several panels at once instead */
         for (t.n = 4 / p->m * PANEL; column + t.n <= p->n; column += t.n) {
             move_tile(&t, p, 0, column);
-            t.ahead = t.b + 512, t.ahead_step = row_bytes;
+            t.ahead = t.b + 16 * row_bytes, t.ahead_step = row_bytes;
             (p->m == 1 ? tile_1x4 : tile_2x2)(&t);
         }
     int64_t down = ceil_div(p->m, TILE_ROWS), across = ceil_div(p->n - column, PANEL);
@@ -156,19 +157,20 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, c
     int64_t column = task % across * p->block_n, at = (batch * p->m + row) * p->n + column;
     int64_t size = float_size(p->b_type), direct = p->out_type == T_F32;
     const float *a = (const float *)operands[1] + walk_offset(&p->a_batch, batch) + row * p->lda;
-    const char *b = operands[2] + (walk_offset(&p->b_batch, batch) + column * p->k) * size;
+    const char *b = operands[2] + (walk_offset(&p->b_batch, batch) + column / PANEL * p->b_panel) * size;
     product block = {
         .m = least(p->block_m, p->m - row), .n = least(p->block_n, p->n - column), .lda = p->lda,
         .start = operands[3] ? (const float *)operands[3] + column : NULL, .ld_residual = p->n,
         .c = direct ? (float *)operands[0] + at : (float *)scratch, .ldc = direct ? p->n : p->block_n,
-        .panel_bytes = p->k * PANEL * size, .b_type = p->b_type, .low = p->low, .high = p->high,
+        .row_bytes = p->b_row * size, .panel_bytes = p->b_panel * size,
+        .b_type = p->b_type, .low = p->low, .high = p->high,
     };
     for (int64_t k = 0; k < p->k; k += p->block_k) {
         block.k = least(p->block_k, p->k - k);
-        block.a = a + k, block.b = b + k * PANEL * size;
-        block.ahead = block.b + block.k * PANEL * size;
+        block.a = a + k, block.b = b + k * block.row_bytes;
+        block.ahead = block.b + block.k * block.row_bytes;
         if (k + block.k == p->k) {
-            block.ahead = b + p->block_n * p->k * size;
+            block.ahead = b + p->block_n / PANEL * block.panel_bytes;
             block.residual = operands[4] ? (const float *)operands[4] + at : NULL;
             block.clamp = p->clamp;
         }

@@ -78,11 +78,23 @@ static void read_run(int type, float *restrict dst, const char *base, int64_t of
     }
 }
 
+INLINE void narrow_run(uint16_t *dst, const float *src, int64_t count) {
+#ifdef AVX2
+    for (; count >= 2 * LANES; count -= 2 * LANES, src += 2 * LANES, dst += 2 * LANES) {
+        vf x = load(src), y = load(src + LANES);
+        if (any((vi)_mm256_cmp_ps(x, y, _CMP_UNORD_Q))) break;
+        __m256i both = _mm256_packus_epi32((__m256i)(round_bits(x) >> 16), (__m256i)(round_bits(y) >> 16));
+        store(dst, (vf)_mm256_permute4x64_epi64(both, 0xd8));
+    }
+#endif
+    EACH_VECTOR(i, n, count, store_as(T_BF16, dst, i, load_n(src + i, n), n));
+}
+
 static void write_run(int type, char *base, int64_t offset, const float *restrict src,
                       int64_t count) {
     if (type == T_F32) memmove((float *)base + offset, src, 4 * count);
     else if (type == T_BOOL) for (int64_t i = 0; i < count; i++) base[offset + i] = src[i] != 0;
-    else EACH_VECTOR(i, n, count, store_as(T_BF16, base, offset + i, load_n(src + i, n), n));
+    else narrow_run((uint16_t *)base + offset, src, count);
 }
 
 /* Items [start, start + count) of an input as fp32: in place if they lie so, else in `buffer`. */
@@ -113,11 +125,13 @@ static void map_task(const void *params, char *const *operands, int64_t task, ch
         fill(registers[p->code[i].dst], p->code[i].value, least(p->block, end - first));
         value[p->code[i].dst] = registers[p->code[i].dst];
     }
-    for (int64_t start = first; start < end; start += p->block) {
-        int64_t count = least(p->block, end - start);
+    /* NumPy aligns to 16 bytes only. A short first block keeps later stores within cache lines. */
+    int64_t skew = p->out_type == T_F32 && p->block > 16 ? ((uintptr_t)operands[0] / 4 + first) % 16 : 0;
+    for (int64_t start = first, count; start < end; start += count) {
+        count = least(p->block - (start == first ? skew : 0), end - start);
         float *out = p->out_type == T_F32 ? (float *)operands[0] + start : NULL;
         for (int i = 0; i < p->inputs; i++)
-            if (start == first || !p->input[i].repeats)
+            if (start <= first + p->block - skew || !p->input[i].repeats)
                 value[i] = read_block(&p->input[i], operands[1 + i], start, count, registers[i]);
         for (int i = p->constants; i < p->length; i++) {
             const instruction *op = &p->code[i];

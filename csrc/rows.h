@@ -43,7 +43,7 @@ static void softmax_row(const row_params *p, float *dst, const float *src, char 
 
 INLINE vf square(vf x) { return x * x; }
 
-/* The rounded mean is corrected by the mean of what is left, so a large offset costs no digits. */
+/* A mean that is large beside the spread is corrected by the mean of what rounding it left. */
 static void norm_row(const row_params *p, float *dst, const float *src, char *const *operands) {
     const float *weight = (const float *)operands[2], *bias = (const float *)operands[3];
     int64_t count = p->length;
@@ -51,10 +51,14 @@ static void norm_row(const row_params *p, float *dst, const float *src, char *co
     if (p->center) {
         SUM_ROW(total, count, load_n(src + i, n))
         mean = (float)(total / count);
+    }
+    SUM_ROW(squares, count, square(load_n(src + i, n) - mean))
+    if (squares < 16.0 * mean * mean * count) {
         SUM_ROW(left, count, load_n(src + i, n) - mean)
         rest = (float)(left / count);
+        SUM_ROW(again, count, square(load_n(src + i, n) - mean - rest))
+        squares = again;
     }
-    SUM_ROW(squares, count, square(load_n(src + i, n) - mean - rest))
     float scale = 1 / sqrtf((float)(squares / count) + p->eps);
     EACH_VECTOR(i, n, count, {
         vf y = (load_n(src + i, n) - mean - rest) * scale;

@@ -82,6 +82,7 @@ INLINE void store_n(float *p, vf x, int64_t n) {
 #define EACH_VECTOR(i, n, count, ...)                                                 \
     do {                                                                              \
         int64_t i = 0;                                                                \
+        _Pragma("GCC unroll 2")                                                       \
         for (; i + LANES <= (count); i += LANES) { const int64_t n = LANES; __VA_ARGS__; } \
         if (i < (count)) { const int64_t n = ((count) - i) & (LANES - 1); __VA_ARGS__; }  \
     } while (0)
@@ -100,10 +101,8 @@ INLINE vf fold(vf (*combine)(vf, vf), vf x) {
 }
 
 /* Nearest even in the upper 16 bits. A NaN is made quiet instead, or it could round to infinity. */
-INLINE vu bf16_bits(vf x) {
-    vu bits = (vu)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return (vu)pick(x != x, (vf)(bits | 0x400000), (vf)rounded);
-}
+INLINE vu round_bits(vf x) { return (vu)x + 0x7fff + ((vu)x >> 16 & 1); }
+INLINE vu bf16_bits(vf x) { return (vu)pick(x != x, (vf)((vu)x | 0x400000), (vf)round_bits(x)); }
 
 /* Reads or writes n items from index i of an fp32 or bf16 array. */
 INLINE vf load_as(int type, const void *p, int64_t i, int64_t n) {

@@ -43,8 +43,7 @@ def page() -> str:
         for n, f in exported.items()
         if f.__module__.endswith("layouts") or ".ops." in f.__module__
     ]
-    layout_aliases = dict.fromkeys(["nchw_to_nhwc", "nhwc_to_nchw"], OPERATORS["convert_layout"])
-    return "\n".join([HEADER, *(row(n, (OPERATORS | layout_aliases).get(n)) for n in names)])
+    return "\n".join([HEADER, *(row(n, OPERATORS.get(n)) for n in names)])
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ FORMULAS = {
     "linear": linear,
 }
 EXACT = {"relu", "abs", "sqrt", "clip", "max", "min", *BINARY}
-ONEDNN_ABSOLUTE_ERROR = {"log": 4e-6, "softplus": 1e-5, "elu": 1e-6, "erf": 1e-6}
+ONEDNN_ABSOLUTE_ERROR = {"log": 4e-6, "softplus": 1e-5, "elu": 1e-6}
 
 
 def ulp(y):
@@ -165,7 +165,8 @@ def run(device, name, *args, backend=None, **attrs):
     inputs = [a for a in args if isinstance(a, np.ndarray)]
     before = [a.tobytes() for a in inputs]
     if backend is None and device != "auto":
-        backend = device if all(a.size for a in inputs) else "numpy"
+        routed = all(a.size for a in inputs) and (name, device) != ("erf", "onednn")  # it has none
+        backend = device if routed else "numpy"
     with dnn.device(device), dnn.record() as calls, np.errstate(all="ignore"):
         result = getattr(dnn, name)(*args, **attrs)
     assert len(calls) == 1, calls

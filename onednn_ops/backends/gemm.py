@@ -106,11 +106,24 @@ def product(
     batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
     if x.dtype != F32 or (x.strides[-1] != 1 and k > 1):
         x = native.dense(b, x, F32)
-    panels = panels_of(b, w if w.dtype in (F32, BF16) else native.dense(b, w, F32))
+    w = w if w.dtype in (F32, BF16) else native.dense(b, w, F32)
+    if (
+        w.dtype == F32
+        and w.strides[-1] == 1
+        and n % PANEL == 0
+        and k * n <= 1 << 16
+        and not w.packed
+    ):
+        # Small enough to stay in L2, where its own rows serve as panels.
+        strides = (*w.strides[:-2], PANEL, w.strides[-2], 1)
+        panels = w.view((*w.shape[:-2], n // PANEL, k, PANEL), strides)
+    else:
+        panels = panels_of(b, w)
     fused = fused_epilogue(epilogue, x)
     out = b.empty(shape, F32 if fused is None else dtype)
     blocks = blocking(math.prod(batch), m, n, k, panels.dtype.itemsize, b.threads)
     sizes = {"m": m, "n": n, "k": k, "lda": x.strides[-2]}
+    sizes.update(b_panel=panels.strides[-3], b_row=panels.strides[-2])
     types = {"b_type": TYPES[panels.dtype], "out_type": TYPES[out.dtype]}
     walks = {"a_batch": _batch_walk(x, batch, 2), "b_batch": _batch_walk(panels, batch, 3)}
     params = ffi.new("gemm_params *", sizes | blocks | types | walks | (fused or {}))

@@ -14,7 +14,10 @@ from onednn_ops.backends._dnnl import ffi
 __all__ = ["ERROR", "LIBRARY", "NATIVE_BF16", "WIDE_VECTORS", "ffi"]
 
 SONAME = "libdnnl.3.dylib" if sys.platform == "darwin" else "libdnnl.so.3"
-EXECUTOR_CALLS = "stream_create stream_destroy memory_create memory_destroy primitive_execute"
+EXECUTOR_CALLS = (
+    "stream_create stream_destroy memory_create memory_destroy primitive_execute "
+    "memory_set_data_handle"
+)
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,8 @@ class Library:
 
 
 def open_library(path: str) -> Library:
-    """Raises OSError, with the reason, unless `path` is a oneDNN that we can use."""
+    """Raises OSError or ffi.error, with the reason, unless `path` is a oneDNN that we can use."""
     api = ffi.dlopen(path)
-    if not hasattr(api, "dnnl_version"):
-        raise OSError("it is not a oneDNN library")
     found = api.dnnl_version()
     version = f"{found.major}.{found.minor}.{found.patch}"
     if found.major != 3 or found.minor < 2:
@@ -70,7 +71,7 @@ def load() -> tuple[Library | None, str | None]:
     for path in [chosen] if chosen else candidates():
         try:
             return open_library(path), None
-        except OSError as error:
+        except (OSError, ffi.error) as error:
             failures.append(f"{path}: {error}")
     if chosen:
         raise ImportError(f"ONEDNN_OPS_LIBRARY names a library that cannot be used. {failures[0]}")

@@ -1,7 +1,7 @@
 """Steps for our copy, elementwise, reduction and row kernels: how each is cut into tasks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,19 @@ def _tile(rows: int, cols: int, itemsize: int, transposes: bool) -> tuple[int, i
 
 def copy(b: Builder, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
     return copy_into(b, b.empty(x.shape, x.dtype, order), x)
+
+
+def join(b: Builder, parts: Iterable[Tensor], shape: Shape, axis: int) -> Tensor:
+    """Concatenate, copying each part as soon as it is made."""
+    out, start = None, 0
+    for part in parts:
+        if part.shape == shape:
+            return part
+        out = out or b.empty(shape, part.dtype, part.order)
+        copy_into(b, out.narrow(axis, start, part.shape[axis]), part)
+        start += part.shape[axis]
+    assert out
+    return out
 
 
 def in_native_byte_order(b: Builder, x: Tensor) -> Tensor:

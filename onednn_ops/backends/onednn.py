@@ -29,6 +29,12 @@ def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Ten
     return build(F32)
 
 
+def widening_pieces(x: Tensor, length: int) -> list[tuple[int, int]]:
+    """Starts and lengths that cut an axis, so that a large bf16 array is never widened whole."""
+    step = native.ceil_div(length, 4) if x.dtype == BF16 and x.size >> 20 else length
+    return [(start, min(step, length - start)) for start in range(0, length, step)]
+
+
 def plain(b: Builder, x: Tensor, dtype: DType, shape: Shape, order: Shape | None = None) -> Tensor:
     """`x` as a dense array of `shape`, whatever strides NumPy gave its unit axes."""
     return native.dense(b, x, dtype, order).view(shape, dense_strides(shape, order))
@@ -104,30 +110,29 @@ def reduce(b: Builder, x: Tensor, algorithm: str, axes: Shape) -> Tensor:
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
     rows = math.prod(kept)
 
+    def along_rows(src: Tensor) -> Tensor:
+        def build(dtype: DType) -> Tensor:
+            rows, dst = plain(b, src, dtype, src.shape), b.empty((src.shape[0], 1), F32)
+            args = f"reduction_{algorithm}", memory(rows), memory(dst), 0.0, 0.0
+            emit(b, "reduction", args, {"SRC": rows, "DST": dst})
+            return dst
+
+        return in_best_dtype(b, [src], build)
+
     def once(src: Tensor) -> Tensor:
-        dst = b.empty((src.shape[0], 1), F32)
-        args = f"reduction_{algorithm}", memory(src), memory(dst), 0.0, 0.0
-        emit(b, "reduction", args, {"SRC": src, "DST": dst})
-        return dst
+        pieces = widening_pieces(src, src.shape[0])
+        return native.join(b, (along_rows(src.narrow(0, *p)) for p in pieces), (src.shape[0], 1), 0)
 
-    def build(dtype: DType) -> Tensor:
-        src = plain(b, x.permute(order), dtype, (rows, x.size // rows))
-        if src.shape[1] == 1:  # oneDNN calls this reduction invalid
-            return reorder(b, src)
-        while algorithm == "sum" and src.shape[1] > 512:
-            blocks, rest = divmod(src.shape[1], 256)
-            head = plain(b, src.narrow(1, 0, blocks * 256), src.dtype, (rows * blocks, 256))
-            joined = b.empty((rows, blocks + rest), F32)
-            native.copy_into(
-                b, joined.narrow(1, 0, blocks), plain(b, once(head), F32, (rows, blocks))
-            )
-            if rest:
-                tail = native.dense(b, src.narrow(1, blocks * 256, rest), F32)
-                native.copy_into(b, joined.narrow(1, blocks, rest), tail)
-            src = joined
-        return once(src)
-
-    return in_best_dtype(b, [x], build).view(kept, dense_strides(kept))
+    src = plain(b, x.permute(order), x.dtype, (rows, x.size // rows))
+    if src.shape[1] == 1:  # oneDNN calls this reduction invalid
+        return reorder(b, src).view(kept, dense_strides(kept))
+    while src.shape[1] > 512:
+        blocks, rest = divmod(src.shape[1], 256)
+        head = plain(b, src.narrow(1, 0, blocks * 256), src.dtype, (rows * blocks, 256))
+        parts = [plain(b, once(head), F32, (rows, blocks))]
+        parts += [native.dense(b, src.narrow(1, blocks * 256, rest), F32)] if rest else []
+        src = native.join(b, parts, (rows, blocks + rest), 1)
+    return once(src).view(kept, dense_strides(kept))
 
 
 def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:

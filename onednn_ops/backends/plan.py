@@ -137,13 +137,15 @@ class Plan:
         """`outputs` are distinct buffers that the builder owns; they follow the arguments."""
         steps = builder.steps
         masks = [alignment - 1 for alignment in builder.alignments]
-        self.outputs = []
+        self.outputs: list[tuple[Any, ...]] = []  # the arguments of numpy.ndarray for each
         for tensor in outputs:
             masks.append(tensor.dtype.alignment - 1)
             tensor.buffer.slot = len(masks)
-            strides = dense_strides(tensor.shape, tensor.order)
-            in_bytes = tuple(stride * tensor.dtype.itemsize for stride in strides)
-            self.outputs.append((tensor.shape, tensor.dtype, None, 0, in_bytes))
+            layout: tuple[Any, ...] = ()
+            if not tensor.is_dense():
+                strides = dense_strides(tensor.shape, tensor.order)
+                layout = None, 0, tuple(stride * tensor.dtype.itemsize for stride in strides)
+            self.outputs.append((tensor.shape, tensor.dtype, *layout))
         self.has_primitives = any(step.kernel == lib.K_ONEDNN for step in steps)
         # One map reads each block before it writes it, so its output may be one of its inputs.
         self.in_place = [step.kernel for step in steps] == [lib.K_MAP]
@@ -164,7 +166,7 @@ class Plan:
         mask_table = ffi.new("uint8_t[]", masks)
         self._kept += table, mask_table
         sizes = len(steps), len(masks), self.arena_bytes, temporaries, scratch
-        self._plan = ffi.new("plan *", (*sizes, team, table, mask_table))
+        self.handle = ffi.new("plan *", (*sizes, team, table, mask_table))
 
     def _locate(self, tensor: Tensor | None) -> tuple[int, int]:
         if tensor is None:
@@ -178,7 +180,7 @@ class Plan:
 
     def run(self, arrays: Sequence[Any], arena: int = 0, seconds: Any = ffi.NULL) -> None:
         """`arrays` are the arguments and then the outputs; `arena` is an address, or 0."""
-        status = lib.ops_run(self._plan, [*map(id, arrays)], arena, seconds)
+        status = lib.ops_run(self.handle, [*map(id, arrays)], arena, seconds)
         if status:
             if status == lib.MISALIGNED:
                 raise Misaligned

@@ -1,6 +1,8 @@
 """Creates, caches and emits oneDNN primitives."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from onednn_ops.backends import extension, library, threads
@@ -130,7 +132,29 @@ def _create(
     params = extension.ffi.new(
         "onednn_params *", (ffi.cast("void *", handle), [*layouts], descriptors)
     )
+    params = extension.ffi.gc(params, extension.lib.ops_release)
     return Primitive(ffi.string(name[0]).decode(), params, layouts, team, handle)
+
+
+def _with_team(team: int, create: Callable[[], Primitive]) -> Primitive:
+    def attempt() -> Primitive:
+        previous = extension.lib.ops_swap_threads(team)
+        try:
+            return create()
+        finally:
+            extension.lib.ops_swap_threads(previous)
+
+    with threads.building:
+        with suppress(MemoryError):
+            return attempt()
+        # Once oneDNN's assembler has run out of memory on a thread, it fails there for good.
+        from concurrent.futures import ThreadPoolExecutor
+
+        try:
+            with ThreadPoolExecutor(1) as fresh:
+                return fresh.submit(attempt).result()
+        except RuntimeError:
+            raise MemoryError("oneDNN ran out of memory creating a primitive") from None
 
 
 def _argument_id(role: str | int) -> int:
@@ -159,12 +183,8 @@ def emit(
     key = kind, args, tuple(given), post_ops, team
     primitive = _primitives.get(key)
     if primitive is None:
-        with threads.building:
-            previous = extension.lib.ops_swap_threads(team)
-            try:
-                primitive = _primitives.put(key, _create(kind, args, [*given], post_ops, team))
-            finally:
-                extension.lib.ops_swap_threads(previous)
+        create = partial(_create, kind, args, [*given], post_ops, team)
+        primitive = _primitives.put(key, _with_team(team, create))
     tensors = [t(primitive.layouts[i]) if callable(t) else t for i, t in given.items()]
     if scratchpad := primitive.layouts[api.DNNL_ARG_SCRATCHPAD].nbytes:
         tensors.append(b.empty((scratchpad,), U8))

@@ -94,13 +94,20 @@ def as_float(name: str, what: str, value: Any) -> float:
         raise TypeError(f"{name}: {what} must be a real number, got {value!r}") from None
 
 
+def distinct_axes(axes: int | Shape, ndim: int) -> Shape:
+    normal = normalize_axis_tuple(axes, ndim, allow_duplicate=True)
+    if len(set(normal)) < len(normal):
+        raise ValueError(f"axes {axes} name an axis twice")
+    return normal
+
+
 def normalize_axes(axis: Axes, ndim: int) -> Shape:
     """The chosen axes, non-negative and sorted."""
     if axis is None or (ndim == 0 and axis in (0, -1)):
         return tuple(range(ndim))
     if isinstance(axis, Trailing):
         return tuple(range(normalize_axis_index(axis.start, max(ndim, axis.start + 1)), ndim))
-    return tuple(sorted(normalize_axis_tuple(axis, ndim)))
+    return tuple(sorted(distinct_axes(axis, ndim)))
 
 
 def inverse(order: Sequence[int]) -> Shape:

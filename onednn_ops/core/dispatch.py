@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onednn_ops.backends import native, threads
+from onednn_ops.backends.extension import ffi, lib
 from onednn_ops.backends.packed import Packed
 from onednn_ops.backends.plan import Builder, Misaligned, Plan, is_regular
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.dtypes import F32, SCALARS, Array
+from onednn_ops.base.dtypes import F32, SCALARS, Array, bfloat16
 from onednn_ops.base.errors import UnsupportedError, named
-from onednn_ops.base.settings import current
+from onednn_ops.base.settings import PLAIN, current
 from onednn_ops.base.spec import Spec, spec_of
 from onednn_ops.core import reference, routing
 from onednn_ops.core.operands import as_operand, check_out
@@ -23,7 +24,7 @@ from onednn_ops.core.operands import as_operand, check_out
 if TYPE_CHECKING:
     from onednn_ops.core.op import Op
 
-ndarray = np.ndarray
+ndarray, run_plan, NULL = np.ndarray, lib.ops_run, ffi.NULL
 # Plans that hold oneDNN primitives are a hundred times larger than the rest.
 _routes, _primitive_routes = Cache(2048), Cache(128)
 _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
@@ -32,12 +33,12 @@ _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
 class Route:
     """How calls with one signature are run."""
 
-    __slots__ = ("choice", "has_numbers", "plan", "result")
+    __slots__ = ("choice", "handle", "has_numbers", "output", "plan", "result")
 
     def __init__(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], device: str) -> None:
         self.result: Spec = op.result_spec([*map(spec_of, args)], attrs)
         self.has_numbers = any(type(arg) in SCALARS for arg in args)
-        self.plan = None
+        self.plan = self.handle = None
         if device == "auto" and is_tiny(op, args):
             self.choice = routing.Choice("numpy", "reference", "NumPy is faster on tiny inputs")
             return
@@ -52,6 +53,8 @@ class Route:
                 tensor = native.copy(b, tensor)
                 self.choice = self.choice._replace(kernel=b.kernel_name())
             self.plan = Plan(b, [tensor])
+            self.output = self.plan.outputs[0]
+            self.handle = None if self.has_numbers else self.plan.handle
 
     def run(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
         plan = self.plan
@@ -65,7 +68,7 @@ class Route:
             if self.has_numbers:
                 args = [np.array(arg, F32) if type(arg) in SCALARS else arg for arg in args]
             direct = target is not None and _can_write(plan, target, args)
-            result = target if direct else ndarray(*plan.outputs[0])  # type: ignore[assignment]
+            result = target if direct else ndarray(*self.output)  # type: ignore[assignment]
             plan.run((*args, result))
         if target is None:
             return result
@@ -75,10 +78,10 @@ class Route:
 
 
 def is_tiny(op: Op, args: Sequence[Any]) -> bool:
-    """Kind "V" is bf16, whose casts are slow in NumPy at any size."""
+    """bf16 never is: its casts are slow in NumPy at any size."""
     return op.tiny >= 0 and all(
         type(arg) in SCALARS
-        or (type(arg) is ndarray and arg.size <= op.tiny and arg.dtype.kind != "V")
+        or (type(arg) is ndarray and arg.size <= op.tiny and arg.dtype.type is not bfloat16)
         for arg in args
     )
 
@@ -95,8 +98,9 @@ def _usable_copy(op: Op, arg: Any) -> Any:
 
 def _can_write(plan: Plan, out: Array, args: Sequence[Any]) -> bool:
     """Whether the plan can write straight into `out`."""
-    shape, dtype, _, _, strides = plan.outputs[0]
-    if (out.shape, out.dtype, out.strides) != (shape, dtype, strides) or not out.flags.aligned:
+    shape, dtype, *layout = plan.outputs[0]
+    fits = out.strides == layout[-1] if layout else out.flags.c_contiguous
+    if (out.shape, out.dtype) != (shape, dtype) or not fits or not out.flags.aligned:
         return False
     return not any(
         type(arg) is ndarray
@@ -123,11 +127,31 @@ def _remember(key: tuple[Any, ...], route: Route, args: Sequence[Any]) -> Route:
     return (_primitive_routes if heavy else _routes).put(key, route)
 
 
-def call(op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
+def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
+    """Op.__call__. The common cases are spelled out here, since each function call costs 0.1 us."""
     settings = current()
-    key: tuple[Any, ...] = (op, settings.device, threads.count, *attrs.items())
+    if settings is PLAIN and out is None:
+        tiny = op.tiny
+        for arg in args:  # is_tiny
+            if type(arg) is ndarray:
+                if arg.size > tiny or arg.dtype.type is bfloat16:
+                    break
+            elif type(arg) not in SCALARS or tiny < 0 or not op.formula:
+                break
+        else:
+            try:
+                result = op.reference(*args, **attrs) if attrs else op.reference(*args)  # type: ignore[misc]
+                return result if type(result) is ndarray else np.asarray(result)
+            except (TypeError, ValueError, IndexError, OverflowError):
+                pass  # the long way gives the error in our words
+
+    key: tuple[Any, ...] = (op, settings.device, threads.count)
+    if attrs:
+        key += (*attrs.items(),)
+    addresses = []
     for arg in args:
         kind = type(arg)
+        addresses.append(id(arg))
         if kind is ndarray:
             key += arg.shape, arg.strides, arg.dtype
         elif kind is Packed:
@@ -136,9 +160,15 @@ def call(op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
             key += (kind,)
         else:
             converted = [as_operand(op.name, arg, bool(op.formula)) for arg in args]
-            return op(*converted, out=out, **attrs)
+            return call(op, *converted, out=out, **attrs)
+    route = _routes.get(key) or _primitive_routes.get(key)
+    if route and route.handle and out is None and not settings.recorders:
+        result = ndarray(*route.output)
+        addresses.append(id(result))
+        if not run_plan(route.handle, addresses, 0, NULL):
+            return result
+
     try:
-        route = _routes.get(key) or _primitive_routes.get(key)
         if route is None:
             if args[0] is None:
                 raise TypeError(f"{op.name}: expected an array, got None")
@@ -152,4 +182,4 @@ def call(op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
         settings.report(op.name, route.choice, perf_counter() - start)
         return result
     except Misaligned:
-        return call(op, [_usable_copy(op, arg) for arg in args], attrs, out)
+        return call(op, *(_usable_copy(op, arg) for arg in args), out=out, **attrs)

@@ -6,16 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from onednn_ops.base.dtypes import SCALARS
 from onednn_ops.base.errors import named
-from onednn_ops.base.settings import PLAIN, current
 from onednn_ops.base.spec import Spec
 from onednn_ops.core import dispatch
 
 OPERATORS: dict[str, Op] = {}
-ndarray = np.ndarray
 
 
 class Sample:
@@ -67,23 +62,8 @@ class Op:
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
 
-    def __call__(self, *args: Any, out: Any = None, **attrs: Any) -> Any:
-        # dispatch.is_tiny, inlined: a function call would be a tenth of the time allowed.
-        if out is None and current() is PLAIN:
-            tiny = self.tiny
-            for arg in args:
-                if type(arg) is ndarray:
-                    if arg.size > tiny or arg.dtype.kind == "V":
-                        break
-                elif type(arg) not in SCALARS or tiny < 0 or not self.formula:
-                    break
-            else:
-                try:
-                    result = self.reference(*args, **attrs)  # type: ignore[misc]
-                    return result if type(result) is ndarray else np.asarray(result)
-                except (TypeError, ValueError):
-                    pass  # the long way gives the error in our words
-        return dispatch.call(self, args, attrs, out)
+    # Public functions use `call`, which Python enters 0.3 us sooner than `__call__`.
+    call = __call__ = dispatch.call
 
     def result_spec(self, specs: Sequence[Spec | None], attrs: dict[str, Any]) -> Spec:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,12 +20,18 @@ CHUNK = 1 << 16
 
 
 def evaluate(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
+    function = op.reference or partial(_expanded, op)
+    for arg in args:
+        if type(arg) is Packed:
+            return evaluate(op, [a.array() if type(a) is Packed else a for a in args], attrs)
+        if type(arg) is np.ndarray and arg.dtype.type is bfloat16 and not op.moves:
+            return _with_bf16(op, function, args, attrs)
+    return np.asarray(function(*args, **attrs))
+
+
+def _with_bf16(op: Op, function: Any, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
     args = [arg.array() if type(arg) is Packed else arg for arg in args]
-    function = op.reference or (lambda *values, **attrs: _expanded(op, values, attrs))
-    arrays = [arg for arg in args if type(arg) is np.ndarray]
-    if op.moves or not any(array.dtype.type is bfloat16 for array in arrays):
-        return np.asarray(function(*args, **attrs))
-    narrow = rounds_to_bf16([array.dtype for array in arrays])
+    narrow = rounds_to_bf16([arg.dtype for arg in args if type(arg) is np.ndarray])
 
     def widely(*values: Any) -> Array:
         wide = [
@@ -39,7 +45,7 @@ def evaluate(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
     return in_chunks(widely, *args) if op.formula else widely(*args)
 
 
-def _expanded(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def _expanded(op: Op, *args: Any, **attrs: Any) -> Any:
     assert op.expand
     with using(Settings("numpy")):
         return op.expand(*args, **attrs)

@@ -19,7 +19,7 @@ SMALLEST_NORMAL = 2.0**-126
 
 def relu(x: Any, *, out: Array | None = None) -> Array:
     """max(x, 0), keeping NaN."""
-    return RELU(x, out=out)
+    return RELU.call(x, out=out)
 
 
 RELU = unary("relu", lambda x: np.maximum(x, 0), "relu", keep_nan, tiny=2048)
@@ -27,14 +27,15 @@ RELU = unary("relu", lambda x: np.maximum(x, 0), "relu", keep_nan, tiny=2048)
 
 def leaky_relu(x: Any, alpha: float = 0.01, *, out: Array | None = None) -> Array:
     """x where it is positive, alpha * x elsewhere."""
-    return LEAKY_RELU(x, alpha=as_float("leaky_relu", "alpha", alpha), out=out)
+    return LEAKY_RELU.call(x, alpha=as_float("leaky_relu", "alpha", alpha), out=out)
 
 
 LEAKY_RELU = unary(
     "leaky_relu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * x)),
     lambda alpha: ("relu", alpha, 0.0),
-    keep_nan,
+    # With a slope of 0 oneDNN drops NaN, and gives 0 for 0 * -inf.
+    lambda x, y, alpha: y if alpha else select(less(-math.inf, x), y, math.nan),
     formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
     variants=({"alpha": 0.1},),
     tolerance=Tolerance(ulps=1.5),
@@ -43,14 +44,14 @@ LEAKY_RELU = unary(
 
 def elu(x: Any, alpha: float = 1.0, *, out: Array | None = None) -> Array:
     """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
-    return ELU(x, alpha=as_float("elu", "alpha", alpha), out=out)
+    return ELU.call(x, alpha=as_float("elu", "alpha", alpha), out=out)
 
 
 ELU = unary(
     "elu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
     lambda alpha: ("elu", alpha, 0.0),
-    keep_nan,
+    lambda x, y, alpha: keep_nan(x, y),
     formula=lambda x, alpha: select(less(0.0, x), x, times(Formula("expm1", x), alpha)),
     variants=({"alpha": 1.5},),
     tolerance=ACCURATE,
@@ -65,7 +66,7 @@ def _each(function: Any, x: Array) -> Array:
 
 def erf(x: Any, *, out: Array | None = None) -> Array:
     """The error function."""
-    return ERF(x, out=out)
+    return ERF.call(x, out=out)
 
 
 ERF = unary("erf", in_float64(lambda x: _each(math.erf, x)), tolerance=ACCURATE)
@@ -75,7 +76,7 @@ def gelu(x: Any, approximate: str = "none", *, out: Array | None = None) -> Arra
     """x times the normal distribution function of x; approximate="tanh" gives the tanh form."""
     if type(approximate) is not str or approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return GELU(x, approximate=approximate, out=out)
+    return GELU.call(x, approximate=approximate, out=out)
 
 
 def _gelu(x: Array, approximate: str) -> Array:
@@ -96,7 +97,7 @@ GELU = unary(
 
 def silu(x: Any, *, out: Array | None = None) -> Array:
     """x * sigmoid(x)."""
-    return SILU(x, out=out)
+    return SILU.call(x, out=out)
 
 
 SILU = unary(
@@ -109,7 +110,7 @@ SILU = unary(
 
 def sigmoid(x: Any, *, out: Array | None = None) -> Array:
     """1 / (1 + exp(-x))."""
-    return SIGMOID(x, out=out)
+    return SIGMOID.call(x, out=out)
 
 
 SIGMOID = unary(
@@ -119,7 +120,7 @@ SIGMOID = unary(
 
 def softplus(x: Any, *, out: Array | None = None) -> Array:
     """log(1 + exp(x))."""
-    return SOFTPLUS(x, out=out)
+    return SOFTPLUS.call(x, out=out)
 
 
 SOFTPLUS = unary(
@@ -134,7 +135,7 @@ SOFTPLUS = unary(
 
 def tanh(x: Any, *, out: Array | None = None) -> Array:
     """The hyperbolic tangent."""
-    return TANH(x, out=out)
+    return TANH.call(x, out=out)
 
 
 TANH = unary("tanh", np.tanh, "tanh", tiny=1024, tolerance=ACCURATE)
@@ -142,7 +143,7 @@ TANH = unary("tanh", np.tanh, "tanh", tiny=1024, tolerance=ACCURATE)
 
 def exp(x: Any, *, out: Array | None = None) -> Array:
     """e to the power of x."""
-    return EXP(x, out=out)
+    return EXP.call(x, out=out)
 
 
 EXP = unary("exp", np.exp, "exp", keep_nan, tiny=2048, tolerance=ACCURATE)
@@ -150,7 +151,7 @@ EXP = unary("exp", np.exp, "exp", keep_nan, tiny=2048, tolerance=ACCURATE)
 
 def log(x: Any, *, out: Array | None = None) -> Array:
     """The natural logarithm."""
-    return LOG(x, out=out)
+    return LOG.call(x, out=out)
 
 
 LOG = unary(

@@ -11,14 +11,14 @@ from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import Sample, Tolerance
-from onednn_ops.ops.elementwise import binary, elementwise, unary
+from onednn_ops.ops.elementwise import binary, elementwise, onednn_when_plain, unary
 
 ROUNDED = Tolerance(ulps=0.5)
 
 
 def add(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """a + b."""
-    return ADD(a, b, out=out)
+    return ADD.call(a, b, out=out)
 
 
 ADD = binary("add", np.add, "add", tolerance=ROUNDED)
@@ -26,7 +26,7 @@ ADD = binary("add", np.add, "add", tolerance=ROUNDED)
 
 def subtract(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """a - b."""
-    return SUBTRACT(a, b, out=out)
+    return SUBTRACT.call(a, b, out=out)
 
 
 SUBTRACT = binary("subtract", np.subtract, "sub", tolerance=ROUNDED)
@@ -34,7 +34,7 @@ SUBTRACT = binary("subtract", np.subtract, "sub", tolerance=ROUNDED)
 
 def multiply(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """a * b."""
-    return MULTIPLY(a, b, out=out)
+    return MULTIPLY.call(a, b, out=out)
 
 
 MULTIPLY = binary("multiply", np.multiply, "mul", tolerance=ROUNDED)
@@ -42,7 +42,7 @@ MULTIPLY = binary("multiply", np.multiply, "mul", tolerance=ROUNDED)
 
 def divide(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """a / b."""
-    return DIVIDE(a, b, out=out)
+    return DIVIDE.call(a, b, out=out)
 
 
 DIVIDE = binary("divide", np.divide, "div", tolerance=ROUNDED)
@@ -50,7 +50,7 @@ DIVIDE = binary("divide", np.divide, "div", tolerance=ROUNDED)
 
 def maximum(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """The larger of a and b; NaN if either is."""
-    return MAXIMUM(a, b, out=out)
+    return MAXIMUM.call(a, b, out=out)
 
 
 MAXIMUM = binary("maximum", np.maximum, "max", drops_nan=True)
@@ -58,7 +58,7 @@ MAXIMUM = binary("maximum", np.maximum, "max", drops_nan=True)
 
 def minimum(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """The smaller of a and b; NaN if either is."""
-    return MINIMUM(a, b, out=out)
+    return MINIMUM.call(a, b, out=out)
 
 
 MINIMUM = binary("minimum", np.minimum, "min", drops_nan=True)
@@ -66,7 +66,7 @@ MINIMUM = binary("minimum", np.minimum, "min", drops_nan=True)
 
 def abs(x: Any, *, out: Array | None = None) -> Array:
     """The absolute value."""
-    return ABS(x, out=out)
+    return ABS.call(x, out=out)
 
 
 ABS = unary("abs", np.abs, "abs", tiny=8192)
@@ -74,10 +74,12 @@ ABS = unary("abs", np.abs, "abs", tiny=8192)
 
 def sqrt(x: Any, *, out: Array | None = None) -> Array:
     """The square root."""
-    return SQRT(x, out=out)
+    return SQRT.call(x, out=out)
 
 
-SQRT = unary("sqrt", np.sqrt, "sqrt", positive=True, tiny=4096, tolerance=ROUNDED)
+SQRT = unary(
+    "sqrt", np.sqrt, "sqrt", positive=True, tiny=4096, auto=onednn_when_plain, tolerance=ROUNDED
+)
 
 
 def clip(x: Any, min: Any = None, max: Any = None, *, out: Array | None = None) -> Array:
@@ -86,7 +88,7 @@ def clip(x: Any, min: Any = None, max: Any = None, *, out: Array | None = None) 
         return MAXIMUM(x, x, out=out)
     if min is None or max is None:
         return MINIMUM(x, max, out=out) if min is None else MAXIMUM(x, min, out=out)
-    return CLIP(x, min, max, out=out)
+    return CLIP.call(x, min, max, out=out)
 
 
 def _clip_onednn(b: Builder, out: Spec, x: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def astype(x: Any, dtype: Any, saturate: bool = False) -> Array:
         target = np.dtype(dtype)
     except TypeError:
         raise TypeError(f"astype: {dtype!r} is not a dtype") from None
-    return ASTYPE(x, dtype=target, saturate=bool(saturate))
+    return ASTYPE.call(x, dtype=target, saturate=bool(saturate))
 
 
 def _infer(x: Spec, dtype: DType, saturate: bool = False) -> Spec:

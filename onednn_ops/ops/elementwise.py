@@ -10,7 +10,7 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.backends.formula import Formula, Term, keep_nan
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import Array, floating
+from onednn_ops.base.dtypes import F32, Array, floating
 from onednn_ops.base.spec import Spec, broadcast_shapes
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
@@ -49,11 +49,18 @@ def elementwise(
     return Op(name, infer, reference, native=lower, formula=terms, **rest)
 
 
+def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
+    """For ops that oneDNN gets right: it is as fast as we are, unless it needs copies or casts."""
+    shape = tensors[0].shape
+    plain = all(t.dtype == F32 and t.shape == shape and t.is_dense() for t in tensors)
+    return ("onednn", "native") if plain and tensors[0].size >= 1 << 18 else ("native", "onednn")
+
+
 def unary(
     name: str,
     reference: Callable[..., Any],
     algorithm: Callable[..., onednn.PostOp] | str | None = None,
-    guard: Callable[[Tensor, Tensor], Term] | None = None,
+    guard: Callable[..., Term] | None = None,
     positive: bool = False,
     variants: tuple[dict[str, Any], ...] = ({},),
     **rest: Any,
@@ -64,7 +71,7 @@ def unary(
     def lower(b: Builder, out: Spec, x: Tensor, **attrs: Any) -> Tensor:
         assert post_op
         y = onednn.eltwise(b, x, *post_op(**attrs))
-        return native.convert(b, guard(x, y) if guard else y, out.shape, out.dtype)
+        return native.convert(b, guard(x, y, **attrs) if guard else y, out.shape, out.dtype)
 
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
     routes: dict[str, Any] = {"onednn": post_op and lower, "post_op": None if guard else post_op}
@@ -82,6 +89,8 @@ def binary(
         return native.convert(b, result, out.shape, out.dtype)
 
     samples = [Sample(*pair) for pair in PAIRS]
+    if algorithm and not drops_nan:
+        rest.setdefault("auto", onednn_when_plain)
     return elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
 
 

@@ -130,9 +130,23 @@ def _onednn(
     residual: Tensor | None = None,
     activation: Activation | None = None,
 ) -> Tensor:
-    matrices = _as_matrices(b, out, x, w, bias, residual)
-    y = onednn.matmul(b, *matrices, activation and activation.post_op())
-    return native.reshape(b, finish_onednn(b, out, y, activation), out.shape)
+    x, w, shape, bias, residual = _as_matrices(b, out, x, w, bias, residual)
+    axis = -2 if x.size > w.size else -1
+
+    def piece(start: int, length: int) -> Tensor:
+        def cut(t: Any) -> Any:
+            return t and t.narrow(t.ndim + axis, start, length)
+
+        left, right, shift = (cut(x), w, bias) if axis == -2 else (x, cut(w), cut(bias))
+        part = (*shape[:-2], left.shape[-2], right.shape[-1])
+        post_op = activation and activation.post_op()
+        y = onednn.matmul(b, left, right, part, shift, cut(residual), post_op)
+        return finish_onednn(b, out, y, activation)
+
+    pieces = onednn.widening_pieces(x if axis == -2 else w, shape[axis])
+    pieces = [(0, shape[axis])] if library.NATIVE_BF16 and x.dtype == w.dtype else pieces
+    y = native.join(b, (piece(*p) for p in pieces), shape, len(shape) + axis)
+    return native.reshape(b, y, out.shape)
 
 
 def product_backends(x: Spec, w: Spec) -> tuple[str, ...]:
@@ -145,14 +159,18 @@ def product_backends(x: Spec, w: Spec) -> tuple[str, ...]:
 
 def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[str, ...]:
     fused = activation or any(addends)
+    backends = product_backends(x, w)
     if x.dtype == w.dtype == F32 and not w.packed and not fused:
-        return ("numpy",)
-    return product_backends(x, w)
+        rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
+        # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
+        if backends[0] != "native" or w.ndim == 1 or w.shape[-1] < 12 or rows < 32 or w.size >> 18:
+            return ("numpy",)
+    return backends
 
 
 def matmul(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """The matrix product, with numpy.matmul's shapes. b may come from `pack`."""
-    return MATMUL(a, b, out=out)
+    return MATMUL.call(a, b, out=out)
 
 
 MATMUL = Op(
@@ -162,7 +180,7 @@ MATMUL = Op(
     native=_native,
     onednn=_onednn,
     auto=_auto,
-    tiny=4096,
+    tiny=4000,
     samples=[
         Sample((1, 1), (1, 1)),
         Sample((9,), (9, 70)),
@@ -184,7 +202,7 @@ def linear(
         raise ValueError(
             f"linear: activation {activation!r} is not one of {', '.join(ACTIVATIONS)}"
         )
-    return LINEAR(x, w, bias, None, activation=activation and ACTIVATIONS[activation], out=out)
+    return LINEAR.call(x, w, bias, None, activation=activation and ACTIVATIONS[activation], out=out)
 
 
 def _linear_spec(

@@ -4,26 +4,24 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_tuple
-
 from onednn_ops.backends import native, onednn
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.layouts import layout_axes
-from onednn_ops.base.spec import Shape, Spec, as_integers
+from onednn_ops.base.spec import Shape, Spec, as_integers, distinct_axes
 from onednn_ops.core.op import Op, Sample
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Array:
     """A C-contiguous copy of x with its axes permuted; reversed, by default."""
-    return TRANSPOSE(x, axes=None if axes is None else as_integers("transpose", "axes", axes))
+    return TRANSPOSE.call(x, axes=None if axes is None else as_integers("transpose", "axes", axes))
 
 
 def permutation(axes: Shape | None, ndim: int) -> Shape:
     if axes is None:
         return tuple(reversed(range(ndim)))
     if len(axes) != ndim:
-        raise ValueError(f"axes {axes} do not match an array of {ndim} dimensions")
-    return normalize_axis_tuple(axes, ndim)
+        raise ValueError(f"expected an array with the {len(axes)} axes {axes}, got {ndim}")
+    return distinct_axes(axes, ndim)
 
 
 def permuted(x: Spec, axes: Shape | None) -> Spec:
@@ -57,25 +55,25 @@ TRANSPOSE = _transposition(
 def convert_layout(x: Any, source: str, target: str) -> Array:
     """A C-contiguous copy of x, which is in layout `source`, in layout `target`."""
     lookup = _cached_axes if type(source) is type(target) is str else layout_axes
-    return CONVERT_LAYOUT(x, axes=lookup("convert_layout", source, target))
+    return CONVERT_LAYOUT.call(x, axes=lookup("convert_layout", source, target))
+
+
+_cached_axes = lru_cache(maxsize=256)(layout_axes)
+IMAGES = [(1, 1, 1, 1), (2, 3, 37, 41), (2, 37, 41, 3), (3, 19, 9, 11), (1, 64, 16, 6)]
+CONVERT_LAYOUT = _transposition("convert_layout", [Sample((2, 5, 3, 9, 4), axes=(0, 2, 3, 4, 1))])
 
 
 def nchw_to_nhwc(x: Any) -> Array:
     """convert_layout(x, "NCHW", "NHWC")."""
-    return CONVERT_LAYOUT(x, axes=(0, 2, 3, 1))
+    return NCHW_TO_NHWC.call(x, axes=(0, 2, 3, 1))
+
+
+NCHW_TO_NHWC = _transposition("nchw_to_nhwc", [Sample(s, axes=(0, 2, 3, 1)) for s in IMAGES])
 
 
 def nhwc_to_nchw(x: Any) -> Array:
     """convert_layout(x, "NHWC", "NCHW")."""
-    return CONVERT_LAYOUT(x, axes=(0, 3, 1, 2))
+    return NHWC_TO_NCHW.call(x, axes=(0, 3, 1, 2))
 
 
-_cached_axes = lru_cache(maxsize=256)(layout_axes)
-CONVERT_LAYOUT = _transposition(
-    "convert_layout",
-    [
-        Sample(shape, axes=axes)
-        for shape in [(1, 1, 1, 1), (2, 3, 37, 41), (2, 37, 41, 3), (3, 19, 9, 11), (1, 64, 16, 6)]
-        for axes in [(0, 2, 3, 1), (0, 3, 1, 2)]
-    ],
-)
+NHWC_TO_NCHW = _transposition("nhwc_to_nchw", [Sample(s, axes=(0, 3, 1, 2)) for s in IMAGES])

@@ -81,7 +81,7 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
 def softmax(x: Any, axis: Any = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
-    return SOFTMAX(x, axis=as_axes("softmax", axis))
+    return SOFTMAX.call(x, axis=as_axes("softmax", axis))
 
 
 SOFTMAX = _softmax("softmax", False, tolerance=Tolerance(ulps=32, absolute=1e-35))
@@ -89,7 +89,7 @@ SOFTMAX = _softmax("softmax", False, tolerance=Tolerance(ulps=32, absolute=1e-35
 
 def log_softmax(x: Any, axis: Any = -1) -> Array:
     """The logarithm of softmax, without underflow."""
-    return LOG_SOFTMAX(x, axis=as_axes("log_softmax", axis))
+    return LOG_SOFTMAX.call(x, axis=as_axes("log_softmax", axis))
 
 
 LOG_SOFTMAX = _softmax(
@@ -102,7 +102,7 @@ LOG_SOFTMAX = _softmax(
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
-    return LAYER_NORM(x, weight, bias, eps=as_float("layer_norm", "eps", eps), axis=-1)
+    return LAYER_NORM.call(x, weight, bias, eps=as_float("layer_norm", "eps", eps), axis=-1)
 
 
 def _norm(name: str, center: bool, **rest: Any) -> Op:

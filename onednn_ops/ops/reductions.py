@@ -83,7 +83,7 @@ def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The sum over an axis, several, or all."""
-    return SUM(x, axis=as_axes("sum", axis), keepdims=bool(keepdims))
+    return SUM.call(x, axis=as_axes("sum", axis), keepdims=bool(keepdims))
 
 
 SUM = _reduction("sum", np.add.reduce, "add", tolerance=SUMMED)
@@ -91,7 +91,7 @@ SUM = _reduction("sum", np.add.reduce, "add", tolerance=SUMMED)
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The mean over an axis, several, or all."""
-    return MEAN(x, axis=as_axes("mean", axis), keepdims=bool(keepdims))
+    return MEAN.call(x, axis=as_axes("mean", axis), keepdims=bool(keepdims))
 
 
 MEAN = _reduction("mean", np.ndarray.mean, "add", tolerance=SUMMED)
@@ -99,7 +99,7 @@ MEAN = _reduction("mean", np.ndarray.mean, "add", tolerance=SUMMED)
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The largest value over an axis, several, or all; NaN if any is."""
-    return MAX(x, axis=as_axes("max", axis), keepdims=bool(keepdims))
+    return MAX.call(x, axis=as_axes("max", axis), keepdims=bool(keepdims))
 
 
 MAX = _reduction("max", np.maximum.reduce, "maximum")
@@ -107,7 +107,7 @@ MAX = _reduction("max", np.maximum.reduce, "maximum")
 
 def min(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The smallest value over an axis, several, or all; NaN if any is."""
-    return MIN(x, axis=as_axes("min", axis), keepdims=bool(keepdims))
+    return MIN.call(x, axis=as_axes("min", axis), keepdims=bool(keepdims))
 
 
 MIN = _reduction("min", np.minimum.reduce, "minimum")
