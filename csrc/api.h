@@ -58,7 +58,7 @@ typedef struct {
 
 /* Operands: panels (batch, ceil(n / PANEL), k, PANEL), matrix (batch, k, n). */
 typedef struct {
-    int64_t k, n, row, col, panels_per_task;
+    int64_t k, n, row, col, block_n;
     int type;
     walk batch;
 } pack_params;
@@ -67,7 +67,8 @@ typedef struct {
  * C = activation(clamp(A B + bias + residual, low, high)). */
 typedef struct {
     int64_t m, n, k, lda, b_row, b_panel, block_m, block_n, block_k;
-    int b_type, out_type, activation, clamp, rows_outer;
+    int b_type, out_type, activation, clamp, rows_outer, prefetch;
+    int pack; /* B is a plain matrix, and each task packs what it needs into its scratch */
     float low, high;
     walk a_batch, b_batch;
 } gemm_params;

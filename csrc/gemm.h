@@ -30,21 +30,24 @@ static void pack_panel(int type, char *dst, const char *src, int64_t k, int64_t 
     }
 }
 
+/* A few rows at a time across the panels, to read each source row in one sweep. */
+static void pack_block(int type, char *dst, const char *src, int64_t k, int64_t n, int64_t row,
+                       int64_t col) {
+    int64_t size = float_size(type), band = col == 1 ? 16 : k;
+    for (int64_t r = 0; r < k; r += band)
+        for (int64_t c = 0; c < n; c += PANEL)
+            pack_panel(type, dst + (c * k + r * PANEL) * size, src + (r * row + c * col) * size,
+                       least(band, k - r), least(PANEL, n - c), row, col);
+}
+
 static void pack_task(const void *params, char *const *operands, int64_t task, char *scratch) {
     (void)scratch;
     const pack_params *p = params;
-    int64_t size = float_size(p->type), panels = ceil_div(p->n, PANEL);
-    int64_t groups = ceil_div(panels, p->panels_per_task), batch = task / groups;
-    int64_t first = task % groups * p->panels_per_task;
-    /* A few rows at a time across the panels, to read each source row in one sweep. */
-    int64_t band = p->col == 1 ? 16 : p->k;
-    for (int64_t r = 0; r < p->k; r += band)
-        for (int64_t j = first; j < least(first + p->panels_per_task, panels); j++) {
-            int64_t from = walk_offset(&p->batch, batch) + r * p->row + j * PANEL * p->col;
-            pack_panel(p->type, operands[0] + ((batch * panels + j) * p->k + r) * PANEL * size,
-                       operands[1] + from * size, least(band, p->k - r),
-                       least(PANEL, p->n - j * PANEL), p->row, p->col);
-        }
+    int64_t size = float_size(p->type), groups = ceil_div(p->n, p->block_n), batch = task / groups;
+    int64_t column = task % groups * p->block_n, padded = ceil_div(p->n, PANEL) * PANEL;
+    pack_block(p->type, operands[0] + (batch * padded + column) * p->k * size,
+               operands[1] + (walk_offset(&p->batch, batch) + column * p->col) * size, p->k,
+               least(p->block_n, p->n - column), p->row, p->col);
 }
 
 /* C = clamp(A B + start + residual): a block of a product, or one tile of that block. */
@@ -73,7 +76,8 @@ static __attribute__((noinline)) void finish_edge(const product *t, const vf *ac
 #define EACH_ACCUMULATOR \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < 2 * panels; v++)
 
-INLINE void tile(const product *t, const int rows, const int panels, const int type) {
+INLINE void tile(const product *t, const int rows, const int panels, const int type,
+                 const int prefetch) {
     vf acc[TILE_ROWS][8];
     const float *a = t->a, *a_lower = a + 3 * t->lda;
     const char *b = t->b, *ahead = t->ahead;
@@ -90,7 +94,7 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
             vf first = load(b + j * panel_bytes);
             row[2 * j] = type == T_F32 ? first : (vf)((vu)first << 16);
             row[2 * j + 1] = type == T_F32 ? load(b + j * panel_bytes + 32) : (vf)((vu)first & 0xffff0000);
-            __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
+            if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
         EACH_ACCUMULATOR acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
         a++, a_lower++, b += row_bytes, ahead += ahead_step;
@@ -111,8 +115,9 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
 
 #define TILE(rows, panels)                                            \
     static void tile_##rows##x##panels(const product *t) {            \
-        if (t->b_type == T_F32) tile(t, rows, panels, T_F32);         \
-        else tile(t, rows, panels, T_BF16);                           \
+        if (t->b_type == T_BF16) tile(t, rows, panels, T_BF16, 1);    \
+        else if (t->ahead_step) tile(t, rows, panels, T_F32, 1);      \
+        else tile(t, rows, panels, T_F32, 0);                         \
     }
 TILE(1, 1) TILE(2, 1) TILE(3, 1) TILE(4, 1) TILE(5, 1) TILE(6, 1) TILE(1, 4) TILE(2, 2)
 static void (*const tiles[])(const product *) = {NULL,     tile_1x1, tile_2x1, tile_3x1,
@@ -127,7 +132,8 @@ INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column)
 }
 
 /* Rows are dealt evenly to tiles, since one of under four rows cannot fill the FMA units.
- * While a panel is in use the next is prefetched; p->ahead is what follows the last. */
+ * While a panel is in use the next is prefetched; p->ahead is what follows the last, or null
+ * if B is in cache already. */
 static void multiply(const product *p, int rows_outer) {
     product t = *p;
     int64_t row_bytes = p->row_bytes, column = 0;
@@ -139,13 +145,14 @@ static void multiply(const product *p, int rows_outer) {
         }
     int64_t down = ceil_div(p->m, TILE_ROWS), across = ceil_div(p->n - column, PANEL);
     int64_t height = p->m / down, taller = p->m % down;
-    t.ahead_step = rows_outer ? 0 : ceil_div(row_bytes, down);
+    t.ahead_step = p->ahead && !rows_outer ? ceil_div(row_bytes, down) : 0;
     for (int64_t outer = 0; outer < (rows_outer ? down : across); outer++)
         for (int64_t inner = 0; inner < (rows_outer ? across : down); inner++) {
             int64_t i = rows_outer ? outer : inner, j = rows_outer ? inner : outer;
             move_tile(&t, p, i * height + least(i, taller), column + j * PANEL);
             t.m = height + (i < taller), t.n = least(PANEL, p->n - column - j * PANEL);
-            t.ahead = (j + 1 < across ? t.b + p->panel_bytes : p->ahead) + i * t.ahead_step * p->k;
+            t.ahead = j + 1 < across || !p->ahead ? t.b + p->panel_bytes : p->ahead;
+            t.ahead += i * t.ahead_step * p->k;
             tiles[t.m](&t);
         }
 }
@@ -167,13 +174,19 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, c
     };
     for (int64_t k = 0; k < p->k; k += p->block_k) {
         block.k = least(p->block_k, p->k - k);
-        block.a = a + k, block.b = b + k * block.row_bytes;
-        block.ahead = block.b + block.k * block.row_bytes;
+        block.a = a + k, block.b = b + k * p->b_row * size;
+        block.ahead = block.b + block.k * p->b_row * size;
         if (k + block.k == p->k) {
             block.ahead = b + p->block_n / PANEL * block.panel_bytes;
             block.residual = operands[4] ? (const float *)operands[4] + at : NULL;
             block.clamp = p->clamp;
         }
+        if (p->pack) {
+            char *panels = scratch + (direct ? 0 : 4 * p->block_m * p->block_n);
+            pack_block(p->b_type, panels, block.b, block.k, block.n, p->b_row, p->b_panel / PANEL);
+            block.b = panels, block.row_bytes = PANEL * size, block.panel_bytes = block.k * PANEL * size;
+        }
+        if (!p->prefetch) block.ahead = NULL;
         multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;
     }

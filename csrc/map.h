@@ -126,12 +126,12 @@ static void map_task(const void *params, char *const *operands, int64_t task, ch
         value[p->code[i].dst] = registers[p->code[i].dst];
     }
     /* NumPy aligns to 16 bytes only. A short first block keeps later stores within cache lines. */
-    int64_t skew = p->out_type == T_F32 && p->block > 16 ? ((uintptr_t)operands[0] / 4 + first) % 16 : 0;
+    int64_t lead = p->out_type == T_F32 && p->size > BLOCK ? -((uintptr_t)operands[0] / 4 + first) % 16 : 0;
     for (int64_t start = first, count; start < end; start += count) {
-        count = least(p->block - (start == first ? skew : 0), end - start);
+        count = least(start == first && lead ? lead : p->block, end - start);
         float *out = p->out_type == T_F32 ? (float *)operands[0] + start : NULL;
         for (int i = 0; i < p->inputs; i++)
-            if (start <= first + p->block - skew || !p->input[i].repeats)
+            if (start <= first + lead || !p->input[i].repeats)
                 value[i] = read_block(&p->input[i], operands[1 + i], start, count, registers[i]);
         for (int i = p->constants; i < p->length; i++) {
             const instruction *op = &p->code[i];

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,9 +18,10 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {"__name__": "example"}
-    for block in BLOCK.findall(page.read_text()):
-        exec(compile(block, page.name, "exec"), scope)
+    # A process each, since an example may register an operator or change the thread count.
+    Path("example.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_operator_table_is_current():

@@ -30,10 +30,10 @@ def _batch_walk(x: Tensor, batch: Shape, inner: int) -> tuple[Any, ...]:
 def _pack(b: Builder, w: Tensor) -> Tensor:
     batch, (k, n) = w.shape[:-2], w.shape[-2:]
     panels = b.empty((*batch, ceil_div(n, PANEL), k, PANEL), w.dtype)
-    per_task = max(8, ceil_div(native.GRAIN, k * PANEL))
-    sizes = k, n, *w.strides[-2:], per_task
+    block_n = PANEL * max(8, ceil_div(native.GRAIN, k * PANEL))
+    sizes = k, n, *w.strides[-2:], block_n
     params = ffi.new("pack_params *", (*sizes, TYPES[w.dtype], _batch_walk(w, batch, 2)))
-    b.emit("pack", params, [panels, w], math.prod(batch) * ceil_div(n, PANEL * per_task))
+    b.emit("pack", params, [panels, w], math.prod(batch) * ceil_div(n, block_n))
     return panels
 
 
@@ -74,16 +74,16 @@ def _even(size: int, limit: int, multiple: int) -> int:
     return ceil_div(ceil_div(size, ceil_div(size, limit)), multiple) * multiple
 
 
-def blocking(batches: int, m: int, n: int, k: int, itemsize: int, threads: int) -> dict[str, int]:
+def blocking(batches: int, m: int, n: int, k: int, threads: int, pack: bool) -> dict[str, int]:
     """A block of A stays in L2 while panels of B pass through L1."""
-    block_k = _even(k, 512 if m > 6 else 4096, 1)
-    block_m = _even(m, max(24, min(192, 49152 // block_k)), 6)
+    block_k = _even(k, 256 if pack else 512 if m > 6 else 4096, 1)
+    block_m = _even(m, max(24, min(384 if pack else 192, 65536 // block_k)), 6)
     # When all of B fits in L2, C is better written along its rows.
-    rows_outer = k * n * itemsize <= 128 << 10 and m > 6
-    block_n = _even(n, 512, PANEL)
+    rows_outer = k * n <= 1 << 15 and m > max(n, 6)
+    block_n = _even(n, max(PANEL, min(512, 32768 // block_k)) if pack else 512, PANEL)
     wanted = min(4 * threads, batches * max(m, 4) * n * k // TASK_WORK) if threads > 1 else 1
     while batches * ceil_div(m, block_m) * ceil_div(n, block_n) < wanted:
-        if block_m > 24 and (rows_outer or block_n <= 2 * PANEL):
+        if block_m > 24 and (rows_outer or block_n <= PANEL * (1 if pack else 2)):
             block_m = _even(m, block_m // 2, 6)
         elif block_n > (4 * PANEL if m <= 2 else PANEL):
             block_n = _even(n, block_n // 2, 4 * PANEL if m <= 2 and block_n > 128 else PANEL)
@@ -107,28 +107,25 @@ def product(
     if x.dtype != F32 or (x.strides[-1] != 1 and k > 1):
         x = native.dense(b, x, F32)
     w = w if w.dtype in (F32, BF16) else native.dense(b, w, F32)
-    if (
-        w.dtype == F32
-        and w.strides[-1] == 1
-        and n % PANEL == 0
-        and k * n <= 1 << 16
-        and not w.packed
-    ):
-        # Small enough to stay in L2, where its own rows serve as panels.
-        strides = (*w.strides[:-2], PANEL, w.strides[-2], 1)
-        panels = w.view((*w.shape[:-2], n // PANEL, k, PANEL), strides)
+    params: dict[str, Any] = {"m": m, "n": n, "k": k, "lda": x.strides[-2]}
+    if w.packed or (m > 384 and k * n > 1 << 12):
+        w = panels_of(b, w)
+        params.update(b_panel=k * PANEL, b_row=PANEL, b_batch=_batch_walk(w, batch, 3), prefetch=1)
     else:
-        panels = panels_of(b, w)
+        # Rows of B that stay in L1 serve as panels where they are.
+        in_place = (
+            w.dtype == F32 and w.strides[-2:] == (n, 1) and n % PANEL == 0 and k * n <= 1 << 12
+        )
+        params.update(b_panel=PANEL * w.strides[-1], b_row=w.strides[-2], pack=not in_place)
+        params.update(b_batch=_batch_walk(w, batch, 2))
     fused = fused_epilogue(epilogue, x)
     out = b.empty(shape, F32 if fused is None else dtype)
-    blocks = blocking(math.prod(batch), m, n, k, panels.dtype.itemsize, b.threads)
-    sizes = {"m": m, "n": n, "k": k, "lda": x.strides[-2]}
-    sizes.update(b_panel=panels.strides[-3], b_row=panels.strides[-2])
-    types = {"b_type": TYPES[panels.dtype], "out_type": TYPES[out.dtype]}
-    walks = {"a_batch": _batch_walk(x, batch, 2), "b_batch": _batch_walk(panels, batch, 3)}
-    params = ffi.new("gemm_params *", sizes | blocks | types | walks | (fused or {}))
+    params.update(blocking(math.prod(batch), m, n, k, b.threads, params.get("pack", False)))
+    params.update(fused or {}, a_batch=_batch_walk(x, batch, 2))
+    params.update(b_type=TYPES[w.dtype], out_type=TYPES[out.dtype])
     addends = [t and native.dense(b, t, F32) for t in (bias, residual)]
-    tasks = math.prod(batch) * ceil_div(m, blocks["block_m"]) * ceil_div(n, blocks["block_n"])
-    scratch = 0 if out.dtype == F32 else 4 * blocks["block_m"] * blocks["block_n"]
-    b.emit("gemm", params, [out, x, panels, *addends], tasks, scratch)
+    tasks = math.prod(batch) * ceil_div(m, params["block_m"]) * ceil_div(n, params["block_n"])
+    rows = params["block_m"] * (out.dtype != F32) + params["block_k"] * params.get("pack", 0)
+    scratch = 4 * rows * params["block_n"]
+    b.emit("gemm", ffi.new("gemm_params *", params), [out, x, w, *addends], tasks, scratch)
     return native.evaluate(b, epilogue(out), shape, dtype) if epilogue and fused is None else out

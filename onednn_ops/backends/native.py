@@ -158,7 +158,11 @@ def evaluate(
         period = cycle if repeats else period
         described.append((TYPES[tensor.dtype], repeats, walk(sizes, strides)))
     block = lib.BLOCK - lib.BLOCK % math.lcm(period, 8)
-    task_size = GRAIN // lib.BLOCK * block
+    # Longer tasks for long arrays: each start costs the hardware prefetcher its stream.
+    task_size = max(GRAIN, min(4 * GRAIN, size // (4 * b.threads))) // lib.BLOCK * block
+    in_place = (lib.T_F32, False, walk([size], [1]))
+    if len(code) <= (dtype == F32) and not constants and all(d == in_place for d in described):
+        block = task_size  # no register is written, so a block need not fit one
     table = ffi.new("map_input[]", described)
     counts = len(inputs), constants, len(code), result, TYPES[dtype]
     params = ffi.new("map_params *", (size, block, task_size, *counts, table, code))

@@ -163,7 +163,13 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[
     if x.dtype == w.dtype == F32 and not w.packed and not fused:
         rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
         # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
-        if backends[0] != "native" or w.ndim == 1 or w.shape[-1] < 12 or rows < 32 or w.size >> 18:
+        if (
+            backends[0] != "native"
+            or w.ndim == 1
+            or w.shape[-1] < 12
+            or rows < 32
+            or w.size > 1 << 18
+        ):
             return ("numpy",)
     return backends
 
