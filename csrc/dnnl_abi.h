@@ -28,6 +28,8 @@ enum {
     dnnl_eltwise_log = 45, dnnl_eltwise_clip = 46, dnnl_eltwise_gelu_erf = 49,
     dnnl_binary_add = 131056, dnnl_binary_mul = 131057, dnnl_binary_max = 131058,
     dnnl_binary_min = 131059, dnnl_binary_div = 131060, dnnl_binary_sub = 131061,
+    dnnl_binary_le = 131064, dnnl_binary_lt = 131065, dnnl_binary_eq = 131066,
+    dnnl_binary_ne = 131067,
     dnnl_reduction_max = 196594, dnnl_reduction_min = 196595, dnnl_reduction_sum = 196596,
     dnnl_softmax_accurate = 196608, dnnl_softmax_log = 196609, dnnl_convolution_direct = 1,
     dnnl_pooling_max = 511, dnnl_pooling_avg_include_padding = 767,

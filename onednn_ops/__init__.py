@@ -1,5 +1,6 @@
 """oneDNN for NumPy: fp32 and bf16 operators that give NumPy's answers, faster."""
 
+from onednn_ops.autodiff import grad, vjp
 from onednn_ops.backends.machine import VERSION as __version__  # noqa: F401
 from onednn_ops.backends.machine import info
 from onednn_ops.backends.threads import get_num_threads, set_num_threads
@@ -32,8 +33,9 @@ from onednn_ops.ops.arithmetic import (
     subtract,
 )
 from onednn_ops.ops.casts import astype
+from onednn_ops.ops.cross import cross
 from onednn_ops.ops.matmul import linear, matmul, pack
-from onednn_ops.ops.movement import convert_layout, nchw_to_nhwc, nhwc_to_nchw, transpose
+from onednn_ops.ops.movement import convert_layout, flatten, nchw_to_nhwc, nhwc_to_nchw, transpose
 from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
 from onednn_ops.ops.reductions import max, mean, min, sum
 
@@ -46,5 +48,6 @@ __all__ = [
     "sum", "mean", "max", "min",
     "softmax", "log_softmax", "layer_norm",
     "matmul", "linear", "pack",
+    "flatten", "cross", "grad", "vjp",
     "device", "record", "UnsupportedError", "set_num_threads", "get_num_threads", "info",
 ]  # fmt: skip

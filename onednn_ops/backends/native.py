@@ -46,6 +46,11 @@ def require_plain_data(x: Tensor) -> None:
         raise Refusal(f"items of dtype {x.dtype} cannot be copied as bytes")
 
 
+def require_dtype(dtype: DType, *tensors: Tensor) -> None:
+    if any(t.dtype != dtype or t.weak for t in tensors):
+        raise Refusal(f"not every operand is {dtype}")
+
+
 def copy_into(b: Builder, dst: Tensor, src: Tensor) -> Tensor:
     """A bit-exact copy between tensors of one shape and dtype."""
     require_plain_data(src)
@@ -208,6 +213,14 @@ def reduce(b: Builder, name: str, x: Tensor, axes: Shape) -> Tensor:
             b.emit("reduce", params, [partial, x], ceil_div(units, per_task))
             x, length = partial, chunks
     return x.permute(inverse(order))
+
+
+def cross(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """Of dense fp32 or fp64 arrays with the vectors last."""
+    out, rows, per_task = b.empty(x.shape, x.dtype), x.size // 3, GRAIN // 2
+    params = {"rows": rows, "rows_per_task": per_task, "in_type": TYPES[x.dtype]}
+    b.emit("cross", ffi.new("row_params *", params), [out, x, y], ceil_div(rows, per_task))
+    return out
 
 
 def by_rows(

@@ -38,7 +38,7 @@ def spec_of(value: Any) -> Any:
     """The spec of an array or a Python number; None for an operand that was left out."""
     if type(value) in SCALARS:
         return Spec((), np.dtype(type(value)), type(value))
-    return None if value is None else Spec(value.shape, value.dtype)
+    return None if value is None else Spec(value.shape, value.dtype, getattr(value, "weak", None))
 
 
 def arithmetic_dtype(specs: Iterable[Spec | None]) -> DType:
@@ -79,6 +79,13 @@ def as_axes(name: str, axis: Any) -> Axes:
     return tuple(map(operator.index, items)) if items is axis else operator.index(axis)
 
 
+def as_integer(name: str, what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: {what} must be an integer, got {value!r}") from None
+
+
 def as_integers(name: str, what: str, values: Any) -> Shape:
     """One integer or a sequence of them, as a tuple."""
     try:
@@ -108,6 +115,14 @@ def normalize_axes(axis: Axes, ndim: int) -> Shape:
     if isinstance(axis, Trailing):
         return tuple(range(normalize_axis_index(axis.start, max(ndim, axis.start + 1)), ndim))
     return tuple(sorted(distinct_axes(axis, ndim)))
+
+
+def permutation(axes: Shape | None, ndim: int) -> Shape:
+    if axes is None:
+        return tuple(reversed(range(ndim)))
+    if len(axes) != ndim:
+        raise ValueError(f"expected an array with the {len(axes)} axes {axes}, got {ndim}")
+    return distinct_axes(axes, ndim)
 
 
 def inverse(order: Sequence[int]) -> Shape:

@@ -20,6 +20,7 @@ from onednn_ops.base.settings import PLAIN, current
 from onednn_ops.base.spec import Spec, spec_of
 from onednn_ops.core import reference, routing
 from onednn_ops.core.operands import as_operand, check_out
+from onednn_ops.core.tracer import innermost
 
 if TYPE_CHECKING:
     from onednn_ops.core.op import Op
@@ -110,6 +111,13 @@ def _can_write(plan: Plan, out: Array, args: Sequence[Any]) -> bool:
     )
 
 
+def _view(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
+    try:
+        return reference.evaluate(op, args, attrs)
+    except (TypeError, ValueError, IndexError) as error:
+        raise named(op.name, error) from None
+
+
 def _forget(token: object) -> None:
     for cache in (_routes, _primitive_routes):
         for key in list(cache):
@@ -158,6 +166,10 @@ def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
             key += (arg.token,)
         elif arg is None or (kind in SCALARS and op.formula):
             key += (kind,)
+        elif trace := innermost(op.name, (*args, out)):
+            return trace.apply(
+                op, [as_operand(op.name, a, bool(op.formula)) for a in args], attrs, out
+            )
         else:
             converted = [as_operand(op.name, arg, bool(op.formula)) for arg in args]
             return call(op, *converted, out=out, **attrs)
@@ -168,6 +180,10 @@ def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
         if not run_plan(route.handle, addresses, 0, NULL):
             return result
 
+    if out is not None and (trace := innermost(op.name, [out])):
+        return trace.apply(op, args, attrs, out)
+    if op.view:
+        return _view(op, args, attrs)
     try:
         if route is None:
             if args[0] is None:

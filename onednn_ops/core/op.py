@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from onednn_ops.base.dtypes import F32, DType
 from onednn_ops.base.errors import named
 from onednn_ops.base.spec import Spec
 from onednn_ops.core import dispatch
@@ -54,6 +55,15 @@ class Op:
     post_op: Callable[..., Any] | None = None
     # Values are moved or cast as they are, in any dtype, with no rounding of bf16.
     moves: bool = False
+    # The lowering of an op that only changes shape and strides; it belongs to no device.
+    view: Callable[..., Any] | None = None
+    # The dtypes that the lowerings compute in.
+    arithmetic: Sequence[DType] = (F32,)
+
+    # For each operand, (cotangent, result, *operands, **attrs) -> its cotangent before broadcasting
+    # is undone, or None; or one such function with the operand's index first. Without it, an op
+    # is differentiated through `expand`.
+    grad: Any = None
 
     samples: Sequence[Sample] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)

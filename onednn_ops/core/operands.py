@@ -1,25 +1,40 @@
 """What may be passed to an operator, and as its `out`."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends.packed import Packed
-from onednn_ops.base.dtypes import SCALARS, Array, is_float, widened
+from onednn_ops.base.dtypes import BF16, SCALARS, Array, is_float, widened
 from onednn_ops.base.errors import named
 from onednn_ops.base.spec import Spec, broadcast_shapes
+from onednn_ops.core.tracer import Tracer
 
 
 def as_operand(name: str, value: Any, keep_numbers: bool = False) -> Any:
-    """A plain array, without a copy where possible; or packed weights, None or a number."""
-    if value is None or type(value) is Packed or (keep_numbers and type(value) in SCALARS):
+    """A plain array, if possible without a copy; or a tracer, packed weights, None or a number."""
+    if value is None or isinstance(value, Packed | Tracer):
+        return value
+    if keep_numbers and type(value) in SCALARS:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{name}: a masked array would lose its mask; pass its .filled() values")
     try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
+        return _foreign(value) if hasattr(value, "__dlpack__") else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise named(name, error) from None
+
+
+def _foreign(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        tensor = value.detach().resolve_conj().resolve_neg()
+        # Neither PyTorch's __array__ nor NumPy's DLPack import knows bf16.
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(BF16)
+        return tensor.numpy()
+    return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
 
 
 def check_out(name: str, out: Any, result: Spec) -> Array:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onednn_ops.backends import primitive
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import BOOL, F32, FLOATS
+from onednn_ops.base.dtypes import BF16, BOOL
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec, arithmetic_dtype
 
@@ -27,10 +27,10 @@ def require_kernel_dtypes(op: Op, result: Spec, operands: Sequence[Spec | None])
         raise Refusal("an array is empty")
     if op.moves:
         return
-    if result.dtype not in (*FLOATS, BOOL):
+    if result.dtype not in (*op.arithmetic, BF16, BOOL):
         raise Refusal(f"the result is {result.dtype}, not fp32 or bf16")
     kinds = {spec.dtype.kind for spec in operands if spec}
-    if kinds - set("biufV") or arithmetic_dtype(operands) != F32:
+    if kinds - set("biufV") or arithmetic_dtype(operands) not in op.arithmetic:
         raise Refusal("the arithmetic is not in fp32 or bf16")
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from onednn_ops.backends.formula import Formula, keep_nan, less, select, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
-from onednn_ops.core.op import Tolerance
+from onednn_ops.core.op import Op, Tolerance
+from onednn_ops.ops.arithmetic import ADD, DIVIDE, MINIMUM, MULTIPLY, product
 from onednn_ops.ops.elementwise import in_float64, unary
+from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ACCURATE = Tolerance(ulps=8, absolute=1e-35)
 # gelu and silu fall to zero by cancellation or underflow, so their tails are judged absolutely.
@@ -22,7 +24,27 @@ def relu(x: Any, *, out: Array | None = None) -> Array:
     return RELU.call(x, out=out)
 
 
-RELU = unary("relu", lambda x: np.maximum(x, 0), "relu", keep_nan, tiny=2048)
+RELU = unary(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    "relu",
+    keep_nan,
+    tiny=2048,
+    grad=(lambda g, y, x: MASK(g, NOT_EQUAL(y, 0)),),
+)
+
+
+def _by_sign(x: Any, positive: Any, other: Any) -> Any:
+    return ADD(MASK(positive, LESS(0, x)), MASK(other, LESS_EQUAL(x, 0)))
+
+
+def _bell(x: Any, width: float, height: float) -> Any:
+    return MULTIPLY(EXP(product(x, x, -1 / width)), height)
+
+
+def _logistic_slope(x: Any) -> Any:
+    """y * (1 - y) would lose the upper tail, and more where y was rounded to bf16."""
+    return MULTIPLY(SIGMOID(x), SIGMOID(MULTIPLY(x, -1)))
 
 
 def leaky_relu(x: Any, alpha: float = 0.01, *, out: Array | None = None) -> Array:
@@ -37,6 +59,7 @@ LEAKY_RELU = unary(
     # With a slope of 0 oneDNN drops NaN, and gives 0 for 0 * -inf.
     lambda x, y, alpha: y if alpha else select(less(-math.inf, x), y, math.nan),
     formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
+    grad=(lambda g, y, x, alpha: _by_sign(x, g, MULTIPLY(g, alpha)),),
     variants=({"alpha": 0.1},),
     tolerance=Tolerance(ulps=1.5),
 )
@@ -53,6 +76,7 @@ ELU = unary(
     lambda alpha: ("elu", alpha, 0.0),
     lambda x, y, alpha: keep_nan(x, y),
     formula=lambda x, alpha: select(less(0.0, x), x, times(Formula("expm1", x), alpha)),
+    grad=(lambda g, y, x, alpha: _by_sign(x, g, product(g, EXP(MINIMUM(x, 0)), alpha)),),
     variants=({"alpha": 1.5},),
     tolerance=ACCURATE,
     onednn_tolerance=TAILED,
@@ -69,7 +93,12 @@ def erf(x: Any, *, out: Array | None = None) -> Array:
     return ERF.call(x, out=out)
 
 
-ERF = unary("erf", in_float64(lambda x: _each(math.erf, x)), tolerance=ACCURATE)
+ERF = unary(
+    "erf",
+    in_float64(lambda x: _each(math.erf, x)),
+    grad=(lambda g, y, x: MULTIPLY(g, _bell(x, 1, 2 / math.sqrt(math.pi))),),
+    tolerance=ACCURATE,
+)
 
 
 def gelu(x: Any, approximate: str = "none", *, out: Array | None = None) -> Array:
@@ -85,11 +114,22 @@ def _gelu(x: Array, approximate: str) -> Array:
     return x * (0.5 * _each(math.erfc, x * -math.sqrt(0.5)))
 
 
+def _gelu_grad(g: Any, y: Any, x: Any, approximate: str) -> Any:
+    if approximate == "tanh":
+        scale, squared = math.sqrt(8 / math.pi), MULTIPLY(x, x)
+        inner, slope = (ADD(MULTIPLY(squared, n * 0.044715 * scale), scale) for n in (1, 3))
+        u = MULTIPLY(x, inner)
+        return MULTIPLY(g, ADD(SIGMOID(u), product(_logistic_slope(u), x, slope)))
+    below = ADD(MULTIPLY(ERF(MULTIPLY(x, math.sqrt(0.5))), 0.5), 0.5)
+    return MULTIPLY(g, ADD(below, MULTIPLY(x, _bell(x, 2, 1 / math.sqrt(2 * math.pi)))))
+
+
 GELU = unary(
     "gelu",
     in_float64(_gelu),
     lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
     formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
+    grad=(_gelu_grad,),
     variants=({"approximate": "none"}, {"approximate": "tanh"}),
     tolerance=TAILED,
 )
@@ -104,6 +144,7 @@ SILU = unary(
     "silu",
     in_float64(lambda x: x / (1 + np.exp(-x))),
     lambda: ("swish", 1.0, 0.0),
+    grad=(lambda g, y, x: MULTIPLY(g, ADD(SIGMOID(x), MULTIPLY(x, _logistic_slope(x)))),),
     tolerance=TAILED,
 )
 
@@ -113,8 +154,12 @@ def sigmoid(x: Any, *, out: Array | None = None) -> Array:
     return SIGMOID.call(x, out=out)
 
 
-SIGMOID = unary(
-    "sigmoid", in_float64(lambda x: 1 / (1 + np.exp(-x))), "logistic", tolerance=ACCURATE
+SIGMOID: Op = unary(
+    "sigmoid",
+    in_float64(lambda x: 1 / (1 + np.exp(-x))),
+    "logistic",
+    grad=(lambda g, y, x: MULTIPLY(g, _logistic_slope(x)),),
+    tolerance=ACCURATE,
 )
 
 
@@ -129,6 +174,7 @@ SOFTPLUS = unary(
     lambda: ("soft_relu", 1.0, 0.0),
     # oneDNN's negative tail is noise, and can be below zero.
     lambda x, y: select(less(x, -1.0), Formula("softplus", x), y),
+    grad=(lambda g, y, x: MULTIPLY(g, SIGMOID(x)),),
     tolerance=ACCURATE,
 )
 
@@ -138,7 +184,14 @@ def tanh(x: Any, *, out: Array | None = None) -> Array:
     return TANH.call(x, out=out)
 
 
-TANH = unary("tanh", np.tanh, "tanh", tiny=1024, tolerance=ACCURATE)
+TANH = unary(
+    "tanh",
+    np.tanh,
+    "tanh",
+    tiny=1024,
+    grad=(lambda g, y, x: product(g, _logistic_slope(ADD(x, x)), 4),),
+    tolerance=ACCURATE,
+)
 
 
 def exp(x: Any, *, out: Array | None = None) -> Array:
@@ -146,7 +199,15 @@ def exp(x: Any, *, out: Array | None = None) -> Array:
     return EXP.call(x, out=out)
 
 
-EXP = unary("exp", np.exp, "exp", keep_nan, tiny=2048, tolerance=ACCURATE)
+EXP: Op = unary(
+    "exp",
+    np.exp,
+    "exp",
+    keep_nan,
+    tiny=2048,
+    grad=(lambda g, y, x: MULTIPLY(g, y),),
+    tolerance=ACCURATE,
+)
 
 
 def log(x: Any, *, out: Array | None = None) -> Array:
@@ -160,6 +221,7 @@ LOG = unary(
     "log",
     # oneDNN gives about -88 for every denormal.
     lambda x, y: select(less(x, SMALLEST_NORMAL), Formula("log", x), y),
+    grad=(lambda g, y, x: DIVIDE(g, x),),
     positive=True,
     tiny=2048,
     tolerance=ACCURATE,

@@ -1,19 +1,34 @@
 """Arithmetic with NumPy's broadcasting."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import clamp, keep_nan
+from onednn_ops.backends.formula import Formula, Term, keep_nan
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import Sample, Tolerance
-from onednn_ops.ops.elementwise import binary, elementwise, onednn_when_plain, unary
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.ops.elementwise import binary, elementwise, numpy_only, onednn_when_plain, unary
+from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ROUNDED = Tolerance(ulps=0.5)
+
+
+def unchanged(g: Any, *rest: Any, **attrs: Any) -> Any:
+    return g
+
+
+def product(*factors: Any) -> Any:
+    return reduce(MULTIPLY, factors)
+
+
+def _share(g: Any, low: Any, high: Any) -> Any:
+    """g where low < high, and half of it in a tie."""
+    return ADD(MASK(g, LESS(low, high)), MASK(MULTIPLY(g, 0.5), EQUAL(low, high)))
 
 
 def add(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -21,7 +36,7 @@ def add(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return ADD.call(a, b, out=out)
 
 
-ADD = binary("add", np.add, "add", tolerance=ROUNDED)
+ADD = binary("add", np.add, "add", tolerance=ROUNDED, grad=(unchanged, unchanged))
 
 
 def subtract(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -29,7 +44,13 @@ def subtract(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return SUBTRACT.call(a, b, out=out)
 
 
-SUBTRACT = binary("subtract", np.subtract, "sub", tolerance=ROUNDED)
+SUBTRACT = binary(
+    "subtract",
+    np.subtract,
+    "sub",
+    tolerance=ROUNDED,
+    grad=(unchanged, lambda g, y, a, b: MULTIPLY(g, -1)),
+)
 
 
 def multiply(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -37,7 +58,13 @@ def multiply(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return MULTIPLY.call(a, b, out=out)
 
 
-MULTIPLY = binary("multiply", np.multiply, "mul", tolerance=ROUNDED)
+MULTIPLY: Op = binary(
+    "multiply",
+    np.multiply,
+    "mul",
+    tolerance=ROUNDED,
+    grad=(lambda g, y, a, b: MULTIPLY(g, b), lambda g, y, a, b: MULTIPLY(g, a)),
+)
 
 
 def divide(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -45,7 +72,13 @@ def divide(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return DIVIDE.call(a, b, out=out)
 
 
-DIVIDE = binary("divide", np.divide, "div", tolerance=ROUNDED)
+DIVIDE: Op = binary(
+    "divide",
+    np.divide,
+    "div",
+    tolerance=ROUNDED,
+    grad=(lambda g, y, a, b: DIVIDE(g, b), lambda g, y, a, b: product(g, DIVIDE(y, b), -1)),
+)
 
 
 def maximum(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -53,7 +86,13 @@ def maximum(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return MAXIMUM.call(a, b, out=out)
 
 
-MAXIMUM = binary("maximum", np.maximum, "max", drops_nan=True)
+MAXIMUM = binary(
+    "maximum",
+    np.maximum,
+    "max",
+    drops_nan=True,
+    grad=(lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)),
+)
 
 
 def minimum(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -61,7 +100,13 @@ def minimum(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return MINIMUM.call(a, b, out=out)
 
 
-MINIMUM = binary("minimum", np.minimum, "min", drops_nan=True)
+MINIMUM = binary(
+    "minimum",
+    np.minimum,
+    "min",
+    drops_nan=True,
+    grad=(lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)),
+)
 
 
 def abs(x: Any, *, out: Array | None = None) -> Array:
@@ -69,7 +114,13 @@ def abs(x: Any, *, out: Array | None = None) -> Array:
     return ABS.call(x, out=out)
 
 
-ABS = unary("abs", np.abs, "abs", tiny=8192)
+ABS = unary(
+    "abs",
+    np.abs,
+    "abs",
+    tiny=8192,
+    grad=(lambda g, y, x: SUBTRACT(MASK(g, LESS(0, x)), MASK(g, LESS(x, 0))),),
+)
 
 
 def sqrt(x: Any, *, out: Array | None = None) -> Array:
@@ -78,33 +129,82 @@ def sqrt(x: Any, *, out: Array | None = None) -> Array:
 
 
 SQRT = unary(
-    "sqrt", np.sqrt, "sqrt", positive=True, tiny=4096, auto=onednn_when_plain, tolerance=ROUNDED
+    "sqrt",
+    np.sqrt,
+    "sqrt",
+    positive=True,
+    tiny=4096,
+    auto=onednn_when_plain,
+    grad=(lambda g, y, x: DIVIDE(g, ADD(y, y)),),
+    tolerance=ROUNDED,
 )
 
 
 def clip(x: Any, min: Any = None, max: Any = None, *, out: Array | None = None) -> Array:
     """x limited to [min, max]. A bound may be an array, or None for no bound."""
-    if min is None and max is None:
-        return MAXIMUM(x, x, out=out)
-    if min is None or max is None:
-        return MINIMUM(x, max, out=out) if min is None else MAXIMUM(x, min, out=out)
     return CLIP.call(x, min, max, out=out)
 
 
-def _clip_onednn(b: Builder, out: Spec, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    y = onednn.binary(b, onednn.binary(b, x, low, "max", out.shape), high, "min", out.shape)
-    return native.evaluate(b, keep_nan(x, keep_nan(low, keep_nan(high, y))), out.shape, out.dtype)
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    return np.array(x) if low is None and high is None else np.asarray(x).clip(low, high)
+
+
+def _clip_formula(x: Term, low: Term | None, high: Term | None) -> Term:
+    x = x if low is None else Formula("maximum", x, low)
+    return x if high is None else Formula("minimum", x, high)
+
+
+def _clip_onednn(
+    b: Builder, out: Spec, x: Tensor, low: Tensor | None, high: Tensor | None
+) -> Tensor:
+    y = onednn.binary(b, x, low or x, "max", out.shape)
+    mended: Term = onednn.binary(b, y, high, "min", out.shape) if high else y
+    for operand in filter(None, (x, low, high)):
+        mended = keep_nan(operand, mended)
+    return native.evaluate(b, mended, out.shape, out.dtype)
+
+
+def _clip_grad(i: int, g: Any, y: Any, x: Any, low: Any, high: Any) -> Any:
+    """As in PyTorch, x takes all of it where it equals a bound."""
+    if i == 0:
+        g = g if low is None else MASK(g, LESS_EQUAL(low, x))
+        return g if high is None else MASK(g, LESS_EQUAL(x, high))
+    if i == 1:
+        g = MASK(g, LESS(x, low))
+        return g if high is None else MASK(g, LESS_EQUAL(low, high))
+    return MASK(g, LESS(high, x if low is None else MAXIMUM(x, low)))
 
 
 CLIP = elementwise(
     "clip",
-    lambda x, low, high: np.asarray(x).clip(low, high),
-    clamp,
+    _clip,
+    _clip_formula,
+    required=1,
     onednn=_clip_onednn,
     tiny=2048,
+    grad=_clip_grad,
     samples=[
         Sample((33, 67), -0.5, 1.0),
         Sample((9,), 1.0, -1.0),
+        Sample((9,), None, 0.5),
         Sample((4, 300), (300,), (4, 1)),
     ],
+)
+
+# Not exported: NumPy code that is traced needs them.
+NEGATIVE = unary(
+    "negative",
+    np.negative,
+    formula=lambda x: Formula("negate", x),
+    tiny=8192,
+    grad=(lambda g, y, x: MULTIPLY(g, -1),),
+)
+SIN = numpy_only(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
+COS: Op = numpy_only(np.cos, lambda g, y, x: product(g, SIN(x), -1))
+LOG1P = numpy_only(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
+EXPM1 = numpy_only(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
+POWER: Op = numpy_only(
+    np.power,
+    lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),
+    lambda g, y, x, p: MASK(product(g, y, np.log(x)), NOT_EQUAL(x, 0)),
 )

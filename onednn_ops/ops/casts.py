@@ -14,7 +14,9 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.reference import in_chunks
+from onednn_ops.ops.arithmetic import ABS
 from onednn_ops.ops.elementwise import SHAPES
+from onednn_ops.ops.logic import LESS_EQUAL, MASK
 
 
 def astype(x: Any, dtype: Any, saturate: bool = False) -> Array:
@@ -84,6 +86,12 @@ def _onednn(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = Fal
     return native.evaluate(b, _formula(exact, dtype, saturate), out.shape, dtype)
 
 
+def _grad(g: Any, y: Any, x: Any, dtype: DType, saturate: bool = False) -> Any:
+    if saturate:
+        g = MASK(g, LESS_EQUAL(ABS(x), float(ml_dtypes.finfo(dtype).max)))
+    return g if g.dtype == widened(x.dtype) else astype(g, widened(x.dtype))
+
+
 ASTYPE = Op(
     "astype",
     _infer,
@@ -94,6 +102,7 @@ ASTYPE = Op(
     tiny=1024,
     formula=_formula,
     moves=True,
+    grad=(_grad,),
     samples=[
         Sample(shape, dtype=dtype, saturate=saturate)
         for shape in SHAPES[::2]

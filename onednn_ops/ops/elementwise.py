@@ -11,6 +11,7 @@ from onednn_ops.backends.formula import Formula, Term, keep_nan
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import F32, Array, floating
+from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec, broadcast_shapes
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
@@ -32,21 +33,30 @@ def elementwise(
     name: str,
     reference: Callable[..., Any],
     formula: Callable[..., Term] | None = None,
+    required: int | None = None,
     **rest: Any,
 ) -> Op:
-    """An op whose operands broadcast. By default its formula is the opcode of its name."""
+    """An op whose operands broadcast. By default its formula is the opcode of its name.
+
+    Operands after the first `required` may be None.
+    """
     terms = formula or partial(Formula, name)
 
     def infer(*specs: Spec, **attrs: Any) -> Spec:
-        if None in specs:
+        if None in specs[:required]:
             raise TypeError("expected an array, got None")
-        shape = broadcast_shapes(*(spec.shape for spec in specs))
+        shape = broadcast_shapes(*(spec.shape for spec in specs if spec))
         return Spec(shape, result_dtype(reference, *specs, **attrs))
 
     def lower(b: Builder, out: Spec, *tensors: Tensor, **attrs: Any) -> Tensor:
         return native.evaluate(b, terms(*tensors, **attrs), out.shape, out.dtype)
 
     return Op(name, infer, reference, native=lower, formula=terms, **rest)
+
+
+def numpy_only(ufunc: np.ufunc, *grad: Callable[..., Any]) -> Op:
+    """An elementwise op that has a gradient but no kernel yet."""
+    return elementwise(ufunc.__name__, ufunc, _no_formula, grad=grad, tiny=8192)
 
 
 def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
@@ -107,3 +117,11 @@ def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
         return in_chunks(piece, np.asarray(x))
 
     return reference
+
+
+def _no_formula(*terms: Term, **attrs: Any) -> Term:
+    raise Refusal("there is no kernel for it")
+
+
+# Any other of NumPy's ufuncs, so that a graph knows the shape of its result.
+UFUNC = elementwise("ufunc", lambda *args, ufunc: ufunc(*args), _no_formula, tiny=8192)

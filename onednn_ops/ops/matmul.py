@@ -1,5 +1,6 @@
 """Matrix products, plain and fused."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops import activations, arithmetic
+from onednn_ops.ops.views import RESHAPE, swap_last
 
 DOTTED = Tolerance(ulps=32, scaled=True)
 
@@ -174,6 +176,17 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[
     return backends
 
 
+def _grad(i: int, g: Any, y: Any, x: Any, w: Any) -> Any:
+    left = RESHAPE(x, shape=(1, x.size)) if x.ndim == 1 else x
+    right = RESHAPE(w, shape=(w.size, 1)) if w.ndim == 1 else w
+    if right.ndim == 2:  # one product over all the rows, instead of a stack to be summed
+        left = RESHAPE(left, shape=(math.prod(left.shape[:-1]), left.shape[-1]))
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    g = RESHAPE(g, shape=(*batch, left.shape[-2], right.shape[-1]))
+    own, part = (x, MATMUL(g, swap_last(right))) if i == 0 else (w, MATMUL(swap_last(left), g))
+    return RESHAPE(part, shape=batch + own.shape) if own.ndim == 1 or not batch else part
+
+
 def matmul(a: Any, b: Any, *, out: Array | None = None) -> Array:
     """The matrix product, with numpy.matmul's shapes. b may come from `pack`."""
     return MATMUL.call(a, b, out=out)
@@ -187,6 +200,7 @@ MATMUL = Op(
     onednn=_onednn,
     auto=_auto,
     tiny=4000,
+    grad=_grad,
     samples=[
         Sample((1, 1), (1, 1)),
         Sample((9,), (9, 70)),
@@ -241,7 +255,7 @@ def pack(w: Any) -> Packed:
     if type(w) is Packed:
         return w
     array = as_operand("pack", w)
-    if array is None or not array.ndim:
+    if type(array) is not np.ndarray or not array.ndim:
         raise ValueError(f"pack: expected a matrix, got {w!r}")
     packed = Packed(np.array(array, array.dtype.newbyteorder("="), order="C"))
     ours = product_backends(packed, packed)[0] == "native"

@@ -1,31 +1,23 @@
 """Copies into another layout, bit-exact for every dtype."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from onednn_ops.backends import native, onednn
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.layouts import layout_axes
-from onednn_ops.base.spec import Shape, Spec, as_integers, distinct_axes
+from onednn_ops.base.spec import Spec, as_integer, as_integers, permutation
 from onednn_ops.core.op import Op, Sample
+from onednn_ops.ops.views import RESHAPE, permuted, unpermute
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Array:
     """A C-contiguous copy of x with its axes permuted; reversed, by default."""
     return TRANSPOSE.call(x, axes=None if axes is None else as_integers("transpose", "axes", axes))
-
-
-def permutation(axes: Shape | None, ndim: int) -> Shape:
-    if axes is None:
-        return tuple(reversed(range(ndim)))
-    if len(axes) != ndim:
-        raise ValueError(f"expected an array with the {len(axes)} axes {axes}, got {ndim}")
-    return distinct_axes(axes, ndim)
-
-
-def permuted(x: Spec, axes: Shape | None) -> Spec:
-    return Spec(tuple(x.shape[axis] for axis in permutation(axes, x.ndim)), x.dtype)
 
 
 def _transposition(name: str, samples: list[Sample]) -> Op:
@@ -37,6 +29,7 @@ def _transposition(name: str, samples: list[Sample]) -> Op:
         onednn=lambda b, out, x, axes: onednn.reorder(b, x.permute(permutation(axes, x.ndim))),
         tiny=2048,
         moves=True,
+        grad=(unpermute,),
         samples=samples,
     )
 
@@ -77,3 +70,27 @@ def nhwc_to_nchw(x: Any) -> Array:
 
 
 NHWC_TO_NCHW = _transposition("nhwc_to_nchw", [Sample(s, axes=(0, 3, 1, 2)) for s in IMAGES])
+
+
+def flatten(x: Any, axis: int = 1) -> Array:
+    """A 2-D copy of x: the axes before `axis` become rows, and the others columns."""
+    return FLATTEN.call(x, axis=as_integer("flatten", "axis", axis))
+
+
+def _flattened(x: Spec, axis: int) -> Spec:
+    if not -x.ndim <= axis <= x.ndim:
+        raise np.exceptions.AxisError(f"axis {axis} is out of range for shape {x.shape}")
+    return Spec((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])), x.dtype)
+
+
+FLATTEN = Op(
+    "flatten",
+    _flattened,
+    lambda x, axis: x.copy().reshape(_flattened(x, axis).shape),
+    native=lambda b, out, x, axis: native.copy(b, x).reshaped(out.shape),
+    onednn=lambda b, out, x, axis: onednn.reorder(b, x).reshaped(out.shape),
+    auto=lambda x, axis: ("native",) if x.is_dense() else ("onednn", "native"),
+    moves=True,
+    grad=(lambda g, y, x, axis: RESHAPE(g, shape=x.shape),),
+    samples=[Sample((), axis=0), Sample((3, 4, 5), axis=3), Sample((2, 3, 1, 4, 2, 3, 5), axis=2)],
+)

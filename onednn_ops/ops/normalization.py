@@ -24,6 +24,8 @@ from onednn_ops.base.spec import (
 )
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
+from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.reductions import MEAN, SUM
 
 
 def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor]) -> Tensor:
@@ -84,7 +86,13 @@ def softmax(x: Any, axis: Any = -1) -> Array:
     return SOFTMAX.call(x, axis=as_axes("softmax", axis))
 
 
-SOFTMAX = _softmax("softmax", False, tolerance=Tolerance(ulps=32, absolute=1e-35))
+def _softmax_grad(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+    return MULTIPLY(y, SUBTRACT(g, SUM(MULTIPLY(g, y), axis=axis, keepdims=True)))
+
+
+SOFTMAX = _softmax(
+    "softmax", False, grad=(_softmax_grad,), tolerance=Tolerance(ulps=32, absolute=1e-35)
+)
 
 
 def log_softmax(x: Any, axis: Any = -1) -> Array:
@@ -92,9 +100,14 @@ def log_softmax(x: Any, axis: Any = -1) -> Array:
     return LOG_SOFTMAX.call(x, axis=as_axes("log_softmax", axis))
 
 
+def _log_softmax_grad(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+    return SUBTRACT(g, MULTIPLY(SOFTMAX(x, axis=axis), SUM(g, axis=axis, keepdims=True)))
+
+
 LOG_SOFTMAX = _softmax(
     "log_softmax",
     True,
+    grad=(_log_softmax_grad,),
     tolerance=Tolerance(ulps=8, absolute=1e-6),
     onednn_tolerance=Tolerance(ulps=8, absolute=5e-6),
 )
@@ -154,6 +167,21 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 
         return lower
 
+    def grad(i: int, g: Any, y: Any, x: Any, weight: Any, bias: Any, eps: float, axis: Axes) -> Any:
+        def centred(values: Any) -> Any:
+            return SUBTRACT(values, MEAN(values, axis=axis, keepdims=True)) if center else values
+
+        if i == 2:
+            return g
+        x = centred(x)
+        deviation = SQRT(ADD(MEAN(MULTIPLY(x, x), axis=axis, keepdims=True), eps))
+        normal = DIVIDE(x, deviation)
+        if i == 1:
+            return MULTIPLY(g, normal)
+        g = g if weight is None else MULTIPLY(g, weight)
+        along = MULTIPLY(normal, MEAN(MULTIPLY(g, normal), axis=axis, keepdims=True))
+        return DIVIDE(SUBTRACT(centred(g), along), deviation)
+
     cases = [((1,), None, None), ((5, 33), (33,), None), ((3, 40, 384), (384,), (384,))]
     return Op(
         name,
@@ -162,9 +190,11 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
         native=lowering("native"),
         onednn=lowering("onednn") if center else None,
         samples=[Sample(*operands, eps=1e-5, axis=-1) for operands in cases],
+        grad=grad,
         tolerance=Tolerance(ulps=8, scaled=True),
         **rest,
     )
 
 
 LAYER_NORM = _norm("layer_norm", center=True)
+RMS_NORM = _norm("rms_norm", center=False)

@@ -14,6 +14,9 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import Axes, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
+from onednn_ops.ops.arithmetic import DIVIDE
+from onednn_ops.ops.logic import EQUAL, MASK
+from onednn_ops.ops.views import BROADCAST, RESHAPE
 
 TINY = 512
 SUMMED = Tolerance(ulps=32, scaled=True)
@@ -35,6 +38,24 @@ def mend_extreme(
     flags = keep_nan(x, Formula("not_equal", x, empty))
     seen = total(native.evaluate(b, flags, x.shape, x.dtype))
     return keep_nan(seen, select(seen, result, empty))
+
+
+def _spread(g: Any, x: Any, axis: Axes) -> Any:
+    """The result's values at every item that went into them."""
+    axes = normalize_axes(axis, x.ndim)
+    kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+    return BROADCAST(RESHAPE(g, shape=kept), shape=x.shape)
+
+
+def _mean_grad(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+    return _spread(DIVIDE(g, x.size // y.size) if x.size else g, x, axis)
+
+
+def _extreme_grad(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+    """Ties share it evenly."""
+    chosen = EQUAL(x, _spread(y, x, axis))
+    ties = SUM(MASK(np.ones((), g.dtype), chosen), axis=axis, keepdims=keepdims)
+    return MASK(_spread(DIVIDE(g, ties), x, axis), chosen)
 
 
 def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any) -> Op:
@@ -86,7 +107,13 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     return SUM.call(x, axis=as_axes("sum", axis), keepdims=bool(keepdims))
 
 
-SUM = _reduction("sum", np.add.reduce, "add", tolerance=SUMMED)
+SUM = _reduction(
+    "sum",
+    np.add.reduce,
+    "add",
+    tolerance=SUMMED,
+    grad=(lambda g, y, x, axis, keepdims: _spread(g, x, axis),),
+)
 
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
@@ -94,7 +121,7 @@ def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     return MEAN.call(x, axis=as_axes("mean", axis), keepdims=bool(keepdims))
 
 
-MEAN = _reduction("mean", np.ndarray.mean, "add", tolerance=SUMMED)
+MEAN = _reduction("mean", np.ndarray.mean, "add", tolerance=SUMMED, grad=(_mean_grad,))
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
@@ -102,7 +129,7 @@ def max(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     return MAX.call(x, axis=as_axes("max", axis), keepdims=bool(keepdims))
 
 
-MAX = _reduction("max", np.maximum.reduce, "maximum")
+MAX = _reduction("max", np.maximum.reduce, "maximum", grad=(_extreme_grad,))
 
 
 def min(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
@@ -110,4 +137,4 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
     return MIN.call(x, axis=as_axes("min", axis), keepdims=bool(keepdims))
 
 
-MIN = _reduction("min", np.minimum.reduce, "minimum")
+MIN = _reduction("min", np.minimum.reduce, "minimum", grad=(_extreme_grad,))

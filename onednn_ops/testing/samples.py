@@ -110,7 +110,8 @@ def _verdict(
         return "failed", repr(error)
     backends = {call.backend for call in calls}
     tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
-    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else arrays[0].dtype.type
+    floats = [array.dtype.type for array in arrays if is_float(array.dtype)]
+    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else floats[0]
     if name != "auto" and backends != {name}:
         return "failed", f"ran on {sorted(backends)}"
     if actual.dtype != dtype:

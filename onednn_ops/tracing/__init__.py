@@ -1,0 +1,1 @@
+"""What makes a tracer pass for a NumPy array: NumPy's functions in our operators."""
