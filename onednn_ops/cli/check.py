@@ -4,16 +4,20 @@ import argparse
 from collections import Counter
 
 from onednn_ops.base.settings import DEVICES
-from onednn_ops.cli import output
+from onednn_ops.cli import isa, output
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import samples
-
-STATUSES = ("passed", "failed", "unsupported")
+from onednn_ops.testing.samples import STATUSES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="operators to check (default: all)")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument(
+        "--isa",
+        action="store_true",
+        help="repeat at each instruction-set level of this CPU, and show where they differ",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,6 +25,8 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.ops if name not in known]:
         raise ValueError(f"unknown operator {unknown[0]!r}; choose from {', '.join(known)}")
     names = [*dict.fromkeys(args.ops or known)]
+    if args.isa:
+        return isa.compare(names, args.json)
     outcomes = [o for name in output.progress(names, str) for o in samples.check(known[name])]
     totals = Counter(o.status for o in outcomes)
     counts = Counter((o.op, o.device, o.status) for o in outcomes)

@@ -1,5 +1,6 @@
 """The device checks: every operator's samples, on every device, against float64."""
 
+import hashlib
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from onednn_ops.backends.library import LIBRARY
 from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, device, record
@@ -14,14 +16,22 @@ from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.testing import forms
 
+STATUSES = ("passed", "failed", "unsupported")
+
+# Without FMA, oneDNN's exp loses bits as it reduces its argument, and so does what is built on it.
+# This applies to the forced `onednn` device only.
+PRE_FMA = LIBRARY is not None and LIBRARY.isa in ("sse41", "avx")
+PRE_FMA_ULPS = dict.fromkeys(("exp", "sigmoid", "softmax"), 68)
+
 
 class Outcome(NamedTuple):
     op: str
     dtype: str
     device: str
     case: str
-    status: str  # "passed", "failed" or "unsupported"
+    status: str  # one of STATUSES
     detail: str  # the backend and kernel, or what went wrong
+    digest: str = ""  # of the result's bits, if there was a result
 
 
 def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any]:
@@ -96,32 +106,50 @@ def _overflowed(bound: Array, rounded: Array) -> Array:
     return np.where(np.isinf(rounded), rounded, bound)
 
 
+def tolerance_of(op: Op, device_name: str, backends: set[str]) -> Tolerance:
+    tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
+    if PRE_FMA and device_name == "onednn" and op.name in PRE_FMA_ULPS:
+        return tolerance._replace(ulps=PRE_FMA_ULPS[op.name])
+    return tolerance
+
+
+def digest(result: Array) -> str:
+    """Any NaN may stand for a NaN, so all count as one."""
+    bits = result.copy()
+    if is_float(bits.dtype):
+        bits[np.isnan(bits)] = np.nan
+    return hashlib.blake2b(bits.tobytes(), digest_size=8).hexdigest()
+
+
 def _verdict(
     op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array
-) -> tuple[str, str]:
+) -> tuple[str, str, str]:
     arrays = [arg for arg in args if type(arg) is np.ndarray]
     before = [array.tobytes() for array in arrays]
     try:
         with device(name, strict=True), record() as calls:
             actual = op(*args, **attrs)
     except UnsupportedError as error:
-        return "unsupported", str(error)
+        return "unsupported", str(error), ""
     except Exception as error:
-        return "failed", repr(error)
+        return "failed", repr(error), ""
     backends = {call.backend for call in calls}
-    tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
-    floats = [array.dtype.type for array in arrays if is_float(array.dtype)]
-    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else floats[0]
+    floats = (array.dtype.type for array in arrays if is_float(array.dtype))
+    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else next(floats)
+    problem: str | None
     if name != "auto" and backends != {name}:
-        return "failed", f"ran on {sorted(backends)}"
-    if actual.dtype != dtype:
-        return "failed", f"dtype {actual.dtype}, expected {np.dtype(dtype)}"
-    if before != [array.tobytes() for array in arrays]:
-        return "failed", "an input was written to"
-    if any(np.shares_memory(actual, array) for array in arrays):
-        return "failed", "the result shares memory with an input"
-    problem = mismatch(actual, exact, tolerance)
-    return ("failed", problem) if problem else ("passed", f"{calls[-1].backend} {calls[-1].kernel}")
+        problem = f"ran on {sorted(backends)}"
+    elif actual.dtype != dtype:
+        problem = f"dtype {actual.dtype}, expected {np.dtype(dtype)}"
+    elif before != [array.tobytes() for array in arrays]:
+        problem = "an input was written to"
+    elif any(np.shares_memory(actual, array) for array in arrays):
+        problem = "the result shares memory with an input"
+    else:
+        problem = mismatch(actual, exact, tolerance_of(op, name, backends))
+    if problem:
+        return "failed", problem, digest(actual)
+    return "passed", f"{calls[-1].backend} {calls[-1].kernel}", digest(actual)
 
 
 def check(op: Op, devices: tuple[str, ...] = DEVICES) -> Iterator[Outcome]:

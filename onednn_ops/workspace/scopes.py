@@ -114,7 +114,9 @@ def _evaluate(op: Operator, scope: Workspace, inputs: Sequence[Any]) -> tuple[An
         raise ValueError(f"unknown operator type {op.type!r}{hint}")
     args = (op, scope, *inputs) if op.type in IN_SCOPE else inputs
     _check_arguments(op, _signature(function), args)
-    result = function(*args, **op.attrs)
+    # Caffe2 and Paddle write axes as lists, which NumPy's rules refuse.
+    attrs = {name: tuple(x) if type(x) is list else x for name, x in op.attrs.items()}
+    result = function(*args, **attrs)
     results = result if isinstance(result, tuple) else (result,)
     if len(results) != len(op.outputs):
         raise ValueError(f"{op.type}: gives {len(results)} outputs, but {op.outputs} are named")
