@@ -130,6 +130,19 @@ def _array(name: str, x: Any) -> Any:
     return value
 
 
+def _cotangents(name: str, result: Any, given: Any) -> list[Any]:
+    """One for each of the result's arrays, in its order: a dict's are matched by key."""
+    if type(result) is dict:
+        if not isinstance(given, dict) or given.keys() != result.keys():
+            raise ValueError(f"{name}: the cotangent must be a dict with the keys {list(result)}")
+        result, given = list(result.values()), [given[key] for key in result]
+    if not isinstance(result, tuple | list):
+        return [_array(name, given)]
+    if not isinstance(given, tuple | list) or len(given) != len(result):
+        raise ValueError(f"{name}: the cotangent must be a tuple or list of {len(result)} items")
+    return [g for pair in zip(result, given, strict=True) for g in _cotangents(name, *pair)]
+
+
 def _vjp(name: str, f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]]:
     leaves, structure = trees.flatten(tuple(args))
     with Tape() as tape:
@@ -140,8 +153,7 @@ def _vjp(name: str, f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Ca
         outputs = [_array(name, output) for output in outputs]
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        given = [cotangent] if returned is None else trees.flatten(cotangent)[0]
-        given = [_array(name, g) for g in given]
+        given = _cotangents(name, trees.unflatten(returned, outputs), cotangent)
         if (shapes := [g.shape for g in given]) != (wanted := [y.shape for y in outputs]):
             raise ValueError(
                 f"{name}: the cotangent's shapes {shapes} are not the result's {wanted}"

@@ -203,8 +203,15 @@ SIN = numpy_only(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
 COS: Op = numpy_only(np.cos, lambda g, y, x: product(g, SIN(x), -1))
 LOG1P = numpy_only(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
 EXPM1 = numpy_only(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
+
+
+def _log(x: Any) -> Any:
+    """A Python number stays one, or it would promote an fp32 gradient to fp64."""
+    return np.log(x) if hasattr(x, "dtype") else np.log(x).item()
+
+
 POWER: Op = numpy_only(
     np.power,
     lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),
-    lambda g, y, x, p: MASK(product(g, y, np.log(x)), NOT_EQUAL(x, 0)),
+    lambda g, y, x, p: MASK(product(g, y, _log(x)), NOT_EQUAL(x, 0)),
 )
