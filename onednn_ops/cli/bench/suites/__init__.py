@@ -3,6 +3,6 @@
 Every worker imports these modules, so they import a peer only inside its set-up functions.
 """
 
-from onednn_ops.cli.bench.suites import operators, overheads
+from onednn_ops.cli.bench.suites import cross, operators, overheads
 
-SUITES = {suite.name: suite for module in (operators, overheads) for suite in module.SUITES}
+SUITES = {suite.name: suite for module in (operators, overheads, cross) for suite in module.SUITES}
