@@ -61,8 +61,8 @@ def _constant_fill(
     if like is not None:
         shape = like.shape
     shape = () if shape is None else as_integers("ConstantFill", "shape", shape)
+    dtype = CAFFE2_DTYPES.get(dtype, dtype) if type(dtype) is int else dtype
     try:
-        dtype = np.dtype(CAFFE2_DTYPES.get(dtype, dtype) if type(dtype) is int else dtype)
         return np.full(shape, np.array(value, dtype))
     except (TypeError, ValueError, OverflowError) as error:
         raise named("ConstantFill", error) from None
