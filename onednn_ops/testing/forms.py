@@ -70,3 +70,26 @@ def planted(x: Array, value: float, rng: np.random.Generator) -> Array:
     if x.size:
         copy.flat[rng.integers(x.size, size=1 + x.size // 500)] = value
     return copy
+
+
+def channels_last(x: Array) -> Array:
+    """The same shape, with axis 1 innermost in memory."""
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x
+
+
+def extent(x: Array) -> tuple[int, int]:
+    """How many bytes an array spans, and the offset of its first item among them."""
+    reaches = [max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
+    return sum(map(abs, reaches)) + x.itemsize, -sum(reach for reach in reaches if reach < 0)
+
+
+def clone(x: Array) -> Array:
+    """A copy with the same strides, alignment and write flag."""
+    if x.dtype.hasobject or not x.size:
+        return x.copy()
+    span, offset = extent(x)
+    shift = 0 if x.flags.aligned else 1
+    copy = np.ndarray(x.shape, x.dtype, np.zeros(span + shift, np.uint8), offset + shift, x.strides)
+    copy[...] = x
+    copy.flags.writeable = x.flags.writeable
+    return copy

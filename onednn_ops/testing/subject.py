@@ -1,0 +1,152 @@
+"""Calls the code under test, whichever framework it is written in, on copies of its inputs."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onednn_ops import workspace
+from onednn_ops.base.dtypes import BF16, Array, DType, is_float
+from onednn_ops.base.settings import Call, device, record
+from onednn_ops.core.operands import as_operand
+from onednn_ops.testing import forms
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def is_float_array(value: Any) -> bool:
+    return is_array(value) and is_float(value.dtype)
+
+
+def as_inputs(name: str, inputs: Any) -> list[Any]:
+    """Tensors become arrays; numbers, None and the like are passed on as they are."""
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"{name}: inputs must be a list of arrays, got {type(inputs).__name__}")
+    values = [as_operand(name, x) if hasattr(x, "__dlpack__") else x for x in inputs]
+    for i, x in enumerate(values):
+        if is_array(x) and x.dtype == np.uint16 and x.size > 1 and not x.any():
+            raise AssertionError(
+                f"{name}: input {i} is uint16 and all zeros, which proves nothing; "
+                "for bf16 data use x.astype(onednn_ops.bfloat16)"
+            )
+    return values
+
+
+def leaves(result: Any) -> list[Any]:
+    """The arrays in a result. A list of plain numbers is one array."""
+    if isinstance(result, dict):
+        result = tuple(result[key] for key in sorted(result))
+    several = isinstance(result, list) and any(
+        x is None or hasattr(x, "__dlpack__") for x in result
+    )
+    if several or isinstance(result, tuple):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result]
+
+
+def as_results(result: Any) -> list[Array]:
+    """Copies, since the code under test may use its buffer again."""
+    return [np.array(as_operand("result", leaf)) for leaf in leaves(result)]
+
+
+def with_floats_as(dtype: DType, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs, with narrower floats widened to `dtype`."""
+    return [
+        x.astype(dtype) if is_float_array(x) and x.itemsize < dtype.itemsize else x for x in inputs
+    ]
+
+
+def to_framework(framework: str, x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(to_framework(framework, item) for item in x)
+    if framework == "numpy" or not is_array(x):
+        return x
+    odd_strides = any(stride < 0 or stride % x.itemsize for stride in x.strides)
+    if odd_strides or not x.flags.aligned or not x.dtype.isnative:
+        x = np.array(x, x.dtype.type, order="C")
+    module = sys.modules[framework]
+    if framework == "jax":
+        return module.numpy.asarray(x)
+    if x.dtype == BF16:
+        return module.from_numpy(x.view(np.int16)).view(module.bfloat16)
+    return module.from_numpy(x)
+
+
+def _framework_of(result: Any) -> str:
+    for name, kind in ("torch", "Tensor"), ("jax", "Array"):
+        tensor = getattr(sys.modules.get(name), kind, ())
+        if any(isinstance(leaf, tensor) for leaf in leaves(result)):
+            return name
+    return "numpy"
+
+
+class Run(NamedTuple):
+    results: list[Array]
+    calls: list[Call]
+    written: list[int]  # the inputs that changed
+
+
+class Subject:
+    """A callable or an Operator. Its first call settles which kind of tensor it is given."""
+
+    def __init__(self, f: Any, own_device: bool = True) -> None:
+        self.device, self.framework = None, ""
+        if isinstance(f, workspace.Operator):
+            self.device, self.framework = f.device if own_device else None, "numpy"
+            f = workspace.as_function(f)
+        if not callable(f):
+            raise TypeError(f"expected a callable or an Operator, got {f!r}")
+        self.f: Callable[..., Any] = f
+
+    def on_device(self) -> Any:
+        return device(self.device) if self.device else nullcontext()
+
+    def _call(self, framework: str, inputs: Sequence[Any]) -> tuple[Run, str]:
+        copies = [forms.clone(x) if is_array(x) else x for x in inputs]
+        # Awkward inputs are meant to overflow, and a warning is no verdict.
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            args = [to_framework(framework, x) for x in copies]
+            with self.on_device(), record() as calls:
+                result = self.f(*args)
+        written = [
+            i for i, x in enumerate(inputs) if is_array(x) and x.tobytes() != copies[i].tobytes()
+        ]
+        return Run(as_results(result), calls, written), _framework_of(result)
+
+    def run(self, inputs: Sequence[Any]) -> Run:
+        if self.framework:
+            return self._call(self.framework, inputs)[0]
+        try:
+            run, returned = self._call("numpy", inputs)
+        except (TypeError, AttributeError, ValueError, RuntimeError) as refusal:
+            for framework in filter(sys.modules.get, ("torch", "jax")):
+                try:
+                    run, returned = self._call(framework, inputs)
+                except Exception as error:
+                    if hasattr(refusal, "add_note") and str(error) != str(refusal):
+                        refusal.add_note(f"With {framework} tensors: {error!r:.300}")
+                    continue
+                if returned == framework:
+                    self.framework = framework
+                    return run
+            raise
+        # JAX takes NumPy arrays too, but not in every memory form.
+        self.framework = "jax" if returned == "jax" else "numpy"
+        return run
+
+
+def run_with_warmup(f: Any, *args: Any, warmup: int = 10, **kwargs: Any) -> Any:
+    """Call `f` `warmup` times to fill every cache, and return the result of one more call."""
+    if not isinstance(warmup, int | np.integer) or warmup < 0:
+        raise ValueError(f"run_with_warmup: warmup must be a count, got {warmup!r}")
+    subject = Subject(f)
+    with subject.on_device():
+        for _ in range(warmup):
+            subject.f(*args, **kwargs)
+        return subject.f(*args, **kwargs)
