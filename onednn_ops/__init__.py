@@ -33,10 +33,12 @@ from onednn_ops.ops.arithmetic import (
     subtract,
 )
 from onednn_ops.ops.casts import astype
+from onednn_ops.ops.convolution import conv
 from onednn_ops.ops.cross import cross
 from onednn_ops.ops.matmul import linear, matmul, pack
 from onednn_ops.ops.movement import convert_layout, flatten, nchw_to_nhwc, nhwc_to_nchw, transpose
 from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
+from onednn_ops.ops.pooling import avg_pool, max_pool
 from onednn_ops.ops.reductions import max, mean, min, sum
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "sum", "mean", "max", "min",
     "softmax", "log_softmax", "layer_norm",
     "matmul", "linear", "pack",
+    "conv", "max_pool", "avg_pool",
     "flatten", "cross", "grad", "vjp",
     "device", "record", "UnsupportedError", "set_num_threads", "get_num_threads", "info",
 ]  # fmt: skip
