@@ -18,10 +18,13 @@ from onednn_ops.testing import forms
 
 STATUSES = ("passed", "failed", "unsupported")
 
-# Without FMA, oneDNN's exp loses bits as it reduces its argument, and so does what is built on it.
-# This applies to the forced `onednn` device only.
+# Without FMA, oneDNN's exp loses bits as it reduces its argument, and so does what is built on it;
+# its log does too. This applies to the forced `onednn` device only.
 PRE_FMA = LIBRARY is not None and LIBRARY.isa in ("sse41", "avx")
-PRE_FMA_ULPS = dict.fromkeys(("exp", "sigmoid", "softmax"), 68)
+PRE_FMA_TOLERANCES: dict[str, dict[str, Any]] = {
+    **{name: {"ulps": 68} for name in ("exp", "sigmoid", "softmax")},
+    **{name: {"absolute": 8e-6} for name in ("log", "log_softmax")},
+}
 
 
 class Outcome(NamedTuple):
@@ -108,8 +111,8 @@ def _overflowed(bound: Array, rounded: Array) -> Array:
 
 def tolerance_of(op: Op, device_name: str, backends: set[str]) -> Tolerance:
     tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
-    if PRE_FMA and device_name == "onednn" and op.name in PRE_FMA_ULPS:
-        return tolerance._replace(ulps=PRE_FMA_ULPS[op.name])
+    if PRE_FMA and device_name == "onednn":
+        return tolerance._replace(**PRE_FMA_TOLERANCES.get(op.name, {}))
     return tolerance
 
 

@@ -152,7 +152,7 @@ def test_marked():
     assert dnn.info()["native_bf16"]
 """)
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "onednn_ops.testing.plugin", "--strict-markers"],
+        [sys.executable, "-m", "pytest", "-p", "onednn_ops_pytest", "--strict-markers"],
         cwd=tmp_path,
         env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,

@@ -1,4 +1,6 @@
-"""The pytest plugin. It does nothing to a test that uses neither its fixture nor its mark."""
+"""The pytest plugin. It stands outside the package so that other projects' tests, which load
+every installed plugin, do not load oneDNN and OpenMP with it.
+"""
 
 from collections.abc import Iterator
 
