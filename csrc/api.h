@@ -4,7 +4,10 @@
 enum { MAX_DIMS = 12, MAX_OPERANDS = 16, MAX_CODE = 96, REGISTERS = 24, BLOCK = 512, PANEL = 16 };
 
 enum status { OK, OUT_OF_MEMORY, MISALIGNED, ONEDNN_FAILED };
-enum kernel { K_ONEDNN, K_COPY, K_MAP, K_REDUCE, K_SOFTMAX, K_NORM, K_PACK, K_GEMM, K_CROSS, KERNELS };
+enum kernel {
+    K_ONEDNN, K_COPY, K_MAP, K_REDUCE, K_SOFTMAX, K_NORM, K_PACK, K_GEMM, K_CROSS,
+    K_ATTENTION, KERNELS
+};
 enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_I32, T_I64, T_F64 };
 enum opcode {
     OP_NONE, OP_FILL, OP_NEGATE, OP_ABS, OP_SQRT, OP_EXP, OP_LOG, OP_TANH, OP_SIGMOID,
@@ -72,6 +75,16 @@ typedef struct {
     float low, high;
     walk a_batch, b_batch;
 } gemm_params;
+
+/* Operands: result, then fp32 q (queries, depth), k (depth, keys), v (keys, width) and a mask
+ * (queries, keys), which may be null. Only k and v may have a column stride other than 1. */
+enum { ATTENTION_ROWS = 24 };
+typedef struct {
+    int64_t queries, keys, depth, width, block, row[5], col[5];
+    int out_type, zero_nan;
+    float scale;
+    walk heads[5];
+} attention_params;
 
 typedef struct {
     void *primitive;

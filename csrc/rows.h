@@ -21,22 +21,17 @@ INLINE vf stored(float *dst, vf x, int64_t n) {
     return x;
 }
 
-/* Leaves exp(x - max) in dst and returns its sum, which is NaN if any x is. */
-static float exponentiate(float *dst, const float *src, int64_t count) {
-    vf top = reduce_row(above, splat(-INFINITY), T_F32, (const char *)src, count);
-    SUM_ROW(total, count, stored(dst + i, exp_negative(load_n(src + i, n) - top), n))
-    return (float)total;
-}
-
+/* The maximum may drop a NaN, since the sum will not. */
 static void softmax_row(const row_params *p, float *dst, const float *src, char *const *operands) {
     (void)operands;
+    vf top = reduce_row(above, splat(-INFINITY), T_F32, (const char *)src, p->length);
     if (p->log) {
-        vf top = reduce_row(above, splat(-INFINITY), T_F32, (const char *)src, p->length);
         SUM_ROW(total, p->length, exp_negative(load_n(src + i, n) - top))
         float shift = (float)log(total);
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(src + i, n) - top - shift, n));
     } else {
-        float scale = 1 / exponentiate(dst, src, p->length);
+        SUM_ROW(total, p->length, stored(dst + i, exp_negative(load_n(src + i, n) - top), n))
+        float scale = (float)(1 / total);
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
     }
 }

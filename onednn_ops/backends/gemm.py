@@ -14,7 +14,7 @@ from onednn_ops.backends.plan import Builder, compute, constant
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import BF16, F32, Array, DType
 from onednn_ops.base.layouts import collapse
-from onednn_ops.base.spec import Shape
+from onednn_ops.base.spec import Shape, Spec
 
 PANEL = lib.PANEL
 Epilogue = Callable[[Term], Term] | None
@@ -129,3 +129,41 @@ def product(
     scratch = 4 * rows * params["block_n"]
     b.emit("gemm", ffi.new("gemm_params *", params), [out, x, w, *addends], tasks, scratch)
     return native.evaluate(b, epilogue(out), shape, dtype) if epilogue and fused is None else out
+
+
+def attention(
+    b: Builder,
+    out: Spec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    zero_nan: bool,
+) -> Tensor:
+    """softmax(scale * q @ k + mask) @ v. The heads stay interleaved as they are in q."""
+    heads, (queries, width), (depth, keys) = out.shape[:-2], out.shape[-2:], k.shape[-2:]
+    q, k, v = (native.convert(b, t, t.shape, F32) for t in (q, k, v))
+    q = q if q.strides[-1] == 1 else native.copy(b, q)
+    if mask:
+        rows = mask.shape[:-1] or (1,)
+        mask = native.dense(b, mask.broadcast((*rows, keys)), F32).broadcast(
+            (*heads, queries, keys)
+        )
+    like_q = q.ndim == out.ndim and q.order[-1] == q.ndim - 1
+    y = b.empty(out.shape, out.dtype, q.order if like_q else None)
+    operands = [y, q, k, v, mask]
+    parts = min(ceil_div(4 * b.threads, math.prod(heads)), ceil_div(queries, 48))
+    block = _even(queries, ceil_div(queries, parts), 6)
+    params = {
+        **{"queries": queries, "keys": keys, "depth": depth, "width": width, "block": block},
+        **{"scale": scale, "zero_nan": zero_nan, "out_type": TYPES[out.dtype]},
+        "row": [t.strides[-2] for t in operands if t],
+        "col": [t.strides[-1] for t in operands if t],
+        "heads": [_batch_walk(t, heads, 2) for t in operands if t],
+    }
+    padded = keys + 2 * PANEL, width + PANEL
+    scratch = 4 * (padded[0] * depth + padded[1] * keys + lib.ATTENTION_ROWS * sum(padded))
+    tasks = math.prod(heads) * ceil_div(queries, block)
+    b.emit("attention", ffi.new("attention_params *", params), operands, tasks, scratch)
+    return y

@@ -29,6 +29,7 @@ TYPES: dict[DType, int] = {
 }
 # Items in a task: a few microseconds of work, about what it costs to hand it to another thread.
 GRAIN = 16384
+MAX_DIMS = lib.MAX_DIMS
 
 
 def ceil_div(a: int, b: int) -> int:

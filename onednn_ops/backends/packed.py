@@ -20,21 +20,19 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
 class Packed(Spec):
     """Values that never change, so each layout of them is made once. It takes over `array`."""
 
-    __slots__ = ("__weakref__", "_forms", "_plain", "_restore", "token")
+    __slots__ = ("__weakref__", "_derived", "_forms", "_plain", "_restore", "token")
 
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape, array.dtype)
         self.token = object()  # stands for us in cache keys without keeping us alive
         self._plain: Array | None = array
         self._forms: dict[Hashable, Array] = {}
+        self._derived: dict[Hashable, Packed] = {}
         self._restore: Callable[[], Array]
 
     def array(self) -> Array:
         """The values, C-contiguous. They must not be written to or handed to a user."""
-        plain = self._plain
-        if plain is None:
-            plain = self._restore()
-        self._plain = plain = np.require(plain, requirements=["C", "A"])
+        self._plain = plain = np.require(self._values(), requirements=["C", "A"])
         return plain
 
     def form(
@@ -45,12 +43,21 @@ class Packed(Spec):
     ) -> Array:
         """The layout that `make` gives. With an exact `undo`, the plain copy is let go."""
         if key not in self._forms:
-            plain = self._plain
-            made = self._forms.setdefault(key, make(self._restore() if plain is None else plain))
+            made = self._forms.setdefault(key, make(self._values()))
             if undo:
                 self._restore = lambda: undo(made)
                 self._plain = None
         return self._forms[key]
+
+    def derived(self, key: Hashable, make: Callable[[Array], Array]) -> "Packed":
+        """Other frozen values that follow from these, made once."""
+        if key not in self._derived:
+            self._derived.setdefault(key, Packed(make(self._values())))
+        return self._derived[key]
+
+    def _values(self) -> Array:
+        plain = self._plain
+        return self._restore() if plain is None else plain
 
     @property
     def nbytes(self) -> int:
@@ -60,8 +67,7 @@ class Packed(Spec):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("pack: packed weights can only be read through a copy")
-        plain = self._plain
-        return np.asarray(self._restore(), dtype) if plain is None else np.array(plain, dtype)
+        return np.array(self._values(), dtype, order="C")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Layouts depend on the CPU, so only the values travel.

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby
+from time import perf_counter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +15,12 @@ from onednn_ops.backends import threads
 from onednn_ops.backends.extension import ISA, ffi, lib
 from onednn_ops.backends.packed import Packed, aligned_empty
 from onednn_ops.backends.tensor import Buffer, Tensor
-from onednn_ops.base.dtypes import F32, Array, DType
+from onednn_ops.base.dtypes import F32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.spec import Shape
+
+HOST = -1  # in place of a kernel: a step that Python runs
 
 
 class Misaligned(Exception):
@@ -84,6 +90,11 @@ class Builder:
         kernel = getattr(lib, f"K_{name.upper()}")
         self.steps.append(Step(kernel, f"{name}:{ISA}", params, operands, tasks, scratch, owner))
 
+    def emit_host(self, function: Callable[..., None], operands: Sequence[Any]) -> None:
+        """Add a Python function, to be called with each tensor among `operands` as an array."""
+        tensors = [operand for operand in operands if type(operand) is Tensor]
+        self.steps.append(Step(HOST, "reference", ffi.NULL, tensors, 1, 0, (function, operands)))
+
     def attempt(self, lower: Callable[..., Any], *args: Any, **attrs: Any) -> Any:
         """Run a lowering, and take its steps back if it refuses."""
         mark = len(self.steps)
@@ -110,7 +121,7 @@ def _round_up(nbytes: int) -> int:
     return -(-nbytes // 64) * 64
 
 
-def _place(steps: list[Step]) -> int:
+def _place(steps: list[Step], reuse: bool) -> int:
     """Give each arena buffer the lowest offset that is free while it lives. Returns the total."""
     used = [[t.buffer for t in step.operands if t and t.buffer.slot == 0] for step in steps]
     last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
@@ -126,14 +137,23 @@ def _place(steps: list[Step]) -> int:
                     buffer.offset, position = _round_up(other.offset + other.nbytes), position + 1
                 live.insert(position, buffer)
                 total = max(total, _round_up(buffer.offset + buffer.nbytes))
-        live = [buffer for buffer in live if last[buffer] > index]
+        live = [buffer for buffer in live if last[buffer] > index or not reuse]
     return total
+
+
+def _as_array(tensor: Tensor, address: int) -> Array:
+    strides = [stride * tensor.dtype.itemsize for stride in tensor.strides]
+    reaches = [stride * (n - 1) for stride, n in zip(strides, tensor.shape, strict=True) if n]
+    below = sum(reach for reach in reaches if reach < 0)
+    span = sum(map(abs, reaches)) + tensor.dtype.itemsize
+    memory = ffi.buffer(ffi.cast("char *", address + below), span)
+    return np.ndarray(tensor.shape, tensor.dtype, memory, -below, strides)
 
 
 class Plan:
     """Runs on arrays with the shapes, strides and dtypes that the builder was told of."""
 
-    def __init__(self, builder: Builder, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, builder: Builder, outputs: Sequence[Tensor], reuse: bool = True) -> None:
         """`outputs` are distinct buffers that the builder owns; they follow the arguments."""
         steps = builder.steps
         masks = [alignment - 1 for alignment in builder.alignments]
@@ -150,7 +170,7 @@ class Plan:
         # One map reads each block before it writes it, so its output may be one of its inputs.
         self.in_place = [step.kernel for step in steps] == [lib.K_MAP]
 
-        temporaries = _place(steps)
+        temporaries = _place(steps, reuse)
         scratch = _round_up(max((step.scratch for step in steps), default=0))
         team = builder.threads if any(step.tasks > 1 for step in steps) else 1
         needed = temporaries + scratch * team
@@ -160,13 +180,41 @@ class Plan:
             "step[]",
             [
                 (s.kernel, len(s.operands), s.tasks, s.params, [*map(self._locate, s.operands)])
+                if s.kernel != HOST
+                else ()
                 for s in steps
             ],
         )
         mask_table = ffi.new("uint8_t[]", masks)
         self._kept += table, mask_table
-        sizes = len(steps), len(masks), self.arena_bytes, temporaries, scratch
-        self.handle = ffi.new("plan *", (*sizes, team, table, mask_table))
+        sizes = len(masks), self.arena_bytes, temporaries, scratch, team
+        self.length = len(steps)
+
+        # Runs of steps for C, each with its first index, between the steps for Python.
+        self._segments: list[tuple[int, Any]] = []
+        for on_host, group in groupby(range(len(steps)), lambda i: steps[i].kernel == HOST):
+            first, *rest = group
+            if on_host:
+                self._segments += ((i, self._bind(*steps[i].owner)) for i in (first, *rest))
+            else:
+                self.handle = ffi.new("plan *", (1 + len(rest), *sizes, table + first, mask_table))
+                self._segments.append((first, self.handle))
+
+    def _bind(self, function: Callable[..., None], operands: Sequence[Any]) -> Callable[..., None]:
+        places = [type(t) is Tensor and self._locate(t) for t in operands]
+
+        def call(arrays: Sequence[Any], arena: int) -> None:
+            values = list(operands)
+            for i, place in enumerate(places):
+                if place:
+                    slot, offset = place
+                    base = (
+                        lib.ops_array_data(id(arrays[slot - 1])) if slot > 0 else _round_up(arena)
+                    )
+                    values[i] = _as_array(operands[i], offset + (0 if slot < 0 else base))
+            function(*values)
+
+        return call
 
     def _locate(self, tensor: Tensor | None) -> tuple[int, int]:
         if tensor is None:
@@ -178,15 +226,43 @@ class Plan:
         self._kept.append(array)
         return -1, lib.ops_array_data(id(array)) + tensor.offset
 
-    def run(self, arrays: Sequence[Any], arena: int = 0, seconds: Any = ffi.NULL) -> None:
-        """`arrays` are the arguments and then the outputs; `arena` is an address, or 0."""
-        status = lib.ops_run(self.handle, [*map(id, arrays)], arena, seconds)
-        if status:
-            if status == lib.MISALIGNED:
-                raise Misaligned
-            if status == lib.OUT_OF_MEMORY:
-                raise MemoryError(f"cannot allocate {self.arena_bytes} bytes of working memory")
-            raise RuntimeError("oneDNN failed to run a primitive that it had accepted")
+    def run(self, arrays: Sequence[Any]) -> None:
+        """Run steps that are all C's. `arrays` are the arguments and then the outputs."""
+        if status := lib.ops_run(self.handle, [*map(id, arrays)], 0, ffi.NULL):
+            raise self._failure(status)
+
+    def run_with(self, arrays: Sequence[Any], arenas: list[Array], timed: bool) -> Any:
+        """Run any steps, borrowing an arena from a pool. If `timed`, returns each one's seconds."""
+        arena, address = None, 0
+        if self.arena_bytes:
+            with suppress(IndexError):
+                arena = arenas.pop()
+            if arena is None or arena.size < self.arena_bytes:
+                arena = None  # free it first
+                arena = np.empty(self.arena_bytes, U8)
+            address = lib.ops_array_data(id(arena))
+        seconds = ffi.new("double[]", self.length) if timed else None
+        addresses = [*map(id, arrays)]
+        for first, segment in self._segments:
+            if type(segment) is FunctionType:
+                start = perf_counter()
+                segment(arrays, address)
+                if seconds:
+                    seconds[first] = perf_counter() - start
+            elif status := lib.ops_run(
+                segment, addresses, address, seconds + first if seconds else ffi.NULL
+            ):
+                raise self._failure(status)
+        if arena is not None:
+            arenas.append(arena)
+        return seconds
+
+    def _failure(self, status: int) -> Exception:
+        if status == lib.OUT_OF_MEMORY:
+            return MemoryError(f"cannot allocate {self.arena_bytes} bytes of working memory")
+        if status == lib.MISALIGNED:
+            return Misaligned()
+        return RuntimeError("oneDNN failed to run a primitive that it had accepted")
 
 
 def compute(lower: Callable[..., Tensor], *arrays: Array) -> Array:

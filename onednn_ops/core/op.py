@@ -57,6 +57,8 @@ class Op:
     moves: bool = False
     # The lowering of an op that only changes shape and strides; it belongs to no device.
     view: Callable[..., Any] | None = None
+    # The operands that are packed, and rounded in bf16 modes, where a graph has them as constants.
+    weights: Sequence[int] = ()
     # The dtypes that the lowerings compute in.
     arithmetic: Sequence[DType] = (F32,)
 

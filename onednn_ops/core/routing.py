@@ -35,12 +35,23 @@ def require_kernel_dtypes(op: Op, result: Spec, operands: Sequence[Spec | None])
 
 
 def lower(
-    op: Op, b: Builder, device: str, result: Spec, tensors: Sequence[Any], attrs: dict[str, Any]
+    op: Op,
+    b: Builder,
+    device: str,
+    result: Spec,
+    tensors: Sequence[Any],
+    attrs: dict[str, Any],
+    planned: bool = False,
 ) -> tuple[Tensor | None, Choice]:
-    """Add the op's steps to the builder. The tensor is None if NumPy is to do the work."""
+    """Add the op's steps to the builder. The tensor is None if NumPy is to do the work.
+
+    Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python and a copy.
+    """
     if device == "numpy":
         return None, Choice("numpy", "reference", "")
     try:
+        if not op.native and not op.onednn:
+            raise Refusal(f"{op.name} has no kernel")
         require_kernel_dtypes(op, result, tensors)
     except Refusal as refusal:
         return None, Choice("numpy", "reference", str(refusal))
@@ -48,6 +59,8 @@ def lower(
     preferred = op.auto(*tensors, **attrs) if callable(op.auto) else op.auto
     for backend in preferred if device == "auto" else (device,):
         if backend == "numpy":
+            if planned:
+                continue
             reasons.append("NumPy is at least as fast here")
             break
         first = len(b.steps)

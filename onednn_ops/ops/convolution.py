@@ -236,6 +236,7 @@ CONV: Op = Op(
     _infer,
     _reference,
     onednn=partial(_lower, _onednn),
+    weights=(1,),
     grad=_grad,
     samples=[
         _sample((1, 4, 1, 1), (2, 4, 1, 1)),

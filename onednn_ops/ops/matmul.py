@@ -12,7 +12,7 @@ from onednn_ops.backends.plan import Builder, constant
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
+from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
@@ -26,7 +26,7 @@ class Activation(NamedTuple):
     """An elementwise op with all but its first operand fixed: the end of a fused product."""
 
     op: Op
-    constants: tuple[float, ...] = ()
+    constants: tuple[Any, ...] = ()
     attrs: tuple[tuple[str, Any], ...] = ()
 
     def __call__(self, x: Any) -> Any:
@@ -34,14 +34,14 @@ class Activation(NamedTuple):
 
     def formula(self, x: Term) -> Term:
         assert self.op.formula
-        return self.op.formula(x, *self.constants, **dict(self.attrs))
+        numbers = (None if c is None else float(c) for c in self.constants)
+        return self.op.formula(x, *numbers, **dict(self.attrs))
 
     def post_op(self) -> onednn.PostOp | None:
         return self.op.post_op(**dict(self.attrs)) if self.op.post_op else None
 
     def spec(self, x: Spec) -> Spec:
-        numbers = [Spec((), np.dtype(float), float) for _ in self.constants]
-        return self.op.infer(x, *numbers, **dict(self.attrs))
+        return self.op.infer(x, *map(spec_of, self.constants), **dict(self.attrs))
 
 
 ACTIVATIONS = {
@@ -172,7 +172,7 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[
             or rows < 32
             or w.size > 1 << 18
         ):
-            return ("numpy",)
+            return "numpy", *backends
     return backends
 
 
@@ -201,6 +201,7 @@ MATMUL = Op(
     auto=_auto,
     tiny=4000,
     grad=_grad,
+    weights=(0, 1),
     samples=[
         Sample((1, 1), (1, 1)),
         Sample((9,), (9, 70)),
@@ -240,6 +241,7 @@ LINEAR = Op(
     native=_native,
     onednn=_onednn,
     auto=_auto,
+    weights=(1,),
     samples=[
         Sample((7, 33), (33, 19), None, None, activation=None),
         Sample((2, 5, 40), (40, 48), (48,), (2, 5, 48), activation=ACTIVATIONS["relu"]),

@@ -26,6 +26,7 @@ from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.reductions import MEAN, SUM
+from onednn_ops.ops.views import RESHAPE
 
 
 def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor]) -> Tensor:
@@ -197,4 +198,19 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 
 
 LAYER_NORM = _norm("layer_norm", center=True)
+
+
+def _per_channel(x: Any, scale: Any, shift: Any) -> Any:
+    scale, shift = (RESHAPE(v, shape=(-1, *[1] * (x.ndim - 2))) for v in (scale, shift))
+    return ADD(MULTIPLY(x, scale), shift)
+
+
+def _affine_spec(x: Spec, scale: Spec, shift: Spec) -> Spec:
+    if not scale.shape == shift.shape == (x.shape[1:2] or (1,)):
+        raise ValueError(f"{scale.shape} scales and {shift.shape} shifts do not fit {x.shape}")
+    return Spec(x.shape, result_dtype(np.add, x, scale))
+
+
+# x * scale + shift along axis 1: batch norm, as inference sees it.
+CHANNEL_AFFINE = Op("channel_affine", _affine_spec, expand=_per_channel)
 RMS_NORM = _norm("rms_norm", center=False)

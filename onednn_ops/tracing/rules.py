@@ -59,7 +59,8 @@ def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> 
     if a.dtype not in (np.float32, np.float64) or type(ddof) is not int or count <= ddof:
         raise Refusal("a variance that is not of plain floats")
     centred = SUBTRACT(a, reductions.mean(a, axis, True))
-    return DIVIDE(reductions.sum(MULTIPLY(centred, centred), axis, keepdims), count - ddof)
+    variance = reductions.mean(MULTIPLY(centred, centred), axis, keepdims)
+    return MULTIPLY(variance, count / (count - ddof)) if ddof else variance
 
 
 def _std(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:

@@ -1,0 +1,62 @@
+"""Runs a graph's functions once shapes are known, as far as that takes no values."""
+
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.base.errors import named
+from onednn_ops.compiler.graph import Function, Graph, Node, NotYetKnown, Value
+from onednn_ops.compiler.weights import Precision, saturated
+
+
+class AtRunTime:
+    """Stands for a value that no plan can hold, such as a sequence or an array of strings."""
+
+
+def blame(node: Node, error: Exception) -> Exception:
+    return named(f"node {node.names[-1]!r}", error) if node.names else error
+
+
+def _replay(graph: Graph, node: Node, args: list[Any]) -> list[Any]:
+    op = node.op
+    if type(op) is Function:
+        if op.opaque:
+            raise NotYetKnown("it runs on arrays")
+        return graph.inline(op, args)
+    if op.expand and not (op.native or op.onednn):  # so that its parts can fuse with others
+        return [op.expand(*args, **node.attrs)]
+    return [op(*args, **node.attrs)]
+
+
+def specialize(
+    nodes: list[Node], start: int, known: dict[Value, Any], graph: Graph, precision: Precision
+) -> tuple[int, str]:
+    """Replay nodes into the entered `graph`, adding their results to `known`.
+
+    Returns the index of the first node that has to wait for values, and why.
+    """
+    for index in range(start, len(nodes)):
+        node = nodes[index]
+        args = [known[arg] if type(arg) is Value else arg for arg in node.args]
+        if any(arg is AtRunTime for arg in args):
+            return index, "an operand is not an array of numbers"
+        graph.names, mark = node.names, len(graph.nodes)
+        try:
+            results = _replay(graph, node, args)
+        except NotYetKnown as reason:
+            return index, str(reason)
+        except (TypeError, ValueError, IndexError) as error:
+            raise blame(node, error) from error
+        if any(new.outputs[0].dtype.hasobject for new in graph.nodes[mark:]):
+            del graph.nodes[mark:]
+            return index, "its result is not an array of numbers"
+        if any(type(r) in (list, dict) for r in results) and any(type(a) is Value for a in args):
+            del graph.nodes[mark:]
+            return index, "its result is a sequence"
+        if precision.of(node) == "bf16":
+            for new in graph.nodes[mark:]:
+                new.args = [*map(saturated, new.args)]
+        for value, result in zip(node.outputs, results, strict=False):
+            empty = type(result) is Value and not result.size
+            known[value] = np.empty(result.shape, result.dtype) if empty else result
+    return len(nodes), ""

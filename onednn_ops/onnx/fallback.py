@@ -1,0 +1,43 @@
+"""Operators that we lack, run by onnx.reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onednn_ops.compiler.graph import Function
+from onednn_ops.onnx.types import dtype_of
+
+
+def reference_function(
+    node: onnx.NodeProto, kinds: Sequence[onnx.TypeProto], opsets: dict[str, int]
+) -> Function:
+    """`kinds` are the outputs' types, which onnx.reference does not always keep to."""
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    inputs, wanted = list(node.input), [bool(name) for name in node.output]
+    graph = helper.make_graph(
+        [node],
+        node.op_type,
+        [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(inputs) if name],
+        [onnx.ValueInfoProto(name=name) for name in node.output if name],
+    )
+    try:
+        evaluator = ReferenceEvaluator(graph, opsets=opsets)
+    except (NotImplementedError, RuntimeError):
+        raise NotImplementedError("neither we nor onnx.reference can run this operator") from None
+    dtypes = [dtype_of(kind) for kind in kinds]
+
+    def code(*args: Any) -> list[Any]:
+        feeds = {name: arg for name, arg in zip(inputs, args, strict=True) if name}
+        results = iter(evaluator.run(None, feeds))
+        pairs = zip(wanted, dtypes, strict=True)
+        return [_typed(next(results), dtype) if used else None for used, dtype in pairs]
+
+    return Function(node.op_type, code, opaque=True, backend="onnx.reference")
+
+
+def _typed(result: Any, dtype: Any) -> Any:
+    return result if dtype is None else np.asarray(result).astype(dtype, copy=False)

@@ -1,0 +1,64 @@
+"""Checking what a user feeds a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TypeProto
+
+from onednn_ops.core.operands import as_operand
+from onednn_ops.onnx import types
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as onnxruntime describes it."""
+
+    name: str
+    shape: types.Dims
+    type: str
+
+    @classmethod
+    def of(cls, name: str, kind: TypeProto) -> "NodeArg":
+        return cls(name, types.dims_of(kind) or [], types.describe(kind))
+
+
+class Input:
+    """Called on a feed, it gives the value to run on, or says how the feed does not fit."""
+
+    def __init__(self, name: str, kind: TypeProto) -> None:
+        self.label, self.optional = f"input {name!r}", kind.HasField("optional_type")
+        kind = kind.optional_type.elem_type if self.optional else kind
+        self.form = kind.WhichOneof("value")
+        self.dtype, self.dims = types.dtype_of(kind), types.dims_of(kind)
+        self.fixed = [(axis, n) for axis, n in enumerate(self.dims or ()) if type(n) is int]
+        if self.form == "sequence_type":
+            self.item = Input(name, types.without_shape(kind.sequence_type.elem_type))
+
+    def __call__(self, feed: Any) -> Any:
+        if feed is None:
+            if self.optional:
+                return None
+            raise ValueError(f"{self.label} is missing from the feeds")
+        if self.form == "sequence_type":
+            if not isinstance(feed, list | tuple):
+                raise TypeError(f"{self.label} must be a list, got {type(feed).__name__}")
+            return [*map(self.item, feed)]
+        if self.form == "map_type":
+            if not isinstance(feed, Mapping):
+                raise TypeError(f"{self.label} must be a dict, got {type(feed).__name__}")
+            return dict(feed)
+        x = feed if type(feed) is np.ndarray else as_operand(self.label, feed)
+        if self.dtype is not None and x.dtype != self.dtype:
+            # Python's numbers have no width of their own, and NumPy has many kinds of string.
+            loose = not hasattr(feed, "dtype") and not self.dtype.hasobject
+            text = self.dtype.hasobject and x.dtype.kind in "UT"
+            if not (text or np.can_cast(x.dtype, self.dtype, "same_kind" if loose else "equiv")):
+                raise TypeError(f"{self.label} must have dtype {self.dtype}, got {x.dtype}")
+            x = np.array(feed, self.dtype) if loose else x.astype(self.dtype)
+        if self.dims is not None and (
+            x.ndim != len(self.dims) or any(x.shape[axis] != n for axis, n in self.fixed)
+        ):
+            raise ValueError(f"{self.label} must have shape {self.dims}, got {list(x.shape)}")
+        return x

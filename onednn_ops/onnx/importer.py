@@ -1,0 +1,281 @@
+"""Turns an ONNX model into a graph of our operators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TypeProto
+
+from onednn_ops.base.errors import named
+from onednn_ops.compiler.graph import Function, Graph, Value
+from onednn_ops.onnx import loader, structure, types
+from onednn_ops.onnx.converters import find_converter
+from onednn_ops.onnx.converters.control import Body, output_types
+from onednn_ops.onnx.fallback import reference_function
+
+# Makes the graph of a branch or a loop's body callable.
+Compile = Callable[[Graph], Callable[..., Sequence[Any]]]
+OLDEST_OPSET = 7
+RANDOM = ("Random", "Multinomial", "Bernoulli")
+FAULTS = (TypeError, ValueError, IndexError, ArithmeticError, NotImplementedError)
+
+
+class Imported(NamedTuple):
+    """A model's graph, before any pass, and the types of its inputs and outputs by name."""
+
+    graph: Graph
+    inputs: dict[str, TypeProto]
+    outputs: list[tuple[str, TypeProto]]
+    overridable: dict[str, TypeProto]  # inputs that have an initializer, and were made constants
+    node_names: frozenset[str]
+    metadata: dict[str, Any]
+
+
+class Typed(NamedTuple):
+    value: Any  # a Value, a constant, or None for an input that was left out
+    kind: TypeProto = types.UNKNOWN
+
+
+@dataclass
+class Scope:
+    graph: Graph
+    values: dict[str, Typed]
+    opsets: dict[str, int]
+    prefix: str = ""  # of the names of nodes in a model's own function
+    owner: str = ""  # the node whose schema these nodes come from
+
+    def __getitem__(self, name: str) -> Typed:
+        if name and name not in self.values:
+            raise ValueError(f"{name!r} is read, but no input, initializer or node gives it")
+        return self.values[name] if name else Typed(None)
+
+
+def import_model(source: loader.Source, compile: Compile, fed: Collection[str] = ()) -> Imported:
+    """Inputs that have an initializer become constants, except those named in `fed`."""
+    model = loader.read_model(source)
+    opsets, newest = structure.opsets_of(model.opset_import), onnx.defs.onnx_opset_version()
+    if opsets.get("", newest) > newest:
+        raise NotImplementedError(
+            f"the model has opset {opsets['']}, and onnx {onnx.__version__} ends at {newest}"
+        )
+    importer = Importer(model, source.parent if isinstance(source, Path) else None, compile)
+    structure.check_size(model.graph.node, importer.functions)
+    stored = {tensor.name for tensor in model.graph.initializer}.difference(fed)
+    declared = {info.name: types.declared(info) for info in model.graph.input}
+    inputs = {name: kind for name, kind in declared.items() if name not in stored}
+    with Graph() as graph, np.errstate(all="ignore"):
+        values = {name: _input(graph, kind) for name, kind in inputs.items()}
+        results = importer.add_graph(model.graph, Scope(graph, values, opsets), keep=fed)
+        graph.outputs, graph.names = [result.value for result in results], ()
+    outputs = [
+        (info.name, types.declared(info) if info.type.WhichOneof("value") else result.kind)
+        for info, result in zip(model.graph.output, results, strict=True)
+    ]
+    metadata = {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "version": model.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+    }
+    overridable = {name: kind for name, kind in declared.items() if name in stored}
+    return Imported(graph, inputs, outputs, overridable, frozenset(importer.names), metadata)
+
+
+def _input(graph: Graph, kind: TypeProto) -> Typed:
+    return _typed(graph.input(), kind)
+
+
+def _typed(value: Any, kind: TypeProto = types.UNKNOWN) -> Typed:
+    if type(value) is np.ndarray:
+        return Typed(value, types.type_of(value))
+    if type(value) is Value:
+        if value.known_dtype is None:
+            value.known_dtype = types.dtype_of(kind)
+        if value.known_ndim is None and kind.tensor_type.HasField("shape"):
+            value.known_ndim = len(kind.tensor_type.shape.dim)
+    return Typed(value, kind)
+
+
+def _blaming(label: str, code: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return code(*args)
+    except FAULTS as error:
+        raise named(label, error) from None
+
+
+class Importer:
+    def __init__(self, model: onnx.ModelProto, folder: Path | None, compile: Compile) -> None:
+        self.folder, self.compile = folder, compile
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self.names: Counter[str] = Counter()
+
+    def add_graph(
+        self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = ()
+    ) -> list[Typed]:
+        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in proto.initializer]
+        stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
+        for name, tensor in stored:
+            if name not in keep:
+                scope.values[name] = _typed(loader.read_tensor(tensor, self.folder))
+        return self.add_nodes(proto.node, [output.name for output in proto.output], scope)
+
+    def add_nodes(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope
+    ) -> list[Typed]:
+        for node in structure.in_order(nodes):
+            name = scope.owner or self.unique_name(node, scope.prefix)
+            label = f"{node.op_type} node {name!r}"
+            results = _blaming(label, self.add_node, node, name, label, scope)
+            scope.values.update(zip(node.output, results, strict=False))
+        return [scope[name] for name in outputs]
+
+    def unique_name(self, node: NodeProto, prefix: str) -> str:
+        name = stem = prefix + (node.name or f"{node.op_type}_{next(iter(node.output), '')}")
+        while name in self.names:
+            self.names[stem] += 1
+            name = f"{stem}_{self.names[stem]}"
+        self.names[name] = 1
+        return name
+
+    def add_node(self, node: NodeProto, name: str, label: str, scope: Scope) -> list[Typed]:
+        inputs = [scope[x] for x in node.input]
+        if local := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self.inline(local, node, inputs, replace(scope, prefix=f"{name}/"))
+        schema = _schema(node, scope.opsets)
+        args, kinds = [x.value for x in inputs], [x.kind for x in inputs]
+        graphs = structure.subgraphs(node)
+        attrs = {
+            a.name: graphs[a.name] if a.name in graphs else loader.read_attribute(a, self.folder)
+            for a in node.attribute
+        }
+        count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
+        function = find_converter(schema, attrs, count)
+        if function and graphs:
+            return self.add_control_flow(function, node, name, label, inputs, scope)
+        if function and not args and not function.opaque:
+            return [*map(_typed, function.code())]
+        results = types.infer(schema, node, args, kinds, scope.opsets)
+        if function is None:
+            version = scope.opsets[schema.domain]
+            if body := structure.schema_function(schema, node, kinds, version):
+                inlined = self.inline(body, node, inputs, replace(scope, owner=name))
+                return [
+                    x if x.kind.WhichOneof("value") else _typed(x.value, kind)
+                    for x, kind in zip(inlined, results, strict=False)
+                ]
+            function, count = reference_function(node, results, scope.opsets), len(node.output)
+        if Value not in map(type, args) and not node.op_type.startswith(RANDOM):
+            _check_sizes(results)
+            if function.backend == "onnx.reference":
+                return [*map(_typed, function.code(*args), results)]
+        scope.graph.names = (name,)
+        blaming = replace(function, code=partial(_blaming, label, function.code))
+        return [*map(_typed, scope.graph.call(blaming, args, count), results)]
+
+    def inline(
+        self, function: onnx.FunctionProto, call: NodeProto, inputs: list[Typed], scope: Scope
+    ) -> list[Typed]:
+        values = dict.fromkeys(function.input, Typed(None))
+        values.update(zip(function.input, inputs, strict=False))
+        opsets = scope.opsets | structure.opsets_of(function.opset_import)
+        body = structure.function_body(function, call)
+        absent = {name for name, x in values.items() if x.value is None}
+        for node in body:
+            node.input[:] = ["" if name in absent else name for name in node.input]
+        inner = replace(scope, values=values, opsets=opsets)
+        self.add_nodes(body, [], inner)
+        pairs = zip(function.output, call.output, strict=False)
+        return [inner[name if wanted else ""] for name, wanted in pairs]
+
+    def add_control_flow(
+        self,
+        function: Function,
+        node: NodeProto,
+        name: str,
+        label: str,
+        inputs: list[Typed],
+        scope: Scope,
+    ) -> list[Typed]:
+        graphs, outer = structure.subgraphs(node), {x: scope[x] for x in structure.captures(node)}
+        if node.op_type == "If" and type(condition := inputs[0].value) is np.ndarray:
+            branch = graphs["then_branch" if condition.item() else "else_branch"]
+            return self.add_graph(branch, replace(scope, values=outer))
+        bodies = {key: self.body(graph, inputs, outer, scope) for key, graph in graphs.items()}
+        code, own = function.code, len(inputs)
+
+        def run(*args: Any) -> Any:
+            bound = {key: body._replace(captured=args[own:]) for key, body in bodies.items()}
+            return _blaming(label, partial(code, **bound), *args[:own])
+
+        args = [x.value for x in inputs] + [
+            x.value for x in outer.values() if type(x.value) is Value
+        ]
+        scope.graph.names = (name,)
+        values = scope.graph.call(Function(node.op_type, run, opaque=True), args, len(node.output))
+        kinds = output_types(node.op_type, next(iter(bodies.values())))
+        if len(kinds) < len(values):
+            raise ValueError(f"it has {len(values)} outputs, but its subgraph gives {len(kinds)}")
+        return [*map(_typed, values, kinds)]
+
+    def body(
+        self, proto: onnx.GraphProto, given: list[Typed], outer: dict[str, Typed], scope: Scope
+    ) -> Body:
+        """Its inputs are its own, then the values that it captures. Constants stay constants."""
+        stored = {tensor.name for tensor in proto.initializer}
+        own = [info for info in proto.input if info.name not in stored]
+        with Graph() as graph:
+            values = {}
+            for info, x in zip(own, ([Typed(None)] * len(own) + given)[len(given) :], strict=True):
+                # Shapes may change from trip to trip, whatever is declared.
+                kind = info.type if info.type.WhichOneof("value") else x.kind
+                values[info.name] = _input(graph, types.without_shape(kind))
+            captured = {
+                name: _input(graph, x.kind) if type(x.value) is Value else x
+                for name, x in outer.items()
+            }
+            results = self.add_graph(proto, replace(scope, graph=graph, values=captured | values))
+            graph.outputs, graph.names = [result.value for result in results], ()
+        kinds = [
+            types.declared(info) if info.type.WhichOneof("value") else result.kind
+            for info, result in zip(proto.output, results, strict=True)
+        ]
+        return Body(self.compile(graph), len(own), kinds)
+
+
+def _schema(node: NodeProto, opsets: dict[str, int]) -> onnx.defs.OpSchema:
+    domain = structure.domain_of(node)
+    version = opsets.get(domain, 0)
+    if not domain and version < OLDEST_OPSET:
+        raise NotImplementedError(
+            f"opset {version} is older than {OLDEST_OPSET}; onnx.version_converter can update it"
+        )
+    try:
+        schema = onnx.defs.get_schema(node.op_type, version, domain)
+    except onnx.defs.SchemaError:
+        where = f"domain {domain or 'ai.onnx'!r}, opset {version}"
+        raise NotImplementedError(f"unknown operator {node.op_type!r} in {where}") from None
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise ValueError(f"it cannot take {len(node.input)} inputs")
+    known, given = schema.attributes, {attribute.name for attribute in node.attribute}
+    if unknown := given - known.keys():
+        raise ValueError(f"unknown attribute {min(unknown)!r} in opset {version}")
+    if missing := {name for name in known if known[name].required} - given:
+        raise ValueError(f"the attribute {min(missing)!r} is missing")
+    return schema
+
+
+def _check_sizes(kinds: Sequence[TypeProto]) -> None:
+    for kind in kinds:
+        dims, dtype = types.dims_of(kind), types.dtype_of(kind)
+        if dims and dtype is not None and all(type(size) is int for size in dims):
+            loader.check_constant_size(dims, dtype.itemsize)

@@ -1,0 +1,138 @@
+"""InferenceSession: onnxruntime's interface to a compiled model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
+
+from onednn_ops.backends.threads import set_num_threads
+from onednn_ops.base.cache import Cache
+from onednn_ops.compiler.graph import Graph
+from onednn_ops.compiler.program import PASSES, Program, prepare
+from onednn_ops.onnx.examples import example_feeds
+from onednn_ops.onnx.feeds import Input, NodeArg
+from onednn_ops.onnx.importer import Imported, import_model
+from onednn_ops.onnx.loader import as_source
+
+PROVIDER = "CPUExecutionProvider"
+
+
+class InferenceSession:
+    """A model, given as a path, bytes or a ModelProto, compiled to run on any number of threads.
+
+    Of onnxruntime's `sess_options`, `intra_op_num_threads` sets the thread count of the whole
+    process, and ORT_DISABLE_ALL turns the compiler's passes off. Every provider means the CPU.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Any = None,
+        *,
+        precision: str = "fp32",
+        keep_fp32: Collection[str] = (),
+        device: str | None = None,
+    ) -> None:
+        if isinstance(sess_options, str):
+            sess_options, precision = None, sess_options
+            keep_fp32, device = providers or keep_fp32, provider_options or device
+        elif others := [p for p in providers or () if PROVIDER not in p]:
+            warnings.warn(f"running on the CPU, not on {others}", stacklevel=2)
+        if threads := getattr(sess_options, "intra_op_num_threads", 0):
+            set_num_threads(threads)
+        plain = int(getattr(sess_options, "graph_optimization_level", 1)) == 0
+        kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+        self.__setstate__((as_source(model), precision, kept, device, (*PASSES,) if plain else ()))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._source, self._precision, self._keep_fp32, self._device, self._disabled
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._source, self._precision, self._keep_fp32, self._device, self._disabled = state
+        model = self._import()
+        if unknown := set(self._keep_fp32) - model.node_names:
+            raise ValueError(f"keep_fp32: the model has no node named {min(unknown)!r}")
+        self._types, self._outputs, self._metadata = model.inputs, model.outputs, model.metadata
+        self._overridable = model.overridable
+        self._places = {name: i for i, (name, _) in enumerate(model.outputs)}
+        self._usual = self._runnable(model)
+        self._variants = Cache(4)  # by the initializers that feeds override
+        self._latest: Program | None = None
+
+    def _import(self, fed: Collection[str] = ()) -> Imported:
+        """The model read afresh: a graph that no pass has touched."""
+        return import_model(self._source, self._compile, fed)
+
+    def _compile(self, graph: Graph) -> Program:
+        names = {name for node in graph.nodes for name in node.names}
+        kept = [name for name in self._keep_fp32 if name in names]
+        prepared = prepare(graph, self._disabled)
+        return Program(prepared, self._precision, kept, self._device, self._disabled)
+
+    def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
+        inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
+        return self._compile(model.graph), inputs
+
+    def _bind(self, feeds: Any) -> tuple[Program, list[Any]]:
+        """The program for these feeds, and its checked inputs."""
+        if not isinstance(feeds, Mapping):
+            raise TypeError(f"feeds must be a dict of inputs by name, got {type(feeds).__name__}")
+        program, inputs = self._usual
+        if extra := frozenset(feeds.keys() - inputs.keys()):
+            if unknown := [*(extra - self._overridable.keys())]:
+                raise ValueError(f"unknown input {unknown[0]!r}; the model takes {list(inputs)}")
+            variant = self._variants.get(extra)
+            program, inputs = variant or self._variants.put(
+                extra, self._runnable(self._import(extra))
+            )
+        return program, [check(feeds.get(name)) for name, check in inputs.items()]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any] | None = None,
+        run_options: Any = None,
+        *,
+        input_feed: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None."""
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list of names, got {output_names!r}")
+        if unknown := [name for name in output_names or () if name not in self._places]:
+            raise ValueError(f"unknown output {unknown[0]!r}; the model gives {list(self._places)}")
+        program, inputs = self._bind(input_feed if feeds is None else feeds)
+        results = program(*inputs)
+        self._latest = program
+        return [results[self._places[name]] for name in output_names] if output_names else results
+
+    def explain(self, feeds: Mapping[str, Any] | None = None) -> Any:
+        """Each step, with its nodes, backend and kernel: for `feeds`, or else for the latest run.
+
+        Before any run, inputs are made up.
+        """
+        if feeds is None and self._latest:
+            return self._latest.explain()
+        program, inputs = self._bind(example_feeds(self) if feeds is None else feeds)
+        if not inputs:
+            program()
+        return program.explain(*inputs)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(*item) for item in self._types.items()]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(*item) for item in self._outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg.of(*item) for item in self._overridable.items()]
+
+    def get_providers(self) -> list[str]:
+        return [PROVIDER]
+
+    def get_modelmeta(self) -> Any:
+        return SimpleNamespace(**deepcopy(self._metadata))

@@ -1,0 +1,57 @@
+"""Scaled dot-product attention, which the compiler finds in graphs."""
+
+from typing import Any
+
+from onednn_ops.backends import gemm, library
+from onednn_ops.backends.plan import Builder
+from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.spec import Axes, Spec, broadcast_shapes, normalize_axes
+from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.ops.arithmetic import ADD, MULTIPLY
+from onednn_ops.ops.logic import EQUAL, MASK
+from onednn_ops.ops.matmul import MATMUL
+from onednn_ops.ops.normalization import SOFTMAX
+
+
+def _expand(q: Any, k: Any, v: Any, mask: Any, scale: float, axis: Axes, zero_nan: bool) -> Any:
+    scores = MULTIPLY(MATMUL(q, k), scale)
+    weights = SOFTMAX(scores if mask is None else ADD(scores, mask), axis=axis)
+    return MATMUL(MASK(weights, EQUAL(weights, weights)) if zero_nan else weights, v)
+
+
+def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, axis: Axes, **attrs: Any) -> Spec:
+    scores = MATMUL.infer(q, k)
+    return MATMUL.infer(SOFTMAX.infer(ADD.infer(scores, mask) if mask else scores, axis=axis), v)
+
+
+def _native(
+    b: Builder, out: Spec, q: Tensor, k: Tensor, v: Tensor, mask: Any, axis: Axes, **attrs: Any
+) -> Tensor:
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise Refusal("an operand is a vector")
+    scores = (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-1])
+    if normalize_axes(axis, len(scores)) != (len(scores) - 1,):
+        raise Refusal("the softmax is not over the keys")
+    if mask and broadcast_shapes(scores, mask.shape) != scores:
+        raise Refusal("the mask has more items than the scores")
+    return gemm.attention(b, out, q, k, v, mask, **attrs)
+
+
+_PLAIN: dict[str, Any] = {"scale": 0.1, "axis": -1, "zero_nan": False}
+
+# softmax(scale * q @ k + mask) @ v, where k is already transposed. With `zero_nan`, a row whose
+# softmax is NaN counts as zeros.
+ATTENTION = Op(
+    "attention",
+    _infer,
+    expand=_expand,
+    native=_native,
+    auto=lambda *operands, **attrs: () if library.WIDE_VECTORS else ("native",),
+    samples=[
+        Sample((1, 4), (4, 1), (1, 3), None, **_PLAIN),
+        Sample((2, 3, 70, 8), (2, 3, 8, 37), (2, 3, 37, 20), (2, 1, 1, 37), **_PLAIN),
+        Sample((2, 9, 32), (32, 9), (9, 32), (9, 9), **_PLAIN | {"zero_nan": True}),
+    ],
+    tolerance=Tolerance(ulps=32, scaled=True),
+)
