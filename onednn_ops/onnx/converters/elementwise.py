@@ -11,7 +11,7 @@ from onednn_ops.base.dtypes import F32, F64, DType, is_float
 from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, in_fp32
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops import activations, arithmetic, logic
-from onednn_ops.ops.activations import ELU, GELU, LEAKY_RELU, SIGMOID, SOFTPLUS, TANH
+from onednn_ops.ops.activations import ELU, ERF, GELU, LEAKY_RELU, SIGMOID, SOFTPLUS, TANH
 from onednn_ops.ops.arithmetic import ABS, ADD, CLIP, DIVIDE, MULTIPLY, POWER, SUBTRACT
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import LESS, MASK, WHERE
@@ -81,7 +81,7 @@ converter("Min")(lambda *args: reduce(arithmetic.MINIMUM, args))
 converter("Sum")(lambda *args: reduce(ADD, args))
 converter("Mean")(in_fp32(lambda *args: DIVIDE(reduce(ADD, args), len(args))))
 converter("Reciprocal")(lambda x: DIVIDE(1.0, x))
-converter("Erf")(lambda x: cast(activations.ERF(x), x.dtype))
+converter("Erf")(lambda x: ERF(x) if is_float(x.dtype) else cast(ERF(x), x.dtype))
 converter("Softsign")(in_fp32(lambda x: DIVIDE(x, ADD(ABS(x), 1.0))))
 converter("Mish")(in_fp32(lambda x: MULTIPLY(x, TANH(SOFTPLUS(x)))))
 converter("HardSwish")(in_fp32(lambda x: MULTIPLY(x, hard_sigmoid(x, alpha=1 / 6))))
