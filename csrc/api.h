@@ -6,7 +6,7 @@ enum { MAX_DIMS = 12, MAX_OPERANDS = 16, MAX_CODE = 96, REGISTERS = 24, BLOCK = 
 enum status { OK, OUT_OF_MEMORY, MISALIGNED, ONEDNN_FAILED };
 enum kernel {
     K_ONEDNN, K_COPY, K_MAP, K_REDUCE, K_SOFTMAX, K_NORM, K_PACK, K_GEMM, K_CROSS,
-    K_ATTENTION, KERNELS
+    K_ATTENTION, K_WINDOW, K_WINOGRAD, KERNELS
 };
 enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_I32, T_I64, T_F64 };
 enum opcode {
@@ -66,15 +66,47 @@ typedef struct {
     walk batch;
 } pack_params;
 
-/* Operands: dense C, fp32 A, packed B, then an fp32 bias and residual, which may be null.
- * C = activation(clamp(A B + bias + residual, low, high)). */
+/* What follows a sum: activation(clamp(sum + bias + residual, low, high)). The bias is fp32, the
+ * residual is laid out as the result is, and either may be null. Only products activate. */
 typedef struct {
-    int64_t m, n, k, lda, b_row, b_panel, block_m, block_n, block_k;
-    int b_type, out_type, activation, clamp, rows_outer, prefetch;
-    int pack; /* B is a plain matrix, and each task packs what it needs into its scratch */
+    int out_type, residual_type, activation, clamp;
     float low, high;
+} ending;
+
+/* Windows on three axes of an array whose channels are adjacent. `step` holds its strides: from
+ * image to image, and along each axis. */
+typedef struct {
+    int64_t size[3], out[3], kernel[3], stride[3], dilation[3], before[3], step[4], taps, channels;
+} window;
+
+/* Operands: C, A, packed B, bias, residual. If `window` has taps, A's rows are those windows. */
+typedef struct {
+    int64_t m, n, k, lda, ldc, c_batch, bias_batch, b_row, b_panel, block_m, block_n, block_k;
+    int a_type, b_type, rows_outer, prefetch;
+    int pack; /* B is a plain matrix, and each task packs what it needs into its scratch */
+    ending ending;
+    window window;
     walk a_batch, b_batch;
 } gemm_params;
+
+/* Operands: result, x, a table, bias, residual. OP_MULTIPLY convolves each channel by itself with
+ * a table of (taps, channels); OP_ADD divides by a table of counts; OP_MAXIMUM has none. */
+typedef struct {
+    int64_t pixels, pixels_per_task;
+    int opcode, in_type;
+    ending ending;
+    window window;
+} window_params;
+
+/* Operands: result, x, transformed weights, bias, residual, and the weights as plain panels.
+ * There are m tiles and n output channels; n and the input's channels are multiples of 8. */
+enum { WINOGRAD_COLUMNS = 32 };
+typedef struct {
+    int64_t m, n, height, width, block_m, block_n;
+    int in_type, weight_type;
+    ending ending;
+    window tiles;
+} winograd_params;
 
 /* Operands: result, then fp32 q (queries, depth), k (depth, keys), v (keys, width) and a mask
  * (queries, keys), which may be null. Only k and v may have a column stride other than 1. */
@@ -115,6 +147,9 @@ typedef struct {
 /* `arrays` holds the addresses of ndarray objects. A null arena is allocated for the call.
  * `seconds`, unless null, receives each step's time. Returns a status. */
 int ops_run(const plan *plan, const uintptr_t *arrays, uintptr_t arena, double *seconds);
+
+/* Keeps each thread's arithmetic units busy, and returns the operations that they did. */
+double ops_spin(int64_t rounds, int threads);
 
 uintptr_t ops_array_data(uintptr_t array);
 void ops_bind_onednn(void *engine, void **functions);

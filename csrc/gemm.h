@@ -2,7 +2,7 @@
  * A bf16 panel pairs columns j and j + 8 in one word, so a shift and a mask widen a whole row. */
 #pragma once
 #include "copy.h"
-#include "map.h"
+#include "windows.h"
 
 enum { TILE_ROWS = 6 };
 
@@ -50,6 +50,11 @@ static void pack_task(const void *params, char *const *operands, int64_t task, c
                least(p->block_n, p->n - column), p->row, p->col);
 }
 
+INLINE vf panel_half(int type, const char *row, int half) {
+    if (type == T_F32) return load(row + 4 * LANES * half);
+    return (vf)(half ? (vu)load(row) & 0xffff0000 : (vu)load(row) << 16);
+}
+
 /* C = clamp(A B + start + residual): a block of a product, or one tile of that block. */
 typedef struct {
     int64_t m, n, k;
@@ -91,9 +96,8 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
     _Pragma("GCC unroll 4") for (int64_t k = t->k; k > 0; k--) {
         vf row[8];
         UNROLL for (int j = 0; j < panels; j++) {
-            vf first = load(b + j * panel_bytes);
-            row[2 * j] = type == T_F32 ? first : (vf)((vu)first << 16);
-            row[2 * j + 1] = type == T_F32 ? load(b + j * panel_bytes + 32) : (vf)((vu)first & 0xffff0000);
+            row[2 * j] = panel_half(type, b + j * panel_bytes, 0);
+            row[2 * j + 1] = panel_half(type, b + j * panel_bytes, 1);
             if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
         EACH_ACCUMULATOR acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
@@ -157,32 +161,62 @@ static void multiply(const product *p, int rows_outer) {
         }
 }
 
+/* Columns [k, k + block->k) of a block of A, as fp32: in place if they lie so, else in `buffer`. */
+static void read_rows(const gemm_params *p, product *block, const char *a, int64_t row, int64_t k,
+                      float *buffer) {
+    if (p->a_type == T_F32 && !p->window.taps) {
+        block->a = (const float *)a + row * p->lda + k, block->lda = p->lda;
+        return;
+    }
+    block->a = buffer, block->lda = p->block_k + PANEL;
+    if (p->window.taps)
+        gather_windows(&p->window, buffer, block->lda, p->a_type, a, row, block->m, k, block->k,
+                       (const char **)(buffer + ceil_div(p->block_m * block->lda, 2) * 2));
+    else
+        for (int64_t r = 0; r < block->m; r++)
+            copy_run(T_BF16, buffer + r * block->lda, a, (row + r) * p->lda + k, block->k);
+}
+
+/* Scratch holds whichever are needed of: C in fp32, packed B, and A in fp32. */
 static void gemm_task(const void *params, char *const *operands, int64_t task, char *scratch) {
     const gemm_params *p = params;
+    const ending *e = &p->ending;
     int64_t down = ceil_div(p->m, p->block_m), across = ceil_div(p->n, p->block_n);
     int64_t batch = task / (down * across), row = task / across % down * p->block_m;
-    int64_t column = task % across * p->block_n, at = (batch * p->m + row) * p->n + column;
-    int64_t size = float_size(p->b_type), direct = p->out_type == T_F32;
-    const float *a = (const float *)operands[1] + walk_offset(&p->a_batch, batch) + row * p->lda;
+    int64_t column = task % across * p->block_n, at = batch * p->c_batch + row * p->ldc + column;
+    int64_t size = float_size(p->b_type), direct = e->out_type == T_F32;
+    const char *a = operands[1] + walk_offset(&p->a_batch, batch) * float_size(p->a_type);
     const char *b = operands[2] + (walk_offset(&p->b_batch, batch) + column / PANEL * p->b_panel) * size;
+    char *panels = scratch + (direct ? 0 : 4 * p->block_m * (p->block_n + PANEL));
+    float *rows = (float *)panels + (p->pack ? p->block_k * p->block_n : 0);
     product block = {
-        .m = least(p->block_m, p->m - row), .n = least(p->block_n, p->n - column), .lda = p->lda,
-        .start = operands[3] ? (const float *)operands[3] + column : NULL, .ld_residual = p->n,
-        .c = direct ? (float *)operands[0] + at : (float *)scratch, .ldc = direct ? p->n : p->block_n,
+        .m = least(p->block_m, p->m - row), .n = least(p->block_n, p->n - column),
+        .start = operands[3] ? (const float *)operands[3] + batch * p->bias_batch + column : NULL,
+        .c = direct ? (float *)operands[0] + at : (float *)scratch,
+        .ldc = direct ? p->ldc : p->block_n + PANEL, .ld_residual = p->ldc,
         .row_bytes = p->b_row * size, .panel_bytes = p->b_panel * size,
-        .b_type = p->b_type, .low = p->low, .high = p->high,
+        .b_type = p->b_type, .low = e->low, .high = e->high,
     };
+    const char *residual = operands[4];
+    if (residual && e->residual_type == T_BF16) { /* the sums start from it */
+        for (int64_t r = 0; r < block.m; r++)
+            EACH_VECTOR(i, n, block.n, {
+                vf y = load_as(T_BF16, residual, at + r * p->ldc + i, n);
+                store_n(block.c + r * block.ldc + i, block.start ? y + load_n(block.start + i, n) : y, n);
+            });
+        block.start = block.c, block.ld_start = block.ldc, residual = NULL;
+    }
     for (int64_t k = 0; k < p->k; k += p->block_k) {
         block.k = least(p->block_k, p->k - k);
-        block.a = a + k, block.b = b + k * p->b_row * size;
+        read_rows(p, &block, a, row, k, rows);
+        block.b = b + k * p->b_row * size;
         block.ahead = block.b + block.k * p->b_row * size;
         if (k + block.k == p->k) {
             block.ahead = b + p->block_n / PANEL * block.panel_bytes;
-            block.residual = operands[4] ? (const float *)operands[4] + at : NULL;
-            block.clamp = p->clamp;
+            block.residual = residual ? (const float *)residual + at : NULL;
+            block.clamp = e->clamp;
         }
         if (p->pack) {
-            char *panels = scratch + (direct ? 0 : 4 * p->block_m * p->block_n);
             pack_block(p->b_type, panels, block.b, block.k, block.n, p->b_row, p->b_panel / PANEL);
             block.b = panels, block.row_bytes = PANEL * size, block.panel_bytes = block.k * PANEL * size;
         }
@@ -190,9 +224,9 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, c
         multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;
     }
-    for (int64_t r = 0; r < block.m && (p->activation || !direct); r++) {
+    for (int64_t r = 0; r < block.m && (e->activation || !direct); r++) {
         float *c = block.c + r * block.ldc;
-        if (p->activation) apply(p->activation, c, c, c, c, block.n);
-        if (!direct) write_run(p->out_type, operands[0], at + r * p->n, c, block.n);
+        if (e->activation) apply(e->activation, c, c, c, c, block.n);
+        if (!direct) write_run(e->out_type, operands[0], at + r * p->ldc, c, block.n);
     }
 }

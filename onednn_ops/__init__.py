@@ -8,6 +8,7 @@ from onednn_ops.base.dtypes import bfloat16
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.layouts import convert_shape
 from onednn_ops.base.settings import device, record
+from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call it)
 from onednn_ops.ops.activations import (
     elu,
     erf,

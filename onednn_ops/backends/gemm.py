@@ -12,7 +12,7 @@ from onednn_ops.backends.formula import Formula, Term, opcode
 from onednn_ops.backends.native import TYPES, ceil_div, walk
 from onednn_ops.backends.plan import Builder, compute, constant
 from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import BF16, F32, Array, DType
+from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array, DType
 from onednn_ops.base.layouts import collapse
 from onednn_ops.base.spec import Shape, Spec
 
@@ -27,7 +27,7 @@ def _batch_walk(x: Tensor, batch: Shape, inner: int) -> tuple[Any, ...]:
     return walk(*collapse(batch, view.strides[:-inner]))
 
 
-def _pack(b: Builder, w: Tensor) -> Tensor:
+def pack(b: Builder, w: Tensor) -> Tensor:
     batch, (k, n) = w.shape[:-2], w.shape[-2:]
     panels = b.empty((*batch, ceil_div(n, PANEL), k, PANEL), w.dtype)
     block_n = PANEL * max(8, ceil_div(native.GRAIN, k * PANEL))
@@ -37,7 +37,7 @@ def _pack(b: Builder, w: Tensor) -> Tensor:
     return panels
 
 
-def _unpack(panels: Array, n: int) -> Array:
+def unpack(panels: Array, n: int) -> Array:
     if panels.dtype == BF16:
         panels = panels[..., np.arange(PANEL).reshape(-1, 2).T.ravel()]
     rows = np.swapaxes(panels, -3, -2)
@@ -47,46 +47,51 @@ def _unpack(panels: Array, n: int) -> Array:
 def panels_of(b: Builder, w: Tensor) -> Tensor:
     """`w` as panels: made once if it is frozen, and otherwise on each call."""
     if not w.packed:
-        return _pack(b, w)
+        return pack(b, w)
     n = w.shape[-1]
-    return constant(w.packed.form("panels", lambda a: compute(_pack, a), lambda p: _unpack(p, n)))
+    return constant(w.packed.form("panels", lambda a: compute(pack, a), lambda p: unpack(p, n)))
 
 
-def fused_epilogue(epilogue: Epilogue, x: Tensor) -> dict[str, Any] | None:
-    """The kernel parameters that apply `epilogue`, or None if it needs a pass of its own."""
+def ending(
+    epilogue: Epilogue, dtype: DType, residual: Tensor | None, activates: bool = True
+) -> tuple[dict[str, Any], Epilogue]:
+    """A kernel's `ending`, and the epilogue if that needs a pass of its own, on an fp32 result."""
+    x = Formula("sum")
+    fields: dict[str, Any] = {"out_type": TYPES[dtype]}
+    fields["residual_type"] = TYPES[residual.dtype] if residual else 0
     match epilogue and epilogue(x):
         case None:
-            return {}
+            return fields, None
         case Formula(name="relu", operands=(source,)) if source is x:
-            return {"clamp": 1, "low": 0.0, "high": math.inf}
-        case Formula(name=name, operands=(source,)) if source is x:
-            return {"activation": opcode(name)}
+            return fields | {"clamp": 1, "low": 0.0, "high": math.inf}, None
+        case Formula(name=name, operands=(source,)) if source is x and activates:
+            return fields | {"activation": opcode(name)}, None
         case Formula(
             name="minimum",
             operands=(Formula(name="maximum", operands=(source, float(low))), float(high)),
         ) if source is x and low <= high:
-            return {"clamp": 1, "low": low, "high": high}
-    return None
+            return fields | {"clamp": 1, "low": low, "high": high}, None
+    return fields | {"out_type": TYPES[F32]}, epilogue
 
 
-def _even(size: int, limit: int, multiple: int) -> int:
+def even(size: int, limit: int, multiple: int) -> int:
     """The size of equal blocks, of about `limit` at most, that cover `size`."""
     return ceil_div(ceil_div(size, ceil_div(size, limit)), multiple) * multiple
 
 
-def blocking(batches: int, m: int, n: int, k: int, threads: int, pack: bool) -> dict[str, int]:
+def blocking(batches: int, m: int, n: int, k: int, threads: int, packs: bool) -> dict[str, int]:
     """A block of A stays in L2 while panels of B pass through L1."""
-    block_k = _even(k, 256 if pack else 512 if m > 6 else 4096, 1)
-    block_m = _even(m, max(24, min(384 if pack else 192, 65536 // block_k)), 6)
+    block_k = even(k, 256 if packs else 512 if m > 6 else 4096, 1)
+    block_m = even(m, max(24, min(384 if packs else 192, 65536 // block_k)), 6)
     # When all of B fits in L2, C is better written along its rows.
     rows_outer = k * n <= 1 << 15 and m > max(n, 6)
-    block_n = _even(n, max(PANEL, min(512, 32768 // block_k)) if pack else 512, PANEL)
+    block_n = even(n, max(PANEL, min(512, 32768 // block_k)) if packs else 512, PANEL)
     wanted = min(4 * threads, batches * max(m, 4) * n * k // TASK_WORK) if threads > 1 else 1
     while batches * ceil_div(m, block_m) * ceil_div(n, block_n) < wanted:
-        if block_m > 24 and (rows_outer or block_n <= PANEL * (1 if pack else 2)):
-            block_m = _even(m, block_m // 2, 6)
+        if block_m > 24 and (rows_outer or block_n <= PANEL * (1 if packs else 2)):
+            block_m = even(m, block_m // 2, 6)
         elif block_n > (4 * PANEL if m <= 2 else PANEL):
-            block_n = _even(n, block_n // 2, 4 * PANEL if m <= 2 and block_n > 128 else PANEL)
+            block_n = even(n, block_n // 2, 4 * PANEL if m <= 2 and block_n > 128 else PANEL)
         else:
             break
     return {"block_m": block_m, "block_n": block_n, "block_k": block_k, "rows_outer": rows_outer}
@@ -104,9 +109,9 @@ def product(
 ) -> Tensor:
     """epilogue(x @ w + bias + residual), for stacks of matrices whose batch axes broadcast."""
     batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
-    if x.dtype != F32 or (x.strides[-1] != 1 and k > 1):
+    if x.dtype not in FLOATS or (x.strides[-1] != 1 and k > 1):
         x = native.dense(b, x, F32)
-    w = w if w.dtype in (F32, BF16) else native.dense(b, w, F32)
+    w = w if w.dtype in FLOATS else native.dense(b, w, F32)
     params: dict[str, Any] = {"m": m, "n": n, "k": k, "lda": x.strides[-2]}
     if w.packed or (m > 384 and k * n > 1 << 12):
         w = panels_of(b, w)
@@ -118,17 +123,35 @@ def product(
         )
         params.update(b_panel=PANEL * w.strides[-1], b_row=w.strides[-2], pack=not in_place)
         params.update(b_batch=_batch_walk(w, batch, 2))
-    fused = fused_epilogue(epilogue, x)
-    out = b.empty(shape, F32 if fused is None else dtype)
-    params.update(blocking(math.prod(batch), m, n, k, b.threads, params.get("pack", False)))
-    params.update(fused or {}, a_batch=_batch_walk(x, batch, 2))
-    params.update(b_type=TYPES[w.dtype], out_type=TYPES[out.dtype])
-    addends = [t and native.dense(b, t, F32) for t in (bias, residual)]
-    tasks = math.prod(batch) * ceil_div(m, params["block_m"]) * ceil_div(n, params["block_n"])
-    rows = params["block_m"] * (out.dtype != F32) + params["block_k"] * params.get("pack", 0)
-    scratch = 4 * rows * params["block_n"]
-    b.emit("gemm", ffi.new("gemm_params *", params), [out, x, w, *addends], tasks, scratch)
-    return native.evaluate(b, epilogue(out), shape, dtype) if epilogue and fused is None else out
+    bias = bias and native.dense(b, bias, F32)
+    residual = residual and native.dense(b, residual, None if residual.dtype in FLOATS else F32)
+    params["ending"], pending = ending(epilogue, dtype, residual)
+    params.update(a_batch=_batch_walk(x, batch, 2), ldc=n, c_batch=m * n)
+    out = b.empty(shape, F32 if pending else dtype)
+    emit(b, params, math.prod(batch), out, x, w, bias, residual)
+    return native.evaluate(b, pending(out), shape, dtype) if pending else out
+
+
+def emit(
+    b: Builder,
+    params: dict[str, Any],
+    batches: int,
+    out: Tensor,
+    x: Tensor,
+    w: Tensor,
+    *addends: Any,
+) -> None:
+    """Cut a product into tasks."""
+    m, n, packs = params["m"], params["n"], params.get("pack", False)
+    params |= blocking(batches, m, n, params["k"], b.threads, packs)
+    params |= {"a_type": TYPES[x.dtype], "b_type": TYPES[w.dtype]}
+    rows, columns, depth = params["block_m"], params["block_n"], params["block_k"]
+    taps = params["window"]["taps"] if "window" in params else 0
+    floats = rows * (columns + PANEL) * (out.dtype != F32) + depth * columns * packs
+    if taps or x.dtype != F32:
+        floats += rows * (depth + PANEL) + 2 * (taps + 1)
+    tasks = batches * ceil_div(m, rows) * ceil_div(n, columns)
+    b.emit("gemm", ffi.new("gemm_params *", params), [out, x, w, *addends], tasks, 4 * floats)
 
 
 def attention(
@@ -154,7 +177,7 @@ def attention(
     y = b.empty(out.shape, out.dtype, q.order if like_q else None)
     operands = [y, q, k, v, mask]
     parts = min(ceil_div(4 * b.threads, math.prod(heads)), ceil_div(queries, 48))
-    block = _even(queries, ceil_div(queries, parts), 6)
+    block = even(queries, ceil_div(queries, parts), 6)
     params = {
         **{"queries": queries, "keys": keys, "depth": depth, "width": width, "block": block},
         **{"scale": scale, "zero_nan": zero_nan, "out_type": TYPES[out.dtype]},

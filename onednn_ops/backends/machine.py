@@ -1,6 +1,7 @@
 """A description of the library and the CPU that we run on."""
 
 import platform
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,3 +33,13 @@ def info() -> dict[str, Any]:
         "native_bf16": library.NATIVE_BF16,
         "device": settings.current().device,
     }
+
+
+def peak_flops() -> float:
+    """The fp32 operations a second that our threads can do, when they touch no memory."""
+
+    def rate() -> float:
+        start = time.perf_counter()
+        return extension.lib.ops_spin(1 << 21, threads.count) / (time.perf_counter() - start)
+
+    return max(rate() for _ in range(30))

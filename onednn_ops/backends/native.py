@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -127,6 +129,20 @@ def dense(
 def reshape(b: Builder, x: Tensor, shape: Shape) -> Tensor:
     view = x.reshaped(shape)
     return view or reshape(b, copy(b, x), shape)
+
+
+def reshape_in_order(b: Builder, x: Tensor, shape: Shape) -> Tensor:
+    """Like `reshape`, but a copy moves no more axes than it has to: channels stay last."""
+    if view := x.reshaped(shape):
+        return view
+    cuts = {*accumulate(shape, mul)}
+    groups: list[list[int]] = [[]]  # of axes that the new shape splits or merges together
+    for axis, total in enumerate(accumulate(x.shape, mul)):
+        groups[-1].append(axis)
+        groups += [[]] * (total in cuts)
+    order = x.order
+    groups.sort(key=lambda group: max((order.index(a) for a in group if x.shape[a] > 1), default=0))
+    return reshape(b, copy(b, x, [axis for group in groups for axis in group]), shape)
 
 
 def memory_order(shape: Shape, tensors: Sequence[Tensor]) -> Shape:

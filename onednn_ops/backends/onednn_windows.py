@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from onednn_ops.backends import native
+from onednn_ops.backends.native_windows import zero_padded
 from onednn_ops.backends.onednn import INFERENCE, PostOp, in_best_dtype, plain, post_ops
-from onednn_ops.backends.plan import Builder, constant
+from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.primitive import Memory, emit, laid_out, memory
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import F32, DType
@@ -17,23 +17,6 @@ from onednn_ops.base.windows import Window, own_axes
 
 def channels_last(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     return plain(b, x, dtype, x.shape, own_axes(x.ndim, True))
-
-
-def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
-    """`x` with its padding written out, and the same windows on that."""
-    if window.padded == window.size:
-        return x, window
-    inside = whole = b.empty(x.shape[:2] + window.padded, x.dtype, own_axes(x.ndim, True))
-    zero = constant(np.zeros((), x.dtype))
-    axes = zip(window.before, window.size, window.beyond, strict=True)
-    for axis, (before, size, beyond) in enumerate(axes, 2):
-        for edge in (inside.narrow(axis, 0, before), inside.narrow(axis, before + size, beyond)):
-            if edge.size:
-                native.copy_into(b, edge, zero.broadcast(edge.shape))
-        inside = inside.narrow(axis, before, size)
-    native.copy_into(b, inside, x)
-    nothing = (0,) * len(window.size)
-    return whole, window._replace(size=window.padded, before=nothing, after=nothing)
 
 
 def may_skip_padding(w: Tensor) -> bool:

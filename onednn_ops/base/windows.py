@@ -70,13 +70,14 @@ class Window(NamedTuple):
     def views(self, x: Array, fill: Any) -> Array:
         """Every window of a channels-first array, as (N, C, *out, *kernel). Only padding copies."""
         if self.padded != self.size:
-            inside = (slice(p, p + n) for p, n in zip(self.before, self.size, strict=True))
+            inside: Any = (slice(p, p + n) for p, n in zip(self.before, self.size, strict=True))
             whole = np.full_like(x, fill, shape=x.shape[:2] + self.padded)
             whole[(..., *inside)] = x
             x = whole
         every = np.lib.stride_tricks.sliding_window_view(x, self.spans, tuple(range(2, x.ndim)))
         places = (slice(0, o * s, s) for o, s in zip(self.out, self.strides, strict=True))
-        return every[(..., *places, *(slice(None, None, d) for d in self.dilations))]
+        index: Any = (..., *places, *(slice(None, None, d) for d in self.dilations))
+        return every[index]
 
 
 def resolve(

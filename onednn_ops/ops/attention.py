@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onednn_ops.backends import gemm, library
+from onednn_ops.backends import gemm
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.errors import Refusal
@@ -47,7 +47,7 @@ ATTENTION = Op(
     _infer,
     expand=_expand,
     native=_native,
-    auto=lambda *operands, **attrs: () if library.WIDE_VECTORS else ("native",),
+    auto=("native",),
     samples=[
         Sample((1, 4), (4, 1), (1, 3), None, **_PLAIN),
         Sample((2, 3, 70, 8), (2, 3, 8, 37), (2, 3, 37, 20), (2, 1, 1, 37), **_PLAIN),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import onednn_windows
+from onednn_ops.backends import native_windows, onednn_windows
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base import windows
@@ -26,6 +26,7 @@ from onednn_ops.ops.matmul import (
     Activation,
     epilogue_spec,
     finish_onednn,
+    product_backends,
 )
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import INDEX, PERMUTE, RESHAPE, UPDATE, Key
@@ -96,7 +97,7 @@ def _correlate(x: Array, w: Array, window: Window, groups: int) -> Array:
     images = rows // window.out[0] + 1
     for image in range(0, len(x), images):
         for row in range(0, window.out[0], rows):
-            piece = (..., slice(row, row + rows), *[slice(None)] * (rank - 1))
+            piece: Any = (..., slice(row, row + rows), *[slice(None)] * (rank - 1))
             target, source = (a[image : image + images][piece] for a in (y, patches))
             columns = source.reshape(len(target), groups, depth, math.prod(target.shape[2:]))
             target[...] = (filters @ columns).reshape(target.shape)
@@ -144,7 +145,7 @@ def _lower(
         residual = residual.permute(axes) if residual.ndim == x.ndim else residual
         if residual.shape != (x.shape[0], w.shape[0], *window.out):
             raise Refusal("the residual does not have the convolution's shape")
-    y = backend(b, out, x, w, bias, residual, window, groups, activation)
+    y = backend(b, out, x, w, bias, residual, window, groups, activation=activation)
     return y.permute(own_axes(x.ndim, channels_last))
 
 
@@ -162,6 +163,17 @@ def _onednn(
     post_op = activation and activation.post_op()
     y = onednn_windows.conv(b, x, w, bias, residual, window, groups, post_op)
     return finish_onednn(b, out, y, activation)
+
+
+def _native(b: Builder, out: Spec, *args: Any, activation: Activation | None) -> Tensor:
+    return native_windows.conv(b, out, *args, epilogue=activation and activation.formula)
+
+
+def _auto(x: Tensor, w: Tensor, *addends: Any, groups: int, **attrs: Any) -> tuple[str, ...]:
+    depthwise = w.shape[:2] == (groups, 1)
+    if groups > 1 and not depthwise and w.shape[0] // groups <= 8:  # half a panel would be idle
+        return "onednn", "native"
+    return product_backends(x, Spec(w.shape, x.dtype))
 
 
 def inside(window: Window) -> Key:
@@ -225,7 +237,7 @@ def _grad(i: int, g: Any, y: Any, *operands: Any, activation: Any, **attrs: Any)
 
 def _sample(x: Shape, w: Shape, bias: Any = None, residual: Any = None, **attrs: Any) -> Sample:
     ones, none = (1,) * (len(x) - 2), ((0, 0),) * (len(x) - 2)
-    plain = {"groups": 1, "channels_last": False, "activation": None}
+    plain: dict[str, Any] = {"groups": 1, "channels_last": False, "activation": None}
     geometry: dict[str, Any] = {"strides": ones, "pads": none, "dilations": ones}
     return Sample(x, w, bias, residual, **geometry | plain | attrs)
 
@@ -235,7 +247,9 @@ CONV: Op = Op(
     "conv",
     _infer,
     _reference,
+    native=partial(_lower, _native),
     onednn=partial(_lower, _onednn),
+    auto=_auto,
     weights=(1,),
     grad=_grad,
     samples=[

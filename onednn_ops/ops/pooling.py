@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import native, onednn_windows
+from onednn_ops.backends import native, native_windows, onednn_windows
 from onednn_ops.backends.formula import times
 from onednn_ops.backends.plan import Builder, constant
 from onednn_ops.backends.tensor import Tensor
@@ -38,7 +38,7 @@ def _pooling(
     reference: Function,
     grad: Function,
     onednn: Function,
-    native: Function | None = None,
+    native: Function,
     **rest: Any,
 ) -> Op:
     """The functions see channels-first shapes, a `Window`, and any attribute beyond those."""
@@ -74,7 +74,7 @@ def _pooling(
         part = grad(g, y, x, place(x.shape[2:], attrs), **attrs)
         return PERMUTE(part, axes=own_axes(x.ndim, channels_last))
 
-    routes: dict[str, Any] = {"onednn": lowering(onednn), "native": native and lowering(native)}
+    routes: dict[str, Any] = {"onednn": lowering(onednn), "native": lowering(native)}
     return Op(name, infer, evaluate, grad=(pull_back,), **routes, **rest)
 
 
@@ -150,7 +150,13 @@ def _max_grad(g: Any, y: Any, x: Any, window: Window) -> Any:
 
 
 MAX_POOL = _pooling(
-    "max_pool", lambda dtype: dtype, _max_reference, _max_grad, _max_onednn, samples=_samples()
+    "max_pool",
+    lambda dtype: dtype,
+    _max_reference,
+    _max_grad,
+    _max_onednn,
+    native_windows.pool,
+    samples=_samples(),
 )
 
 
@@ -188,6 +194,10 @@ def _avg_onednn(b: Builder, out: Spec, x: Tensor, window: Window, count_padding:
     return native.evaluate(b, times(y, share), out.shape, out.dtype, y.order)
 
 
+def _avg_native(b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool) -> Tensor:
+    return native_windows.pool(b, out, x, window, window.counts(count_padding))
+
+
 def _avg_grad(g: Any, y: Any, x: Any, window: Window, count_padding: bool) -> Any:
     counts, channels = np.maximum(window.counts(count_padding), 1), x.shape[1]
     ones = np.ones((channels, 1, *window.kernel), g.dtype)
@@ -202,6 +212,7 @@ AVG_POOL = _pooling(
     _avg_reference,
     _avg_grad,
     _avg_onednn,
+    _avg_native,
     samples=_samples(count_padding=True) + _samples(count_padding=False)[1:],
     tolerance=SUMMED,
 )

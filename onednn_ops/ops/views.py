@@ -29,7 +29,7 @@ RESHAPE: Op = Op(
     "reshape",
     _reshaped,
     lambda x, shape: x.reshape(shape),
-    view=lambda b, out, x, shape: native.reshape(b, x, out.shape),
+    view=lambda b, out, x, shape: native.reshape_in_order(b, x, out.shape),
     grad=(lambda g, y, x, shape: RESHAPE(g, shape=x.shape),),
     moves=True,
 )
