@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from onednn_ops.cli.bench.suites import SUITES
+from onednn_ops.base.files import replacing
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARK = "<!-- scripts/performance_page.py writes what follows -->"
@@ -13,21 +13,58 @@ MARK = "<!-- scripts/performance_page.py writes what follows -->"
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+    if abs(seconds) >= 0.9995:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if abs(seconds) >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def cells(row: dict, sides: list[str]) -> dict[str, str]:
+    share, peaks = row["share_of_limit"], row["peak_bytes"]
+    notes = [f"{side} failed" for side in row["errors"]]
+    notes += [f"{side} not installed" for side in row["missing"]]
+    return {
+        "Case": row["name"],
+        **{side: duration(row["seconds"].get(side)) for side in sides},
+        "Speedup": f"{row['speedup']:.2f}" if row["speedup"] else "",
+        "Spread": "{:.2f}-{:.2f}".format(*row["speedup_range"]) if row["speedup_range"] else "",
+        "Share of limit": f"{share:.0%} of {'FMA' if row['flops'] else 'copy'}" if share else "",
+        **{f"Peak, {s}": f"{peaks[s] / 1e6:.0f} MB" if s in peaks else "" for s in sides},
+        "Note": ", ".join(notes),
+    }
 
 
 def section(suite: dict) -> list[str]:
     sides = list(dict.fromkeys(side for row in suite["rows"] for side in row["seconds"]))
-    lines = [f"### {suite['name']}: {SUITES[suite['name']].summary}", ""]
-    lines += [f"| Case | {' | '.join(sides)} | Speedup | Spread |", "|---" * (len(sides) + 3) + "|"]
-    for row in suite["rows"]:
-        times = " | ".join(duration(row["seconds"].get(side)) for side in sides)
-        low, high = row["speedup_range"]
-        lines.append(f"| {row['name']} | {times} | {row['speedup']:.2f} | {low:.2f}-{high:.2f} |")
-    return [*lines, ""]
+    rows = [cells(row, sides) for row in suite["rows"]]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    header, *body = (
+        f"| {' | '.join(line)} |" for line in [columns, *([r[c] for c in columns] for r in rows)]
+    )
+    title = f"### {suite['name']}: {suite['summary']}"
+    return [title, "", header, "|---" * len(columns) + "|", *body, ""]
+
+
+def tables(runs: list[dict]) -> list[str]:
+    """Of suites that several runs have, the last run's is shown."""
+    limits, threads = runs[-1]["limits"], runs[-1]["machine"]["threads"]
+    copies = " and ".join(
+        f"{copy['bytes_per_second'] / 1e9:.0f} GB/s over {copy['bytes_moved'] >> 20} MiB"
+        for copy in limits["copy"]
+    )
+    suites = {suite["name"]: suite for run in runs for suite in run["suites"]}
+    return [
+        f"Limits at a thread count of {threads}: FMA {limits['peak_flops'] / 1e9:.0f} GFLOP/s; "
+        f"copy {copies}.",
+        "A row that moves data is set against a copy of its own size.",
+        "",
+        *(line for suite in suites.values() for line in section(suite)),
+    ]
 
 
 if __name__ == "__main__":
-    results = json.loads(Path(sys.argv[1]).read_text())
-    tables = [line for suite in results["suites"] for line in section(suite)]
-    PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, "", *tables]))
+    if len(sys.argv) < 2:
+        sys.exit(f"usage: {sys.argv[0]} RESULTS.json [MORE.json ...]")
+    lines = tables([json.loads(Path(name).read_text()) for name in sys.argv[1:]])
+    head = PAGE.read_text("utf-8").partition(MARK)[0]
+    with replacing(PAGE) as page:
+        page.write_text("\n".join([head + MARK, "", *lines]), "utf-8")

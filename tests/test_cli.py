@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -10,10 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import NUMPY, OURS
+from onednn_ops.backends import machine
+from onednn_ops.cli.bench import engines, limits, models
+from onednn_ops.cli.bench.case import NUMPY, OURS, Side
 from onednn_ops.cli.bench.measure import Row, judge, measure
 from onednn_ops.cli.bench.processes import Workers
 from onednn_ops.cli.bench.report import describe
@@ -24,11 +29,21 @@ from onednn_ops.testing import samples
 
 COMMAND = [sys.executable, "-m", "onednn_ops"]
 TINY_ROW = ["bench", "call", "-k", "exp"]
+PEAK = 1e11
+# A background job inherits an ignored SIGINT, so the child restores Python's handler.
+WITH_KNOWN_PEAK = [
+    sys.executable,
+    "-c",
+    "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    f"from onednn_ops.backends import machine; machine.peak_flops = lambda: {PEAK};"
+    "from onednn_ops.cli.bench import limits; limits.COPY_SIZES = [1 << 20];"
+    "from onednn_ops.cli.main import main; sys.exit(main())",
+]
 
 
-def run(*arguments, **environment):
+def run(*arguments, command=COMMAND, **environment):
     return subprocess.run(
-        [*COMMAND, *arguments], capture_output=True, text=True, env={**os.environ, **environment}
+        [*command, *arguments], capture_output=True, text=True, env={**os.environ, **environment}
     )
 
 
@@ -89,6 +104,8 @@ def test_a_closed_pipe_is_quiet():
         (["call", "-k", "nonsense"], "'nonsense'"),
         (["--rounds", "4"], "got 4"),
         (["--threads", "0"], "got 0"),
+        (["--inputs", "x.npz"], "needs --model"),
+        (["--model", "missing.onnx"], "missing.onnx"),
     ],
 )
 def test_bench_refuses_bad_options_in_one_line(arguments, named, capsys):
@@ -103,7 +120,7 @@ def test_bench_rows_have_distinct_names():
 
 
 def test_bench_reports_a_row_and_its_route():
-    done = run(*TINY_ROW, "--json", "--threads", "1", "--device", "numpy")
+    done = run(*TINY_ROW, "--json", "--threads", "1", "--device", "numpy", command=WITH_KNOWN_PEAK)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert (report["version"], report["rounds"], report["machine"]["threads"]) == (1, 5, 1)
@@ -141,6 +158,88 @@ def test_bench_judges_mean_and_floor_apart(speedups, mean, met):
     assert [verdict.met for verdict in verdicts] == met
 
 
+@pytest.fixture
+def known_peak(monkeypatch):
+    monkeypatch.setattr(machine, "peak_flops", lambda: PEAK)
+    monkeypatch.setattr(limits, "COPY_SIZES", [1 << 20])
+
+
+@pytest.fixture
+def small_model(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 20]>
+        g (float[batch, 4, 6, 6] x) => (float[batch, 3] y) {
+            a = Conv<group = 2>(x, w)  b = MatMul(a, v)  c = Flatten(b)  y = Gemm<transB = 1>(c, u)
+        }""")
+    rng = np.random.default_rng(0)
+    for name, shape in {"w": (8, 2, 3, 3), "v": (4, 5), "u": (3, 160)}.items():
+        weights = rng.standard_normal(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, tmp_path / "small.onnx")
+    np.savez(tmp_path / "x.npz", x=rng.standard_normal((2, 4, 6, 6), np.float32))
+    return ["--model", str(tmp_path / "small.onnx"), "--inputs", str(tmp_path / "x.npz")]
+
+
+def test_bench_times_a_users_model_against_the_limit(known_peak, small_model, capsys):
+    assert main(["bench", *small_model, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (row,) = report["suites"][0]["rows"]
+    assert row["errors"] == {}
+    assert {*row["seconds"], *row["missing"]} == {"onednn_ops", "onnxruntime", "OpenVINO"}
+    assert row["flops"] == 2 * 2 * (8 * 4 * 4 * 18 + 8 * 4 * 5 * 4 + 3 * 160)
+    assert report["limits"]["peak_flops"] == row["limit"] == PEAK
+    assert row["share_of_limit"] == row["flops"] / row["seconds"]["onednn_ops"] / PEAK
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/performance_page.py"))
+    page = "\n".join(script["tables"]([report]))
+    assert "FMA 100 GFLOP/s" in page and "| small.onnx |" in page and "% of FMA |" in page
+
+
+def test_movement_is_set_against_a_copy_of_its_own_size(known_peak, monkeypatch):
+    assert limits.copy_rate(4096) > 0
+    monkeypatch.setattr(limits, "copy_rate", lambda size: 4.0 * size)
+    row = Row("row", 0, 1000, seconds={OURS.name: 0.5})
+    row.set_limit(limits.Limits().of(row.flops, row.bytes_moved))
+    assert "50%" in describe(SUITES["layout"], [row])
+
+
+def test_a_missing_model_or_peer_is_reported_in_its_row(known_peak, monkeypatch, capsys):
+    def offline(name):
+        raise OSError(f"cannot download {name}")
+
+    monkeypatch.setattr(models, "path", offline)
+    monkeypatch.setattr(Side, "installed", property(lambda side: side != engines.OPENVINO))
+    assert main(["bench", "models", "more-models", "cold", "startup", "new-length"]) == 2
+    text = capsys.readouterr().out
+    assert "FAILED minilm 8x128, inputs: OSError: cannot download minilm" in text
+    assert "not installed" in text and "OpenVINO" in text and ": met" not in text
+
+
+def test_model_suites_run_only_when_named(capsys):
+    assert main(["bench", "-k", "minilm"]) == 2
+    assert main(["bench", "-k", "minilm", "--list"]) == 0
+    assert "cold: minilm 1000 sentences" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_first_calls_get_a_new_process_and_report_its_memory():
+    suite = SUITES["cross"]
+    case = replace(suite.cases[1], timing="first")
+    with Workers(1, "auto") as workers:
+        row = measure(workers, suite, case, rounds=1)
+    # A process that had run the case before would need no more memory.
+    assert min(row.peak_bytes.values()) > case.bytes_moved / 2
+    assert row.memory_ratio == row.peak_bytes[OURS.name] / row.peak_bytes[NUMPY.name]
+
+
+def test_bench_judges_time_and_memory_by_the_worst_row():
+    rows = [
+        Row("row", 0, 0, seconds={OURS.name: seconds}, memory_ratio=ratio)
+        for seconds, ratio in [(0.5, 1.6), (1.5, 1.0)]
+    ]
+    verdicts = judge(SUITES["startup"], rows)
+    assert [(v.value, v.met) for v in verdicts] == [(1.5, True), (1.6, False)]
+
+
 def state_and_parent(pid):
     try:
         state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
@@ -165,12 +264,7 @@ def test_bench_stops_idle_workers_and_leaves_none_behind(ending, code):
         states = {pid: state for pid, (state, parent) in found.items() if parent == bench.pid}
         return list(states) if len(states) == 2 and "T" in states.values() else None
 
-    # A background job inherits an ignored SIGINT, so the child restores Python's handler.
-    program = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "from onednn_ops.cli.main import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", program, *TINY_ROW, "--rounds", "10000"]
+    command = [*WITH_KNOWN_PEAK, *TINY_ROW, "--rounds", "10000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as bench:
         try:
             workers = wait_until(both_workers_once_one_is_stopped)

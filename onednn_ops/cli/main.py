@@ -5,17 +5,17 @@ import os
 import sys
 from collections.abc import Sequence
 
-import onednn_ops as dnn
-from onednn_ops.cli import bench, check, info
+from onednn_ops.cli import bench, check, info, run
 
 COMMANDS = {
     "info": (info, "show the oneDNN library, CPU features and threads in use"),
     "check": (check, "check every operator on every device of this machine"),
-    "bench": (bench, "time operators beside NumPy, and PyTorch when it is installed"),
+    "run": (run, "run an ONNX model; explain, profile or check its steps"),
+    "bench": (bench, "time operators and models beside the peers that are installed"),
 }
 
-# Faults in the user's input or machine. Anything else is our bug and keeps its traceback.
-_EXPECTED_ERRORS = (ValueError, OSError, ImportError, MemoryError, dnn.UnsupportedError)
+# Their messages stand alone. Any other error is shown with the name of its type.
+_EXPECTED_ERRORS = (ValueError, TypeError, IndexError, NotImplementedError, OSError, ImportError)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,7 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again at exit, which would complain about the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except _EXPECTED_ERRORS as error:
-        message = " ".join(str(error).split()) or type(error).__name__
+    except Exception as error:
+        if sys.flags.dev_mode:  # python -X dev shows the traceback
+            raise
+        message = " ".join(str(error).split())
+        if not (message and isinstance(error, _EXPECTED_ERRORS)):
+            message = f"{type(error).__name__}: {message}".removesuffix(": ")
         print(f"onednn-ops {args.command}: {message}", file=sys.stderr)
         return 2

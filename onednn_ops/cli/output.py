@@ -28,6 +28,14 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    scale, unit = (1e6, "us") if abs(seconds) < 1e-3 else (1e3, "ms")
+    value = seconds * scale
+    return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} {unit}"
+
+
 def print_json(payload: Mapping[str, object]) -> None:
     """Print one JSON object with the format's version. NaN and infinities become null."""
     print(json.dumps(_finite({"version": JSON_VERSION, **payload}), indent=2, allow_nan=False))

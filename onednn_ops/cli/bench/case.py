@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -33,11 +33,13 @@ class Case:
     name: str
     inputs: Callable[[], Sequence[Any]]  # must give the same values in every process
     sides: Mapping[Side, Setup]
-    reference: Callable[..., NDArray[Any]] | None  # the expected result, from the inputs
+    reference: Callable[..., Any] | None  # the expected array or list of them, from the inputs
     tolerance: float = 0.0  # relative L2 error; 0 asks for the same bits
-    flops: int = 0
+    flops: int | Callable[..., int] = 0  # or a function of the inputs
     bytes_moved: int = 0
     device: str | None = None  # overrides --device
+    # "first" times one call in a new process; "first-extra" takes a later call's time off that.
+    timing: Literal["repeated", "first", "first-extra"] = "repeated"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Suite:
     mean_speedup: float | None = None  # least geometric mean
     floor_speedup: float | None = None  # least for any row
     extra_seconds: float | None = None  # most that any row may take over the baseline
+    most_seconds: float | None = None  # most that any row may take
+    memory_ratio: float | None = None  # most for any row's peak memory over the peers' least
+    downloads: bool = False  # so it runs only when asked for
+    own: tuple[str, str | None] | None = None  # the user's model and inputs, if it is made of those
 
 
 OURS = Side("onednn_ops", "onednn_ops")

@@ -1,16 +1,18 @@
 """Check one case on every side, time it in alternating rounds, and judge a suite's targets."""
 
 import statistics
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from onednn_ops.cli.bench.case import OURS, Case, Side, Suite
 from onednn_ops.cli.bench.processes import SideError, Workers
 from onednn_ops.cli.bench.worker import evidence
+from onednn_ops.cli.divergence import relative_error
 
+INPUTS = "inputs"  # in place of a side, for a row whose model or reference could not be had
 _TURN_SECONDS = 0.06
 
 
@@ -27,6 +29,16 @@ class Row:
     speedup_range: tuple[float, float] | None = None
     extra_seconds: float | None = None
     errors: dict[str, str] = field(default_factory=dict)  # a side listed here has no time
+    missing: list[str] = field(default_factory=list)  # peers that are not installed
+    peak_bytes: dict[str, float] = field(default_factory=dict)  # above that after the imports
+    memory_ratio: float | None = None
+    limit: float | None = None  # the machine's, in flops or else bytes a second
+    share_of_limit: float | None = None
+
+    def set_limit(self, limit: float | None) -> None:
+        if limit and (seconds := self.seconds.get(OURS.name)):
+            self.limit = limit
+            self.share_of_limit = (self.flops or self.bytes_moved) / seconds / limit
 
 
 @dataclass(frozen=True)
@@ -46,22 +58,38 @@ def check_result(case: Case, actual: Any, expected: Any) -> None:
     if not case.tolerance:
         if actual != expected:
             raise SideError("wrong result: not the same bits, shape and order as the reference")
-    elif actual.shape != expected.shape:
+    elif hasattr(expected, "shape") and actual.shape != expected.shape:
         raise SideError(f"wrong result: shape {actual.shape}, expected {expected.shape}")
+    elif not (error := relative_error(actual, expected)) <= case.tolerance:
+        raise SideError(f"wrong result: relative error {error:.2g} over {case.tolerance:.2g}")
+
+
+def _prepare(case: Case, row: Row) -> Any:
+    """Count the row's flops, and give the evidence that a right result has."""
+    with redirect_stdout(sys.stderr):  # an exporter's chatter must not end up in our JSON
+        inputs = case.inputs()
+    if callable(case.flops):
+        with suppress(Exception):  # a model that cannot be counted can still be timed
+            row.flops = case.flops(*inputs)
     else:
-        # Not numpy.linalg.norm: its BLAS threads would spin through the first round.
-        error = np.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
-        if not error <= case.tolerance:
-            raise SideError(f"wrong result: relative error {error:.2g} over {case.tolerance:.2g}")
+        row.flops = case.flops
+    return evidence(case, case.reference(*inputs)) if case.reference else None
 
 
 def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
-    row = Row(case.name, case.flops, case.bytes_moved)
-    expected = evidence(case, case.reference(*case.inputs())) if case.reference else None
+    row = Row(case.name, 0, case.bytes_moved)
+    row.missing = [side.name for side in case.sides if not side.installed]
+    try:
+        expected = _prepare(case, row)
+    except Exception as error:  # such as a download that failed; the other rows still run
+        row.errors[INPUTS] = " ".join(f"{type(error).__name__}: {error}".split())
+        return row
+    address = suite.name, suite.own, case.name
     times: dict[Side, list[float]] = {}
+    peaks: dict[Side, list[int]] = {}
     for side in (side for side in case.sides if side.installed):
         try:
-            actual, routes = workers.ask(side, "load", suite.name, case.name)
+            actual, routes = workers.ask(side, "load", *address)
             if side == OURS:
                 row.routes = [{"backend": backend, "kernel": kernel} for backend, kernel in routes]
             if expected is not None and (side == OURS or actual is not None):
@@ -73,12 +101,22 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
     for number in range(rounds):
         for side in list(reversed(times) if number % 2 else times):
             try:
-                times[side].append(workers.ask(side, "time", _TURN_SECONDS))
+                if case.timing == "repeated":
+                    seconds = workers.ask(side, "time", _TURN_SECONDS)
+                else:
+                    workers.end(side)
+                    seconds, peak = workers.ask(side, "first", *address)
+                    peaks.setdefault(side, []).append(peak)
+                times[side].append(seconds)
             except SideError as error:
                 row.errors[side.name] = str(error)
                 del times[side]
 
     row.seconds = {side.name: statistics.median(values) for side, values in times.items()}
+    row.peak_bytes = {side.name: statistics.median(v) for side, v in peaks.items() if all(v)}
+    theirs = [row.peak_bytes[side.name] for side in suite.against if side.name in row.peak_bytes]
+    if theirs and OURS.name in row.peak_bytes:
+        row.memory_ratio = row.peak_bytes[OURS.name] / min(theirs)
     peers = [times[side] for side in suite.against if side in times]
     if OURS in times and peers and not any(side.name in row.errors for side in suite.against):
         baselines = [suite.baseline(in_round) for in_round in zip(*peers, strict=True)]
@@ -92,7 +130,6 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
 
 def judge(suite: Suite, rows: Sequence[Row]) -> list[Verdict]:
     speedups = [row.speedup for row in rows if row.speedup is not None]
-    extras = [row.extra_seconds for row in rows if row.extra_seconds is not None]
     sound = not any(row.errors and row.speedup is None for row in rows)
     verdicts = []
     if target := suite.mean_speedup:
@@ -103,8 +140,14 @@ def judge(suite: Suite, rows: Sequence[Row]) -> list[Verdict]:
         value = min(speedups, default=None)
         met = value is not None and value >= target
         verdicts.append(Verdict("floor_speedup", target, value, sound and met))
-    if target := suite.extra_seconds:
-        value = max(extras, default=None)
-        met = value is not None and value <= target
-        verdicts.append(Verdict("extra_seconds", target, value, sound and met))
+    ceilings = {
+        "extra_seconds": [row.extra_seconds for row in rows],
+        "most_seconds": [row.seconds.get(OURS.name) for row in rows],
+        "memory_ratio": [row.memory_ratio for row in rows],
+    }
+    for name, values in ceilings.items():
+        if target := getattr(suite, name):
+            value = max((value for value in values if value is not None), default=None)
+            met = value is not None and value <= target
+            verdicts.append(Verdict(name, target, value, sound and met))
     return verdicts

@@ -71,7 +71,7 @@ class _Worker:
         return value
 
     def close(self) -> None:
-        with self.process, self._replies:
+        with self.process, contextlib.closing(self._replies):  # may be called twice
             self.process.kill()  # the one signal that ends a stopped process
 
 
@@ -91,3 +91,8 @@ class Workers(contextlib.ExitStack):
             self.callback(worker.close)
             worker.exchange()
         return worker.exchange((method, arguments))
+
+    def end(self, side: Side) -> None:
+        """End the side's process, so that its next request meets no cache of any kind."""
+        if worker := self._workers.pop(side, None):
+            worker.close()

@@ -4,25 +4,22 @@ from collections.abc import Sequence
 
 from onednn_ops.cli.bench.case import OURS, Suite
 from onednn_ops.cli.bench.measure import Row, Verdict, judge
-from onednn_ops.cli.output import table
+from onednn_ops.cli.output import duration, table
 
-_MEASURES = {
-    "mean_speedup": "geometric mean",
-    "floor_speedup": "slowest row",
-    "extra_seconds": "largest extra time",
-}
-
-
-def _duration(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    scale, unit = (1e6, "us") if abs(seconds) < 1e-3 else (1e3, "ms")
-    value = seconds * scale
-    return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} {unit}"
+_MOST_KERNELS = 3  # a whole model has too many to list
 
 
 def _speedup(ratio: float | None) -> str | None:
     return None if ratio is None else f"{ratio:.2f}x"
+
+
+_MEASURES = {
+    "mean_speedup": ("geometric mean", "least", _speedup),
+    "floor_speedup": ("slowest row", "least", _speedup),
+    "extra_seconds": ("largest extra time", "most", duration),
+    "most_seconds": ("longest time", "most", duration),
+    "memory_ratio": ("largest peak memory over the peer's", "most", _speedup),
+}
 
 
 def _rate(row: Row) -> str | None:
@@ -32,24 +29,31 @@ def _rate(row: Row) -> str | None:
 
 
 def _cells(row: Row, sides: Sequence[str]) -> dict[str, str | None]:
+    kernels = [route["kernel"] for route in row.routes]
     return {
         "case": row.name,
-        **{side: _duration(row.seconds.get(side)) for side in sides},
+        **{side: duration(row.seconds.get(side)) for side in sides},
         "speedup": _speedup(row.speedup),
         "spread": "{:.2f}-{:.2f}".format(*row.speedup_range) if row.speedup_range else None,
         "our rate": _rate(row),
-        "backend": ", ".join(route["backend"] for route in row.routes) or None,
-        "kernel": ", ".join(route["kernel"] for route in row.routes) or None,
+        "of limit": None if row.share_of_limit is None else f"{row.share_of_limit:.0%}",
+        **{
+            f"{side} peak": f"{row.peak_bytes[side] / 1e6:.0f} MB"
+            if side in row.peak_bytes
+            else None
+            for side in sides
+        },
+        "backend": ", ".join(dict.fromkeys(route["backend"] for route in row.routes)) or None,
+        "kernel": ", ".join(kernels) if 0 < len(kernels) <= _MOST_KERNELS else None,
+        "not installed": ", ".join(row.missing) or None,
     }
 
 
 def _verdict(verdict: Verdict) -> str:
-    show, bound = (_duration, "most") if verdict.measure == "extra_seconds" else (_speedup, "least")
+    label, bound, show = _MEASURES[verdict.measure]
     value = show(verdict.value) or "not measured"
     outcome = "met" if verdict.met else "MISSED"
-    return (
-        f"{_MEASURES[verdict.measure]} {value}, target at {bound} {show(verdict.target)}: {outcome}"
-    )
+    return f"{label} {value}, target at {bound} {show(verdict.target)}: {outcome}"
 
 
 def describe(suite: Suite, rows: Sequence[Row]) -> str:

@@ -8,24 +8,32 @@ import signal
 import sys
 import timeit
 import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import OURS, Case
+from onednn_ops.cli.bench.case import OURS, Call, Case, Side
 from onednn_ops.cli.bench.suites import SUITES
+from onednn_ops.cli.bench.suites.whole_models import own_model
 
 _PR_SET_PDEATHSIG = 1
 
 
-def evidence(case: Case, result: NDArray[Any]) -> Any:
+def evidence(case: Case, result: Any) -> Any:
     """What is compared of a result. Exact ones can be huge, so a checksum stands for them."""
     if case.tolerance:
-        return result.astype(np.float64)
+        return result if isinstance(result, list) else result.astype(np.float64)
     checksum = zlib.crc32(result.reshape(-1).view(np.uint8).data)
     return result.shape, result.dtype.name, result.flags.c_contiguous, checksum
+
+
+def _memory(field: str) -> int:
+    """Bytes, from Linux; 0 elsewhere. getrusage would give the parent's peak if that is higher."""
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+    return 0
 
 
 class Runner:
@@ -37,20 +45,36 @@ class Runner:
         self._timer = timeit.Timer()
         self._seconds = 0.0
 
-    def load(self, suite_name: str, case_name: str) -> tuple[Any, list[tuple[str, str]]]:
-        """Set a case up and run it once. Gives its evidence, and the backends and kernels run."""
+    def _set_up(self, suite_name: str, own: Any, case_name: str) -> tuple[Case, Side, Call]:
         self._loaded.close()
         self._timer, self._seconds = timeit.Timer(), 0.0  # frees the last case's arrays
-        case = next(case for case in SUITES[suite_name].cases if case.name == case_name)
+        suite = own_model(*own) if own else SUITES[suite_name]
+        case = next(case for case in suite.cases if case.name == case_name)
         side = next(side for side in case.sides if side.name == self._side_name)
         if case.device and side == OURS:
             self._loaded.enter_context(dnn.device(case.device, strict=True))
         call = case.sides[side](*case.inputs())
         self._timer = timeit.Timer(call)
+        return case, side, call
+
+    def load(self, *address: Any) -> tuple[Any, list[tuple[str, str]]]:
+        """Set a case up and run it once. Gives its evidence, and the backends and kernels run."""
+        case, side, call = self._set_up(*address)
         with dnn.record() as calls:
             result = call()
         routes = list(dict.fromkeys((call.backend, call.kernel) for call in calls))
-        return None if result is None else evidence(case, side.to_numpy(result)), routes
+        if result is None:
+            return None, routes
+        return evidence(case, result if isinstance(result, list) else side.to_numpy(result)), routes
+
+    def first(self, *address: Any) -> tuple[float, int]:
+        """In a new process: the seconds of a case's first call, and how far memory has risen."""
+        before = _memory("VmRSS")
+        case, _, _ = self._set_up(*address)
+        seconds = self._timer.timeit(1)
+        if case.timing == "first-extra":
+            return seconds - sorted(self._timer.repeat(3, 1))[1], 0
+        return seconds, _memory("VmHWM") - before
 
     def time(self, budget: float) -> float:
         """Seconds per call, over about `budget` seconds of calls."""

@@ -3,6 +3,7 @@
 Every worker imports these modules, so they import a peer only inside its set-up functions.
 """
 
-from onednn_ops.cli.bench.suites import cross, operators, overheads
+from onednn_ops.cli.bench.suites import cross, operators, overheads, whole_models
 
-SUITES = {suite.name: suite for module in (operators, overheads, cross) for suite in module.SUITES}
+_MODULES = (operators, overheads, cross, whole_models)
+SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}

@@ -1,0 +1,114 @@
+"""Running an ONNX model on each side, at its best settings for fp32, and counting its work."""
+
+import math
+import os
+import timeit
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onednn_ops as dnn
+from onednn_ops.cli.bench.case import OURS, Side
+
+Feeds = dict[str, Any]
+Model = Callable[[Feeds], list[Any]]
+Load = Callable[..., Model]  # takes the path, and the feeds if they will be the only ones
+
+ONNXRUNTIME = Side("onnxruntime", "onnxruntime")
+OPENVINO = Side("OpenVINO", "openvino")
+
+
+def ours(path: Path, only: Feeds | None = None, device: str | None = None) -> Model:
+    from onednn_ops.onnx import InferenceSession
+
+    return partial(InferenceSession(path, device=device).run, None)
+
+
+def _onnxruntime(path: Path, only: Feeds | None = None) -> Model:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = dnn.get_num_threads(), 4
+    return partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None)
+
+
+def _openvino(path: Path, only: Feeds | None = None) -> Model:
+    os.environ["CI"] = "true"  # no telemetry
+    import openvino
+
+    core = openvino.Core()
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bf16 where the CPU has it
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": dnn.get_num_threads(),
+    }
+
+    def compiled(graph: Any) -> Model:
+        model = core.compile_model(graph, "CPU", settings)
+        if model.get_property("INFERENCE_NUM_THREADS") < dnn.get_num_threads():
+            # Latency mode leaves out the second thread of each core, which the others use.
+            model = core.compile_model(graph, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
+        infer = model.create_infer_request().infer
+        return lambda feeds: [*infer(feeds, share_inputs=True, share_outputs=True).to_tuple()]
+
+    graph = core.read_model(path)
+    as_declared = compiled(graph)
+    if only is None or not graph.is_dynamic():
+        return as_declared
+    graph.reshape({name: list(x.shape) for name, x in only.items()})
+    return _faster([compiled(graph), as_declared], only)
+
+
+def _faster(models: Sequence[Model], feeds: Feeds) -> Model:
+    best = dict.fromkeys(models, math.inf)
+    for model in [*models] * 3:
+        best[model] = min(best[model], *timeit.repeat(partial(model, feeds), number=1, repeat=2))
+    return min(best, key=best.__getitem__)
+
+
+ENGINES: dict[Side, Load] = {OURS: ours, ONNXRUNTIME: _onnxruntime, OPENVINO: _openvino}
+
+
+def reference(path: Path, only: Feeds | None = None) -> Model:
+    """onnxruntime; or the NumPy device, where that is missing or cannot load the model."""
+    with suppress(Exception):  # its own row says why
+        return _onnxruntime(path)
+    return ours(path, device="numpy")
+
+
+def count_flops(path: Path, runs: Sequence[Feeds]) -> int:
+    """Twice the multiply-adds of the main graph's MatMul, Gemm and Conv nodes, over these runs.
+
+    The model is run with those nodes' shapes as its only outputs, which takes no arithmetic.
+    """
+    import onnx
+    from onnx import helper
+
+    from onednn_ops.onnx import InferenceSession
+
+    # The terms in each value of the result, from the shapes of two operands and the result.
+    terms: dict[str, Callable[..., int]] = {
+        "MatMul": lambda a, b, y: a[-1],
+        "Gemm": lambda a, b, y: math.prod(a) // max(y[0], 1),
+        "Conv": lambda x, w, y: math.prod(w[1:]),
+    }
+    model = onnx.load(path)
+    nodes = [node for node in model.graph.node if node.op_type in terms]
+    if not nodes:
+        return 0
+    del model.graph.output[:]
+    for i, name in enumerate(name for n in nodes for name in (*n.input[:2], n.output[0])):
+        label = f"shape {i} of {name}"
+        model.graph.node.append(helper.make_node("Shape", [name], [label]))
+        model.graph.output.append(
+            helper.make_tensor_value_info(label, onnx.TensorProto.INT64, None)
+        )
+    session, total = InferenceSession(model), 0
+    for feeds in runs:
+        shapes = [shape.tolist() for shape in session.run(None, feeds)]
+        for i, node in enumerate(nodes):
+            a, b, y = shapes[3 * i : 3 * i + 3]
+            total += 2 * math.prod(y) * terms[node.op_type](a, b, y)
+    return total

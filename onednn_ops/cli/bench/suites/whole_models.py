@@ -1,0 +1,171 @@
+"""ONNX models beside onnxruntime and OpenVINO. A model is fetched only when its row is run."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.cli import npz
+from onednn_ops.cli.bench import engines, models
+from onednn_ops.cli.bench.case import OURS, Call, Case, Side, Suite
+from onednn_ops.cli.bench.engines import ENGINES, ONNXRUNTIME, OPENVINO, Feeds, Load
+
+Inputs = Callable[[], tuple[Path, list[Feeds]]]  # the model, and the feeds of each run
+
+PEERS = (ONNXRUNTIME, OPENVINO)
+SENTENCES = 1000
+
+
+def _warm(load: Load, path: Path, runs: list[Feeds]) -> Call:
+    return partial(load(path, runs[0]), runs[0])
+
+
+def _in_turn(load: Load, path: Path, runs: list[Feeds]) -> Call:
+    model = load(path)
+    return lambda: [model(feeds)[0].mean(axis=1) for feeds in runs]  # pooled, as embeddings are
+
+
+def _load_and_run(load: Load, path: Path, runs: list[Feeds]) -> Call:
+    if load is engines.ours:  # the peers' imports are not timed either
+        importlib.import_module("onednn_ops.onnx")
+    kept = []  # so that unloading is not timed
+
+    def call() -> Any:
+        kept.append(load(path))
+        return kept[-1](runs[0])
+
+    return call
+
+
+def _after_another_length(load: Load, path: Path, runs: list[Feeds]) -> Call:
+    model = load(path)
+    model({name: x[:, :-7].copy() for name, x in runs[0].items()})
+    return partial(model, runs[0])
+
+
+def _case(
+    name: str,
+    inputs: Inputs,
+    setup: Callable[..., Call] = _warm,
+    peers: Sequence[Side] = PEERS,
+    flops: int | Callable[..., int] = engines.count_flops,
+    **options: Any,
+) -> Case:
+    return Case(
+        name,
+        inputs,
+        {side: partial(setup, ENGINES[side]) for side in (OURS, *peers)},
+        reference=lambda path, runs: setup(engines.reference, path, runs)(),
+        tolerance=1e-4,
+        flops=flops,
+        **options,
+    )
+
+
+def _from_file(path: Path, inputs: str | None = None, announce: bool = False) -> Any:
+    from onednn_ops.onnx import InferenceSession
+
+    return path, [npz.feeds_for(InferenceSession(path), inputs, announce)]
+
+
+def _known(name: str, batch: int = 1, length: int = 0) -> tuple[str, Inputs]:
+    label = f"{name} {batch}x{length}" if length else f"{name} batch {batch}"
+    if name.startswith("light_"):
+        return label, lambda: _from_file(models.path(name))
+    return label, lambda: (models.path(name), [models.feeds(name, batch, length)])
+
+
+def _sentences() -> tuple[Path, list[Feeds]]:
+    """Log-normal lengths, as in prose: half are under about 20 tokens, and a few pass 100."""
+    lengths = np.random.default_rng(0).lognormal(np.log(22), 0.65, SENTENCES).clip(4, 256)
+    runs = [models.feeds("minilm", 1, int(n), seed) for seed, n in enumerate(lengths)]
+    return models.path("minilm"), runs
+
+
+def own_model(path: str, inputs: str | None, announce: bool = False) -> Suite:
+    """The suite of `bench --model`. It raises if the model or its inputs cannot be read."""
+    loaded = _from_file(Path(path), inputs, announce)
+    case = _case(Path(path).name, lambda: loaded)
+    return Suite("model", "your model, against the faster peer", [case], PEERS, own=(path, inputs))
+
+
+_MINILM, _RESNET = _known("minilm", 1, 128), _known("resnet-50")
+_GPT = _known("distilgpt2", 1, 128)
+
+SUITES = [
+    Suite(
+        "models",
+        "whole models in fp32, against the faster peer",
+        [
+            _case(*row)
+            for row in (
+                _known("minilm", 1, 16),
+                _MINILM,
+                _known("minilm", 8, 128),
+                _RESNET,
+                _known("resnet-50", 8),
+            )
+        ],
+        against=PEERS,
+        mean_speedup=1.15,
+        floor_speedup=1.0,
+        downloads=True,
+    ),
+    Suite(
+        "more-models",
+        "other kinds of model in fp32, against the faster peer",
+        [
+            _case(*row)
+            for row in (
+                _known("vit"),
+                _GPT,
+                *map(_known, ["light_shufflenet", "light_densenet121"]),
+            )
+        ],
+        against=PEERS,
+        mean_speedup=1.0,
+        floor_speedup=0.9,
+        downloads=True,
+    ),
+    Suite(
+        "cold",
+        "mixed lengths, one at a time on a session just loaded, against the faster peer",
+        [_case(f"minilm {SENTENCES} sentences", _sentences, _in_turn, timing="first")],
+        against=PEERS,
+        floor_speedup=1.0,
+        downloads=True,
+    ),
+    Suite(
+        "startup",
+        "load plus first run in a new process, and its peak memory, against onnxruntime",
+        [
+            _case(f"load {label}", inputs, _load_and_run, [ONNXRUNTIME], timing="first", flops=0)
+            for label, inputs in (_MINILM, _RESNET, _GPT)
+        ],
+        against=[ONNXRUNTIME],
+        most_seconds=2.0,
+        memory_ratio=1.5,
+        downloads=True,
+    ),
+    Suite(
+        "new-length",
+        "what the first run at a new input length takes over later ones",
+        [
+            _case(
+                f"new length {label}",
+                inputs,
+                _after_another_length,
+                [ONNXRUNTIME],
+                timing="first-extra",
+                flops=0,
+            )
+            for label, inputs in (_known("minilm", 1, 24), _MINILM, _known("distilgpt2", 1, 24))
+        ],
+        against=[],  # a difference may be zero or less, so a ratio of two says nothing
+        most_seconds=0.025,
+        downloads=True,
+    ),
+]

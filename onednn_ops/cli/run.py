@@ -1,0 +1,208 @@
+"""`onednn-ops run`: run an ONNX model, and look at its steps."""
+
+import argparse
+import json
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from itertools import accumulate
+from typing import Any
+
+from onednn_ops.base.files import is_descriptor, replacing
+from onednn_ops.base.settings import DEVICES
+from onednn_ops.cli import divergence, npz
+from onednn_ops.cli.output import JSON_VERSION, duration, print_json, table
+from onednn_ops.compiler.explain import StepInfo
+from onednn_ops.compiler.weights import PRECISIONS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="an ONNX file")
+    add("--inputs", metavar="X.npz", help="arrays named as the model's inputs (default: made up)")
+    add("--outputs", metavar="Y.npz", help="write the outputs here")
+    add("--precision", choices=PRECISIONS, default="fp32", help="default: %(default)s")
+    add(
+        "--keep-fp32",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NODE",
+        help="nodes that stay in fp32, apart by spaces or commas",
+    )
+    add("--device", choices=DEVICES, help="where the steps run (default: as `info` shows)")
+    add("--explain", action="store_true", help="list each step's nodes, backend and kernel")
+    add(
+        "--profile",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="show the time of each step; with FILE, also write a Chrome trace",
+    )
+    add("--trace", metavar="FILE", help="write a Chrome trace")
+    add("--check", action="store_true", help="compare every step with the NumPy device")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="E",
+        help="the relative L2 error that --check allows (default: 1e-4, more in 16 bits)",
+    )
+    add("--json", action="store_true", help="print JSON instead of text")
+
+
+def _settle(args: argparse.Namespace) -> None:
+    """Work out what --profile's argument meant, and refuse options that would lose a file."""
+    if isinstance(args.profile, str):
+        if args.model is None:  # run --profile MODEL
+            args.model = args.profile
+        elif args.trace not in (None, args.profile):
+            raise ValueError(f"two trace files were given: {args.profile} and {args.trace}")
+        else:
+            args.trace = args.profile
+        args.profile = True
+    if args.model is None:
+        raise ValueError("give a MODEL, the path of an ONNX file")
+    if args.tolerance is not None and not (args.check and args.tolerance >= 0):
+        raise ValueError(f"--tolerance needs --check and a value from 0 up, got {args.tolerance}")
+    roles: dict[str, str] = {}
+    for role in ("model", "inputs", "outputs", "trace"):
+        if (path := getattr(args, role)) is not None and path != os.devnull:
+            first = roles.setdefault(os.path.realpath(path), role)
+            if first != role:
+                raise ValueError(f"{path} is given as both the {first} and the {role}")
+
+
+def run(args: argparse.Namespace) -> int:
+    _settle(args)
+    with ExitStack() as files:
+        # Entered first, so that a path that cannot be written is met before the work.
+        outputs_file, trace_file = (
+            None if path is None else files.enter_context(replacing(path))
+            for path in (args.outputs, args.trace)
+        )
+        session = _session(args, args.device)
+        feeds = npz.feeds_for(session, args.inputs)
+        names = [output.name for output in session.get_outputs()]
+        outputs = dict(zip(names, session.run(None, feeds), strict=True))
+        steps = _timed_steps(session, feeds) if args.explain or args.profile or trace_file else None
+        check = _check(args, session, feeds) if args.check else None
+        if outputs_file:
+            npz.write_arrays(outputs_file, outputs)
+        if trace_file:
+            trace_file.write_text(json.dumps(_chrome_trace(steps or ())))
+
+    taken = any(path and is_descriptor(path, 1) for path in (args.outputs, args.trace))
+    with redirect_stdout(sys.stderr if taken and not is_descriptor(os.devnull, 1) else sys.stdout):
+        if args.json:
+            print_json(
+                {
+                    "model": args.model,
+                    "precision": args.precision,
+                    "made_up_inputs": args.inputs is None,
+                    "inputs": _listed(feeds),
+                    "outputs": _listed(outputs),
+                    "steps": steps and [step._asdict() for step in steps],
+                    "check": check,
+                }
+            )
+        else:
+            parts = [table(["output", "value"], [(n, npz.describe(v)) for n, v in outputs.items()])]
+            parts += [str(steps)] if args.explain else []
+            parts += [_profile(steps or ())] if args.profile else []
+            parts += [_verdict(check)] if check else []
+            print("\n\n".join(parts))
+    return 1 if check and not check["passed"] else 0
+
+
+def _session(args: argparse.Namespace, device: str | None) -> Any:
+    from onednn_ops.onnx import InferenceSession
+
+    kept = [name for names in args.keep_fp32 for name in names.split(",") if name]
+    return InferenceSession(args.model, precision=args.precision, keep_fp32=kept, device=device)
+
+
+def _timed_steps(session: Any, feeds: dict[str, Any]) -> Sequence[StepInfo]:
+    """The fastest of three runs: a thread that loses its core blurs one step into the next."""
+    runs = (session.explain(feeds) for _ in range(3))
+    return min(runs, key=lambda steps: sum(step.seconds for step in steps))
+
+
+def _listed(values: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "dtype": str(getattr(value, "dtype", type(value).__name__)),
+            "shape": getattr(value, "shape", None),
+        }
+        for name, value in values.items()
+    ]
+
+
+def _check(args: argparse.Namespace, session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    compared = divergence.compare(session, _session(args, "numpy"), feeds, args.tolerance)
+    first = next((c for c in compared if c.error > c.tolerance), None)
+    found = None
+    if first:
+        steps = session.explain(feeds) if first.kind == "step" else ()
+        step = next((s for s in steps if first.name in (s.name, *s.nodes)), None)
+        found = first._asdict() | {k: getattr(step, k, None) for k in ("op", "backend", "kernel")}
+    return {
+        "passed": first is None,
+        "steps": sum(c.kind == "step" for c in compared),
+        "largest_error": max((c.error for c in compared), default=0.0),
+        "first_divergence": found,
+    }
+
+
+def _verdict(check: dict[str, Any]) -> str:
+    if check["passed"]:
+        return (
+            "Check passed: the outputs and steps agree with the NumPy device "
+            f"(steps: {check['steps']}, largest relative error: {check['largest_error']:.2g})."
+        )
+    first = check["first_divergence"]
+    route = " ({op}, on {backend}, {kernel})".format(**first) if first["op"] else ""
+    size = f"relative error {first['error']:.2g}, over {first['tolerance']:.2g}"
+    if first["error"] == float("inf"):
+        size = "its shape, zeros, NaN or infinities differ"
+    hint = " Each step agrees when run apart, so the fault is in a fused chain or a shared buffer."
+    return (
+        f"Check FAILED: the first {first['kind']} to diverge from the NumPy device is "
+        f"{first['name']!r}{route}: {size}.{hint if first['kind'] == 'output' else ''}"
+    )
+
+
+def _profile(steps: Sequence[StepInfo]) -> str:
+    total = sum(step.seconds for step in steps)
+
+    def cost(seconds: float) -> list[str | None]:
+        return [duration(seconds), f"{seconds / total:.1%}" if total else None]
+
+    by_op: dict[str, float] = defaultdict(float)
+    for step in steps:
+        by_op[step.op] += step.seconds
+    counts = Counter(step.op for step in steps)
+    each = [
+        [*cost(s.seconds), s.op, "x".join(map(str, s.shape)), s.backend, s.kernel, s.name]
+        for s in steps
+    ]
+    sums = [[*cost(by_op[op]), counts[op], op] for op in sorted(by_op, key=lambda op: -by_op[op])]
+    return "\n\n".join(
+        [
+            table(["time", "share", "step", "shape", "backend", "kernel", "node"], each),
+            table(["time", "share", "count", "step"], [*sums, [*cost(total), len(steps), "all"]]),
+        ]
+    )
+
+
+def _chrome_trace(steps: Sequence[StepInfo]) -> dict[str, Any]:
+    """The steps laid end to end, in microseconds."""
+    starts = accumulate((step.seconds * 1e6 for step in steps), initial=0.0)
+    events = [
+        {"name": step.op, "cat": step.backend, "ph": "X", "pid": 0, "tid": 0}
+        | {"ts": start, "dur": step.seconds * 1e6, "args": step._asdict()}
+        for step, start in zip(steps, starts, strict=False)
+    ]
+    return {"version": JSON_VERSION, "traceEvents": events}
