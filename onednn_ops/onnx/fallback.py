@@ -32,7 +32,12 @@ def reference_function(
 
     def code(*args: Any) -> list[Any]:
         feeds = {name: arg for name, arg in zip(inputs, args, strict=True) if name}
-        results = iter(evaluator.run(None, feeds))
+        try:
+            results = iter(evaluator.run(None, feeds))
+        except NotImplementedError:
+            raise
+        except (AssertionError, AttributeError, KeyError, RuntimeError) as error:
+            raise ValueError(f"onnx.reference failed: {error!r}") from error
         pairs = zip(wanted, dtypes, strict=True)
         return [_typed(next(results), dtype) if used else None for used, dtype in pairs]
 

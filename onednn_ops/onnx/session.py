@@ -41,6 +41,9 @@ class InferenceSession:
         if isinstance(sess_options, str):
             sess_options, precision = None, sess_options
             keep_fp32, device = providers or keep_fp32, provider_options or device
+        elif sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
+            kind = type(sess_options).__name__
+            raise TypeError(f"expected a precision or onnxruntime's sess_options, got {kind}")
         elif others := [p for p in providers or () if PROVIDER not in p]:
             warnings.warn(f"running on the CPU, not on {others}", stacklevel=2)
         if threads := getattr(sess_options, "intra_op_num_threads", 0):

@@ -1,4 +1,4 @@
-"""Downloads and exports the models of test_models.py ahead of time, and prints their paths."""
+"""Downloads and exports the models of test_onnx_models.py ahead of time, and prints their paths."""
 
 from onednn_ops.cli.bench import models
 

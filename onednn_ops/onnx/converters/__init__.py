@@ -1,6 +1,18 @@
 """ONNX's operators written in ours, one file for each family."""
 
-from onednn_ops.onnx.converters import control, elementwise, layers, reductions, shapes
+from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family declares it)
+    attention,
+    control,
+    elementwise,
+    indexing,
+    integers,
+    layers,
+    random,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+)
 from onednn_ops.onnx.converters.registry import find_converter
 
-__all__ = ["control", "elementwise", "find_converter", "layers", "reductions", "shapes"]
+__all__ = ["find_converter"]

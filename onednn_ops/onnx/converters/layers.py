@@ -27,7 +27,7 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import CHANNEL_AFFINE, LAYER_NORM, RMS_NORM
 from onednn_ops.ops.pooling import AVG_POOL, MAX_POOL
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
-from onednn_ops.ops.views import PERMUTE, UPDATE
+from onednn_ops.ops.views import PERMUTE, UPDATE, swap_last
 from onednn_ops.tracing import contractions
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -35,7 +35,7 @@ AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Stash = Literal[1, 10, 16]
 SPATIAL: dict[str, Any] = {"axis": Trailing(2), "keepdims": True}
 
-converter("MatMul")(fp16_in_fp32(lambda a, b: MATMUL(a, b)))
+matmul = converter("MatMul")(fp16_in_fp32(lambda a, b: MATMUL(a, b)))
 converter("GlobalAveragePool")(fp16_in_fp32(lambda x: MEAN(x, **SPATIAL)))
 converter("GlobalMaxPool")(lambda x: MAX(x, **SPATIAL))
 
@@ -52,7 +52,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    y = MATMUL(PERMUTE(a, axes=(1, 0)) if transA else a, PERMUTE(b, axes=(1, 0)) if transB else b)
+    y = MATMUL(swap_last(a) if transA else a, swap_last(b) if transB else b)
     y = y if alpha == 1 else MULTIPLY(y, alpha)
     if c is not None and beta:
         y = ADD(y, c if beta == 1 else MULTIPLY(c, beta))
@@ -204,8 +204,23 @@ def average_pool(
     strides: Ints = (),
 ) -> Any:
     attrs = window(len(kernel_shape), auto_pad, pads, strides, dilations)
+    # Only for dilated windows does ONNX's own test count what ceil mode hangs over the end.
+    if count_include_pad and max(dilations, default=1) > 1:
+        return _mean_of_whole_windows(x, kernel_shape, attrs, ceil_mode)
     attrs |= {"ceil_mode": bool(ceil_mode), "count_padding": bool(count_include_pad)}
     return AVG_POOL(x, kernel=kernel_shape, **attrs)
+
+
+def _mean_of_whole_windows(x: Any, kernel: Ints, attrs: dict[str, Any], ceil_mode: int) -> Any:
+    """Windows that ceil mode adds are cut short, so they are padded to count in full."""
+    how = {"kernel": kernel, "count_padding": True}
+    if not ceil_mode or type(attrs["pads"]) is not tuple:
+        return AVG_POOL(x, **how, **attrs, ceil_mode=False)
+    sizes = AVG_POOL.infer(x, **how, **attrs, ceil_mode=True).shape[2:]
+    pairs = zip(attrs["pads"], attrs["strides"], strict=True)
+    widths = [(0, 0), (0, 0), *((a, b + stride - 1) for (a, b), stride in pairs)]
+    flush = attrs | {"pads": ((0, 0),) * len(sizes)}
+    return AVG_POOL(padded(x, widths), **how, **flush, ceil_mode=False)[(..., *map(slice, sizes))]
 
 
 @converter("LpPool")
@@ -224,17 +239,7 @@ def lp_pool(
     attrs = window(len(kernel_shape), auto_pad, pads, strides, dilations)
 
     def total(terms: Any) -> Any:
-        """Windows that ceil mode adds are cut short, so they are padded to count in full."""
-        how = {"kernel": kernel_shape, "count_padding": True}
-        if ceil_mode and type(attrs["pads"]) is tuple:
-            sizes = AVG_POOL.infer(terms, **how, **attrs, ceil_mode=True).shape[2:]
-            pairs = zip(attrs["pads"], attrs["strides"], strict=True)
-            widths = [(0, 0), (0, 0), *((a, b + stride - 1) for (a, b), stride in pairs)]
-            flush = attrs | {"pads": ((0, 0),) * len(sizes)}
-            y = AVG_POOL(padded(terms, widths), **how, **flush, ceil_mode=False)
-            y = y[(..., *map(slice, sizes))]
-        else:
-            y = AVG_POOL(terms, **how, **attrs, ceil_mode=False)
+        y = _mean_of_whole_windows(terms, kernel_shape, attrs, ceil_mode)
         return MULTIPLY(y, math.prod(kernel_shape))
 
     return lp_norm(x, p, total)

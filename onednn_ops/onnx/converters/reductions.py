@@ -5,22 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F64, is_float
+from onednn_ops.base.dtypes import F32, F64, is_float
 from onednn_ops.base.spec import Axes, Trailing
 from onednn_ops.onnx.converters.registry import (
+    F16,
     cast,
     converter,
-    fp16_in_fp32,
     from_end,
     in_fp32,
     ints,
 )
 from onednn_ops.ops.activations import EXP, LOG
-from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
-from onednn_ops.ops.logic import LESS, MASK, WHERE
+from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, LOG1P, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, WHERE
 from onednn_ops.ops.normalization import LOG_SOFTMAX, SOFTMAX
 from onednn_ops.ops.reductions import MAX, MEAN, MIN, SUM
 from onednn_ops.ops.views import RESHAPE
+
+NEARLY_CERTAIN = -0.1  # as a logarithm
 
 
 def _extreme(x: Any, largest: bool, **how: Any) -> Any:
@@ -90,16 +92,27 @@ def _cumulative(ufunc: np.ufunc) -> Callable[..., Any]:
     return code
 
 
-def _softmax(name: str, op: Callable[..., Any]) -> None:
-    @converter(name)
-    @fp16_in_fp32
-    def over_trailing_axes(x: Any, *, axis: int = 1) -> Any:
-        return op(x, axis=trailing(x, axis))
+def softmax(x: Any, axis: Axes = -1) -> Any:
+    if x.dtype != F16:
+        return SOFTMAX(x, axis=axis)
+    # ONNX's tests hold fp16 to the roundings of its definition. A long sum must not overflow.
+    powers = cast(EXP(SUBTRACT(x, _extreme(x, True, axis=axis, keepdims=True))), F32)
+    total = SUM(powers, axis=axis, keepdims=True)
+    total = WHERE(LESS(total, float(np.finfo(F16).max)), cast(cast(total, F16), F32), total)
+    return cast(DIVIDE(powers, total), F16)
 
-    @converter(name, since=13)
-    @fp16_in_fp32
-    def over_one_axis(x: Any, *, axis: int = -1) -> Any:
-        return op(x, axis=from_end(x, axis))
+
+@in_fp32
+def _log_softmax(x: Any, axis: Axes) -> Any:
+    """Where one class is all but certain, the others' chances give its logarithm more exactly."""
+    y = LOG_SOFTMAX(x, axis=axis)
+    others = SUM(MASK(EXP(y), LESS(y, NEARLY_CERTAIN)), axis=axis, keepdims=True)
+    return WHERE(LESS_EQUAL(NEARLY_CERTAIN, y), LOG1P(MULTIPLY(others, -1.0)), y)
+
+
+def _declare_softmax(name: str, function: Callable[..., Any]) -> None:
+    converter(name)(lambda x, axis=1: function(x, axis=trailing(x, axis)))
+    converter(name, since=13)(lambda x, axis=-1: function(x, axis=from_end(x, axis)))
 
 
 def trailing(x: Any, axis: int) -> Axes:
@@ -112,8 +125,8 @@ converter("ArgMax")(_arg_extreme(np.argmax))
 converter("ArgMin")(_arg_extreme(np.argmin))
 converter("CumSum")(_cumulative(np.add))
 converter("CumProd")(_cumulative(np.multiply))
-_softmax("Softmax", SOFTMAX)
-_softmax("LogSoftmax", LOG_SOFTMAX)
+_declare_softmax("Softmax", softmax)
+_declare_softmax("LogSoftmax", _log_softmax)
 
 
 def lp_norm(x: Any, p: int, total: Callable[[Any], Any]) -> Any:

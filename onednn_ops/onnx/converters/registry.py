@@ -58,15 +58,13 @@ def find_converter(
         return None
     _, code, opaque = max(known, key=lambda c: c.since)
     parameters = _parameters(code)
+    if "outputs" in parameters or count > 1:
+        attrs = {**attrs, "outputs": count}
     refused = [
         f"{name}={value!r}"
         for name, value in attrs.items()
         if name not in parameters or (parameters[name] and value not in parameters[name])
     ]
-    if "outputs" in parameters:
-        attrs = {**attrs, "outputs": count}
-    elif count > 1:
-        refused.append(f"{count} outputs")
     if refused and schema.name.startswith(ALWAYS_OURS):
         raise NotImplementedError(f"cannot honour {', '.join(refused)}")
     if refused:
@@ -109,8 +107,9 @@ def widening(*narrow: DType) -> Callable[[Code], Code]:
                 return code(*args, **attrs)
             wide = (x if x is None or x.dtype not in narrow else cast(x, F32) for x in args)
             results = code(*wide, **attrs)
-            results = results if type(results) is tuple else (results,)
-            return tuple(cast(y, dtype) if y.dtype == F32 else y for y in results)
+            if type(results) is tuple:
+                return tuple(cast(y, dtype) if y.dtype == F32 else y for y in results)
+            return cast(results, dtype) if results.dtype == F32 else results
 
         return widened
 

@@ -122,6 +122,15 @@ def tile(x: Any, repeats: Any) -> Any:
     return reshape(spread, *map(math.prod, pairs))
 
 
+def repeated(x: Any, axis: int, times: int) -> Any:
+    """Each item along an axis, so many times in a row."""
+    if times == 1:
+        return x
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = BROADCAST(INDEX(x, key=along(axis + 1, None)), shape=(*before, size, times, *after))
+    return reshape(spread, *before, size * times, *after)
+
+
 @converter("Concat")
 def concat(*parts: Any, axis: int) -> Any:
     return parts[0] if len(parts) == 1 else CONCATENATE(*parts, axis=axis)
@@ -183,9 +192,11 @@ def pad(
         raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
     widths = [(0, 0)] * len(shape)
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if (length := shape[axis] + before + after) < 0:
+            raise ValueError(f"pads {pads} take more than there is of shape {shape}")
         if min(before, after) < 0:
             x = cut(x, axis, max(-before, 0), max(shape[axis] + min(after, 0), 0))
-        widths[axis] = max(before, 0), max(after, 0)
+        widths[axis] = min(max(before, 0), length), min(max(after, 0), length)
     if mode == "constant":
         return padded(x, widths, 0 if value is None else value)
     for axis, width in enumerate(widths):

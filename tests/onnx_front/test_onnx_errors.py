@@ -1,0 +1,186 @@
+"""Broken models and feeds, and the limits."""
+
+import numpy as np
+import onnx
+import pytest
+from building import assert_near, floats, model
+from onnx import helper
+
+from onednn_ops.onnx import InferenceSession
+from onednn_ops.onnx.structure import MAX_DEPTH
+
+W, X = floats(4, 3), floats(2, 4)
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
+
+
+def product():
+    return model("g (float[N, 4] x) => (float[N, 3] y) { y = MatMul(x, w) }", w=W)
+
+
+def with_external_data(folder, location, **entries):
+    made = product()
+    tensor = made.graph.initializer[0]
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.onnx").write_bytes(made.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_every_truncation():
+    made = product()
+    made.opset_import.pop()
+    data = made.SerializeToString()
+    for length in range(len(data)):
+        with pytest.raises(ValueError, match="truncated"):
+            InferenceSession(data[:length])
+
+
+def test_files_that_are_not_models(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"model\.onnx"):
+        InferenceSession(tmp_path / "model.onnx")
+    for data, cause in [(POINTER, "Git LFS pointer"), (b"<html>404</html>", "not an ONNX model")]:
+        (tmp_path / "model.onnx").write_bytes(data)
+        with pytest.raises(ValueError, match=rf"model\.onnx.*{cause}"):
+            InferenceSession(tmp_path / "model.onnx")
+    with pytest.raises(TypeError, match="got int"):
+        InferenceSession(3)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset", "error", "cause"),
+    [
+        ("a = Add(x, y)  y = Relu(a)", 17, ValueError, "cycle: .*Relu"),
+        ("y = Add(x, y)", 17, ValueError, "cycle"),
+        ("y = Add(x, ghost)", 17, ValueError, "'ghost'"),
+        ("z = Relu(x)", 17, ValueError, "'y'"),
+        ("y = Relu(x)  y = Neg(x)", 17, ValueError, "two nodes write 'y'"),
+        ("y = Frobnicate(x)", 17, NotImplementedError, "unknown operator 'Frobnicate'"),
+        ("y = com.acme.Relu(x)", 17, NotImplementedError, "domain 'com.acme'"),
+        ("y = Add(x)", 17, ValueError, "Add.*1 inputs"),
+        ('y = Add(x, "")', 17, ValueError, "Add"),
+        ('y = Softmax <axis = "last"> (x)', 17, ValueError, "Softmax.*axis"),
+        ("y = Relu(x)", 6, NotImplementedError, "opset 6"),
+        ("y = Relu(x)", 999, NotImplementedError, "opset 999"),
+    ],
+)
+def test_broken_graphs(nodes, opset, error, cause):
+    with pytest.raises(error, match=cause):
+        InferenceSession(model(f"g (float[N] x) => (float[N] y) {{ {nodes} }}", opset))
+
+
+def test_nodes_out_of_order_are_sorted():
+    made = model("g (float[N] x) => (float[N] y) { y = Neg(a)  a = Relu(x) }")
+    assert InferenceSession(made).run(None, {"x": [-1.0, 2.0]})[0].tolist() == [0, -2]
+
+
+def test_external_data(tmp_path):
+    path = with_external_data(tmp_path, "w.bin", offset=3, length=W.nbytes)
+    with pytest.raises(FileNotFoundError, match=r"w\.bin is missing"):
+        InferenceSession(path)
+    for data, cause in [(POINTER, "Git LFS pointer"), (W.tobytes(), "truncated")]:
+        (tmp_path / "w.bin").write_bytes(data)
+        with pytest.raises(ValueError, match=rf"w\.bin is.*{cause}"):
+            InferenceSession(path)
+    (tmp_path / "w.bin").write_bytes(b"abc" + W.tobytes())
+    assert_near(InferenceSession(path).run(None, {"x": X}), [X @ W])
+    with pytest.raises(ValueError, match="given as a path"):
+        InferenceSession(path.read_bytes())
+
+
+def test_external_data_stays_in_the_folder(tmp_path):
+    folder, outside = tmp_path / "model", tmp_path / "w.bin"
+    outside.write_bytes(W.tobytes())
+    folder.mkdir()
+    (folder / "link.bin").symlink_to(outside)
+    (folder / "up").symlink_to(tmp_path)
+    for location in ("../w.bin", "a/../../w.bin", outside, "link.bin", "up/w.bin"):
+        with pytest.raises(ValueError, match="outside the model's folder"):
+            InferenceSession(with_external_data(folder, location))
+
+
+def test_links_of_a_hugging_face_cache_are_followed(tmp_path):
+    path = with_external_data(tmp_path / "snapshots/main/onnx", "w.bin")
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/0a1b").write_bytes(W.tobytes())
+    path.with_name("w.bin").symlink_to("../../../blobs/0a1b")
+    assert_near(InferenceSession(path).run(None, {"x": X}), [X @ W])
+
+
+@pytest.mark.parametrize(
+    ("names", "feeds", "error", "cause"),
+    [
+        (None, {}, ValueError, "'x' is missing"),
+        (None, {"x": X, "z": X}, ValueError, "unknown input 'z'"),
+        (None, {"x": X.T}, ValueError, r"'x'.*\['N', 4\], got \[4, 2\]"),
+        (None, {"x": X[0]}, ValueError, r"'x'.*got \[4\]"),
+        (None, {"x": X.astype(float)}, TypeError, "'x'.*float32, got float64"),
+        (None, {"x": "text"}, TypeError, "'x'"),
+        (None, [X], TypeError, "dict"),
+        (["z"], {"x": X}, ValueError, "unknown output 'z'"),
+    ],
+)
+def test_bad_feeds(names, feeds, error, cause):
+    session = InferenceSession(product())
+    with pytest.raises(error, match=cause):
+        session.run(names, feeds)
+    assert_near(session.run(None, {"x": X}), [X @ W])
+
+
+def test_feeds_that_do_not_fit_each_other():
+    made = model("g (float[A] a, float[B] b) => (float[A] y) { [join] y = Add(a, b) }")
+    with pytest.raises(ValueError, match=r"join.*\(2,\).*\(3,\)"):
+        InferenceSession(made).run(None, {"a": floats(2), "b": floats(3)})
+
+
+def nested(depth):
+    made = model("g (bool c, float[1] x) => (float[1] y) { y = Neg(x) }")
+    graph, kind = made.graph, made.graph.output[0].type
+    for level in range(depth):
+        node, name = graph.node[0], f"y{level}"
+        node.CopyFrom(helper.make_node("If", ["c"], node.output))
+        for key in ("else_branch", "then_branch"):
+            graph = node.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g
+            graph.node.append(helper.make_node("Neg", ["x"], [name]))
+            graph.output.add(name=name, type=kind)
+    return made
+
+
+def test_subgraph_depth():
+    assert InferenceSession(nested(MAX_DEPTH)).run(None, {"c": True, "x": [2.0]})[0] == -2
+    for depth in (MAX_DEPTH + 1, 100):
+        with pytest.raises(ValueError, match="nest"):
+            InferenceSession(nested(depth))
+
+
+def test_functions_that_recurse_or_explode():
+    main = "g (float[1] x) => (float[1] y) { y = local.F0(x) }"
+    head = '<domain: "local", opset_import: ["": 17, "local": 1]>'
+    with pytest.raises(ValueError, match="recursive"):
+        InferenceSession(model(f"{main} {head} F0 (x) => (y) {{ y = local.F0(x) }}"))
+    twice = "F{0} (x) => (y) {{ a = local.F{1}(x)  y = local.F{1}(a) }}"
+    with pytest.raises(ValueError, match="past 1000000 nodes"):
+        InferenceSession(model(main + "".join(head + twice.format(i, i + 1) for i in range(25))))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ConstantOfShape(big)",
+        "y = Expand(one, big)",
+        "y = Tile(one, big)",
+        "y = Range(zero, far, step)",
+        "a = Expand(one, tall)  b = Transpose(a)  y = MatMul(a, b)",
+        "a = Expand(one, tall)  b = Transpose(a)  y = Add(a, b)",
+        "a = Concat <axis = 0> (big, big)  y = Pad(one, a)",
+        'y = Resize(one, "", "", big)',
+    ],
+)
+def test_constants_that_are_too_large(nodes):
+    sizes = {"big": np.array([10**6] * 2), "tall": np.array([10**6, 1])}
+    numbers = {"zero": np.array(0.0), "far": np.array(1e12), "step": np.array(1.0)}
+    made = model(f"g () => (y) {{ {nodes} }}", one=floats(1, 1), **sizes, **numbers)
+    with pytest.raises(ValueError, match="over the limit"):
+        InferenceSession(made)
