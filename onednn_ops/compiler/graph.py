@@ -7,7 +7,7 @@ is all the constant folding there is.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,12 +15,14 @@ import numpy as np
 
 from onednn_ops.backends.packed import Packed
 from onednn_ops.base.dtypes import DType
-from onednn_ops.base.spec import Shape, spec_of
+from onednn_ops.base.spec import Shape, Spec, spec_of
 from onednn_ops.core.op import Op
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Trace
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.tracing.array import TracedArray
+
+ARRAYS = (np.ndarray, Packed)
 
 
 class NotYetKnown(BaseException):
@@ -99,8 +101,8 @@ class Node:
         self.rounds = False  # whether the fp32 result is rounded to bf16
 
     @property
-    def inputs(self) -> Iterator[Value]:
-        return (arg for arg in self.args if type(arg) is Value)
+    def inputs(self) -> list[Value]:
+        return [arg for arg in self.args if type(arg) is Value]
 
     def __repr__(self) -> str:
         return f"{self.op.name}{self.args}"
@@ -114,6 +116,7 @@ class Graph(Trace):
         self.nodes: list[Node] = []
         self.outputs: list[Any] = []  # values or constants
         self.names: tuple[str, ...] = ()  # given to new nodes
+        self._specs: dict[Hashable, Spec] = {}  # a model's layers repeat the same calls
 
     def input(self, dtype: DType | None = None, shape: Shape | None = None) -> Value:
         self.inputs.append(Value(self, dtype, shape))
@@ -122,15 +125,26 @@ class Graph(Trace):
     def apply(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any = None) -> Value:
         if out is not None:
             raise NotYetKnown("it writes to an array")
+        self.nodes.append(self.node(op, args, attrs))
+        return self.nodes[-1].outputs[0]
+
+    def node(self, op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Node:
+        """A node with its result, which has no place among `nodes` yet."""
         node = Node(op, args, attrs, self.names)
-        if any(type(arg) is Value and arg.known_shape is None for arg in args):
-            value = Value(self, args[0].known_dtype if op.view else None, None, node)
-        else:
-            spec = op.result_spec([*map(spec_of, args)], attrs)
-            value = Value(self, spec.dtype, spec.shape, node)
-        node.outputs.append(value)
-        self.nodes.append(node)
-        return value
+        key: list[Any] = [op, *attrs.items()]
+        for arg in args:
+            if type(arg) is not Value:
+                key.append((arg.shape, arg.dtype) if type(arg) in ARRAYS else type(arg))
+            elif arg.known_shape is not None:
+                key.append((arg.known_shape, arg.known_dtype))
+            else:
+                node.outputs = [Value(self, args[0].known_dtype if op.view else None, None, node)]
+                return node
+        spec = self._specs.get(signature := tuple(key))
+        if spec is None:
+            spec = self._specs[signature] = op.result_spec([*map(spec_of, args)], attrs)
+        node.outputs = [Value(self, spec.dtype, spec.shape, node)]
+        return node
 
     def call(self, function: Function, args: Sequence[Any], count: int) -> Sequence[Any]:
         """The function's `count` results: traced now if it can be, and else a node for later."""

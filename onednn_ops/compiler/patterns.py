@@ -1,10 +1,12 @@
 """Recognises gelu, silu, softmax, the norms and attention in their spelled-out forms."""
 
 import math
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from onednn_ops.base.spec import normalize_axes
 from onednn_ops.compiler.graph import Graph, Node, Value
 from onednn_ops.compiler.rewrite import Match, NoMatch, Replacement, Rule, require, rewrite
 from onednn_ops.core.op import Op
@@ -16,6 +18,7 @@ from onednn_ops.ops.logic import NOT_EQUAL, WHERE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import LAYER_NORM, RMS_NORM, SOFTMAX
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
+from onednn_ops.ops.views import RESHAPE
 
 ROOT_HALF, ROOT_2_BY_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 GELU_ARGUMENTS = {ERF: [0, ROOT_HALF], TANH: [0, ROOT_2_BY_PI, 0, 0.044715 * ROOT_2_BY_PI]}
@@ -35,7 +38,8 @@ def _unscaled(m: Match, value: Any) -> tuple[Any, float]:
 
 def _factors(m: Match, operands: list[Any]) -> tuple[float, list[Any]]:
     """The constant and the other factors of a product, however it is bracketed."""
-    constant, factors = 1.0, []
+    constant = 1.0
+    factors: list[Any] = []
     for operand in operands:
         operand, scale = _unscaled(m, operand)
         if (number := m.number(operand)) is not None:
@@ -150,27 +154,71 @@ def _nan_tested(m: Match, condition: Any, x: Any) -> bool:
     return all(arg is x for arg in test.args) and test.attrs.get("ufunc", np.isnan) is np.isnan
 
 
+def _unbatched(m: Match, value: Any) -> Any:
+    """What a value is, behind reshapes that only regroup a stack of matrices."""
+    node = m.peek(value, RESHAPE)
+    source = node.args[0].known_shape if node else None
+    if not source or len(source) < 2 or source[-2:] != value.shape[-2:]:
+        return value
+    return _unbatched(m, m.take(value, RESHAPE).args[0])
+
+
+def _masked_product(m: Match, scores: Any) -> tuple[Node, float, list[Any]]:
+    """The product, the scale and the masks in scale * q @ k + mask + ..."""
+
+    def attempt(inner: Any, mask: Any) -> tuple[Node, float, list[Any]]:
+        product, scale, masks = _masked_product(m, inner)
+        return product, scale, [*masks, mask]
+
+    if m.peek(scores, ADD):
+        require(len(m.absorbed) < 16)
+        return m.either(m.take(scores, ADD), attempt)
+    scores, scale = _unscaled(m, scores)
+    scores, inner_scale = _unscaled(m, _unbatched(m, scores))
+    return m.take(scores, MATMUL), scale * inner_scale, []
+
+
 def _attention(m: Match, root: Node) -> Replacement:
-    weights, v = root.args
+    weights, v = _unbatched(m, root.args[0]), root.args[1]
     # PyTorch exports its guard for rows that are wholly masked.
     if zero_nan := bool(m.peek(weights, WHERE)):
         condition, zero, weights = m.take(weights, WHERE).args
         require(m.number(zero) == 0 and _nan_tested(m, condition, weights))
     softmax = m.take(weights, SOFTMAX, uses=1 + 2 * zero_nan)
+    scores, axis = _unbatched(m, softmax.args[0]), softmax.attrs["axis"]
+    product, scale, masks = _masked_product(m, scores)
+    # Masks are summed ahead of the scores, so they must add up as the scores' own dtype does.
+    dtypes = [mask.known_dtype if type(mask) is Value else np.result_type(mask) for mask in masks]
+    require(len(masks) < 2 or all(d is not None and d == scores.known_dtype for d in dtypes))
+    mask = reduce(partial(m.add, ADD), masks) if masks else None
+    attrs = {"scale": scale, "axis": axis, "zero_nan": zero_nan}
+    op, args, attrs = _with_scales(m, [*product.args, v, mask], attrs)
+    if not any(node.op is RESHAPE for node in m.absorbed):
+        return op, args, attrs
 
-    def product(scores: Any, mask: Any) -> Replacement:
-        scores, scale = _unscaled(m, scores)
-        attrs = {"scale": scale, "axis": softmax.attrs["axis"], "zero_nan": zero_nan}
-        return _with_scales(m, [*m.take(scores, MATMUL).args, v, mask], attrs)
-
-    scores = softmax.args[0]
-    return m.either(m.take(scores, ADD), product) if m.peek(scores, ADD) else product(scores, None)
+    # The masks broadcast against the scores, so the operands take the scores' batch axes.
+    q, k, v, mask = args
+    require(root.outputs[0].known_shape and min(q.ndim, k.ndim, v.ndim) > 1)
+    require(normalize_axes(axis, weights.ndim) == (weights.ndim - 1,) and m.constant_rank < 3)
+    require(q.shape[:-2] == k.shape[:-2] and v.shape[:-2] == root.args[0].shape[:-2])
+    require(scores.size == product.outputs[0].size and scores.shape[-2:] == weights.shape[-2:])
+    require(q.dtype == root.outputs[0].dtype)
+    stacks = [m.add(RESHAPE, x, shape=scores.shape[:-2] + x.shape[-2:]) for x in (q, k, v)]
+    mixed = m.add(ATTENTION, *stacks, mask, **attrs | {"axis": -1})
+    return RESHAPE, [mixed], {"shape": root.outputs[0].shape}
 
 
 def _with_scales(m: Match, args: list[Any], attrs: dict[str, Any]) -> Replacement:
     (q, q_scale), (k, k_scale) = _unscaled(m, args[0]), _unscaled(m, args[1])
+    require(type(q) is Value)
     mask = np.asarray(args[3], q.known_dtype) if type(args[3]) in (int, float) else args[3]
     return ATTENTION, [q, k, args[2], mask], attrs | {"scale": attrs["scale"] * q_scale * k_scale}
+
+
+def _late_scales(m: Match, root: Node) -> Replacement:
+    replacement = _with_scales(m, root.args, root.attrs)
+    require(m.absorbed)
+    return replacement
 
 
 RULES: dict[Op, list[Rule]] = {
@@ -179,7 +227,7 @@ RULES: dict[Op, list[Rule]] = {
     ADD: [_affine],
     MATMUL: [_attention],
     # A scale that is worked out from shapes is only a constant once they are known.
-    ATTENTION: [lambda m, root: _with_scales(m, root.args, root.attrs)],
+    ATTENTION: [_late_scales],
 }
 
 

@@ -1,12 +1,12 @@
 """Replaces a node and the nodes that lead to it with one node that means the same."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.compiler.graph import Graph, Node, Value
+from onednn_ops.compiler.graph import Graph, Node, Value, thawed
 from onednn_ops.compiler.simplify import drop_dead
 from onednn_ops.core.op import Op
 
@@ -25,9 +25,10 @@ def require(condition: Any) -> None:
 class Match:
     """One attempt at a rule. It notes the nodes and constants that the rule would absorb."""
 
-    def __init__(self, root: Node, uses: Counter[Value]) -> None:
-        self.root, self.uses = root, uses
+    def __init__(self, graph: Graph, root: Node, uses: Counter[Value]) -> None:
+        self.graph, self.root, self.uses = graph, root, uses
         self.absorbed: list[Node] = []
+        self.added: list[Node] = []
         self.constant_rank = 0
 
     def peek(self, value: Any, *ops: Op, uses: int = 1) -> Node | None:
@@ -41,6 +42,13 @@ class Match:
             raise NoMatch
         self.absorbed.append(node)
         return node
+
+    def add(self, op: Op, *args: Any, **attrs: Any) -> Any:
+        """The result of a new node, which goes in before the root if the rule is applied."""
+        if Value not in map(type, args):
+            return op(*map(thawed, args), **attrs)
+        self.added.append(self.graph.node(op, args, attrs))
+        return self.added[-1].outputs[0]
 
     def number(self, arg: Any) -> Any:
         """The value of a constant with one item, or None."""
@@ -70,27 +78,43 @@ class Match:
 Rule = Callable[[Match, Node], Replacement]
 
 
-def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> None:
-    """Apply the first rule that fits each node, by its op. The node keeps its place and result."""
-    uses = graph.uses()
+def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], kept: Collection[str] = ()) -> None:
+    """Apply the first rule that fits each node, by its op. The node keeps its place and result.
+
+    Nodes with a name in `kept` are only joined with each other.
+    """
+    uses, nodes, changed = graph.uses(), [], False
     for node in graph.nodes:
         for rule in rules.get(node.op, ()):
-            match = Match(node, uses)
+            match = Match(graph, node, uses)
             try:
-                op, args, attrs = rule(match, node)
+                replacement = rule(match, node)
             except NoMatch:
                 continue
-            if match.is_legal(args[0]):
-                gone = {*match.absorbed, node}
-                uses.subtract(value for old in gone for value in set(old.inputs))
-                names = [name for old in (*match.absorbed[::-1], node) for name in old.names]
-                node.op, node.args, node.attrs = op, list(args), attrs
-                node.names = tuple(reversed(dict.fromkeys(reversed(names))))
-                uses.update(set(node.inputs))
-                for old in match.absorbed:
-                    if uses[old.outputs[0]]:  # read from outside the pattern, so it stays
-                        uses.update(set(old.inputs))
-                    else:
-                        old.args = []  # let its weights go now
+            sides = {any(name in kept for name in n.names) for n in (*match.absorbed, node)}
+            if len(sides) == 1 and match.is_legal(replacement[1][0]):
+                _replace(match, replacement)
+                nodes += match.added
+                changed = True
                 break
-    drop_dead(graph)
+        nodes.append(node)
+    if changed:
+        graph.nodes = nodes
+        drop_dead(graph)
+
+
+def _replace(match: Match, replacement: Replacement) -> None:
+    root, uses, absorbed = match.root, match.uses, dict.fromkeys(match.absorbed)
+    uses.subtract(value for old in (*absorbed, root) for value in set(old.inputs))
+    names = [name for old in (*reversed(absorbed), root) for name in old.names]
+    root.op, root.args, root.attrs = replacement[0], list(replacement[1]), replacement[2]
+    for new in (*match.added, root):
+        new.names = tuple(reversed(dict.fromkeys(reversed(names))))
+        uses.update(set(new.inputs))
+    # What is read from outside the pattern stays, and so does all that it is made from.
+    while staying := [old for old in absorbed if uses[old.outputs[0]]]:
+        for old in staying:
+            uses.update(set(old.inputs))
+            del absorbed[old]
+    for old in absorbed:
+        old.args = []  # let its weights go now

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onednn_ops.base.dtypes import SCALARS
 from onednn_ops.compiler.graph import Function, Graph, Node, Value
 
 
@@ -19,13 +20,19 @@ def drop_dead(graph: Graph) -> None:
 
 
 def _identity(arg: Any) -> Hashable:
-    if type(arg) is np.ndarray and arg.size <= 16:
-        return arg.shape, arg.dtype, arg.tobytes()
-    return repr(arg) if type(arg) in (bool, int, float, complex) else id(arg)
+    """Arrays are told apart by their first items here, and by the rest only if that is needed."""
+    if type(arg) is np.ndarray:
+        return arg.shape, arg.dtype, arg.flat[:16].tobytes()
+    return repr(arg) if type(arg) in SCALARS else id(arg)
+
+
+def _same_constants(a: Node, b: Node) -> bool:
+    pairs = zip(a.args, b.args, strict=True)
+    return all(x is y or x.tobytes() == y.tobytes() for x, y in pairs if type(x) is np.ndarray)
 
 
 def merge_duplicates(graph: Graph) -> None:
-    seen: dict[Hashable, Node] = {}
+    seen: dict[Hashable, list[Node]] = {}
     merged: dict[Value, Value] = {}
     kept = []
     for node in graph.nodes:
@@ -33,8 +40,10 @@ def merge_duplicates(graph: Graph) -> None:
         what = node.op
         if type(what) is Function:
             what = node if what.opaque or what.key is None else (what.key, len(node.outputs))
-        first = seen.setdefault((what, *node.attrs.items(), *map(_identity, node.args)), node)
-        if first is node:
+        alike = seen.setdefault((what, *node.attrs.items(), *map(_identity, node.args)), [])
+        first = next((other for other in alike if _same_constants(node, other)), None)
+        if first is None:
+            alike.append(node)
             kept.append(node)
         else:
             merged.update(zip(node.outputs, first.outputs, strict=True))

@@ -8,6 +8,8 @@ from onednn_ops.base.errors import named
 from onednn_ops.compiler.graph import Function, Graph, Node, NotYetKnown, Value
 from onednn_ops.compiler.weights import Precision, saturated
 
+SEQUENCES = frozenset([list, dict])
+
 
 class AtRunTime:
     """Stands for a value that no plan can hold, such as a sequence or an array of strings."""
@@ -38,7 +40,7 @@ def specialize(
     for index in range(start, len(nodes)):
         node = nodes[index]
         args = [known[arg] if type(arg) is Value else arg for arg in node.args]
-        if any(arg is AtRunTime for arg in args):
+        if id(AtRunTime) in map(id, args):  # == would compare arrays
             return index, "an operand is not an array of numbers"
         graph.names, mark = node.names, len(graph.nodes)
         try:
@@ -47,16 +49,17 @@ def specialize(
             return index, str(reason)
         except (TypeError, ValueError, IndexError) as error:
             raise blame(node, error) from error
-        if any(new.outputs[0].dtype.hasobject for new in graph.nodes[mark:]):
-            del graph.nodes[mark:]
-            return index, "its result is not an array of numbers"
-        if any(type(r) in (list, dict) for r in results) and any(type(a) is Value for a in args):
+        for new in graph.nodes[mark:]:
+            if new.outputs[0].dtype.hasobject:
+                del graph.nodes[mark:]
+                return index, "its result is not an array of numbers"
+        if not SEQUENCES.isdisjoint(map(type, results)) and Value in map(type, args):
             del graph.nodes[mark:]
             return index, "its result is a sequence"
         if precision.of(node) == "bf16":
             for new in graph.nodes[mark:]:
                 new.args = [*map(saturated, new.args)]
         for value, result in zip(node.outputs, results, strict=False):
-            empty = type(result) is Value and not result.size
+            empty = type(result) is Value and 0 in result.shape
             known[value] = np.empty(result.shape, result.dtype) if empty else result
     return len(nodes), ""

@@ -17,11 +17,12 @@ from onednn_ops.backends.plan import Builder, Plan, is_regular
 from onednn_ops.base.dtypes import F32
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, Call, Settings, using
+from onednn_ops.compiler.epilogues import fuse_epilogues, split_broadcasts
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Function, Graph, Node, Value, thawed
 from onednn_ops.compiler.lowering import Lowering
 from onednn_ops.compiler.patterns import recognise
-from onednn_ops.compiler.simplify import drop_dead
+from onednn_ops.compiler.simplify import drop_dead, merge_duplicates
 from onednn_ops.compiler.specialize import AtRunTime, blame, specialize
 from onednn_ops.core.operands import as_operand
 
@@ -37,6 +38,19 @@ def _stand_in(graph: Graph, value: Any) -> Any:
     return (
         graph.input(value.dtype, value.shape) if value.size else np.empty(value.shape, value.dtype)
     )
+
+
+def _simplify(graph: Graph, program: Program) -> None:
+    """Shapes show what could not be seen before: constants, duplicates and harmless reshapes."""
+    drop_dead(graph)
+    if "merge_duplicates" not in program.disabled:
+        merge_duplicates(graph)
+    if "recognise" not in program.disabled:
+        recognise(graph)
+    if "fuse_epilogues" not in program.disabled:
+        split_broadcasts(graph)
+        # Weights are rounded by now, so a node that is kept in fp32 must not join their product.
+        fuse_epilogues(graph, program.precision.keep_fp32 if program.precision.narrows else ())
 
 
 def _mark_rounding(graph: Graph, program: Program, results: Sequence[Any]) -> None:
@@ -58,6 +72,9 @@ def fresh(value: Any) -> Any:
 
 
 class Stage:
+    stop: int  # the index of the node that it ends at
+    constants: dict[Value, Any]
+
     def __init__(
         self,
         program: Program,
@@ -85,17 +102,16 @@ class Stage:
         self.leaves: list[Value] = [*carried, *self.node.outputs] if self.node else []
         found = [known[arg] if type(arg) is Value else arg for arg in wanted]
 
-        graph.outputs = [*dict.fromkeys(v for v in found if type(v) is Value and v.node)]
-        drop_dead(graph)
-        if "recognise" not in program.disabled:
-            recognise(graph)
+        results = [*dict.fromkeys(v for v in found if type(v) is Value and v.node)]
+        graph.outputs = results
+        _simplify(graph, program)
         if program.precision.mode == "bf16":
-            _mark_rounding(
-                graph, program, [known.get(v) for v in program.outputs if type(v) is Value]
-            )
+            merged = dict(zip(results, graph.outputs, strict=True))
+            own = [known.get(v) for v in program.outputs if type(v) is Value]
+            _mark_rounding(graph, program, [merged.get(v, v) for v in own if type(v) is Value])
         observed = [n.outputs[0] for n in graph.nodes if not n.op.view] if observe else []
         self.observed = [(v.node.names or (v.node.op.name,))[-1] for v in observed if v.node]
-        computed = graph.outputs = [*graph.outputs, *observed]
+        computed, graph.outputs = [*results, *observed], [*graph.outputs, *observed]
         self._compile(program, graph, [known[v] for v in sources], live, device, observe)
 
         # Each wanted value is an index into: live, the plan's outputs, then self.fixed.

@@ -1,6 +1,6 @@
 """Freezes weights so that each is packed once, and decides what is rounded to bf16."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,13 @@ BF16_MAX = float(ml_dtypes.finfo(BF16).max)
 
 
 def freeze_weights(graph: Graph) -> None:
-    frozen: dict[int, Packed] = {}
+    frozen: dict[Hashable, Packed] = {}
     for node in graph.nodes:
         for i in getattr(node.op, "weights", ()):
             if type(w := node.args[i]) is np.ndarray:
-                node.args[i] = frozen.setdefault(id(w), Packed(w))
+                # Each use of a transposed weight is a view of its own, of the same memory.
+                place = w.__array_interface__["data"][0], w.shape, w.strides, w.dtype
+                node.args[i] = frozen.setdefault(place, Packed(w))
 
 
 def saturates(constant: Any) -> bool:
@@ -51,6 +53,10 @@ class Precision:
         if not isinstance(mode, str) or mode not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {mode!r}")
         return Precision(mode, frozenset([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32))
+
+    @property
+    def narrows(self) -> bool:
+        return self.mode != "fp32"
 
     def of(self, node: Node) -> str:
         return self.mode if self.keep_fp32.isdisjoint(node.names) else "fp32"
