@@ -166,6 +166,12 @@ class Graph(Trace):
             del self.nodes[mark:]
             raise
 
+    def clear(self) -> None:
+        """Undo the reference cycles, so that the nodes go at once and cost no collection."""
+        for node in self.nodes:
+            node.outputs = []
+        self.inputs, self.nodes, self.outputs = [], [], []
+
     def uses(self) -> Counter[Value]:
         """How many nodes read each value; being an output counts as one more."""
         read = Counter(value for node in self.nodes for value in set(node.inputs))

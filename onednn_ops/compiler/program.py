@@ -1,6 +1,8 @@
 """Prepares a graph once, and runs it on any shapes."""
 
-from collections.abc import Collection, Sequence
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,18 @@ def prepare(graph: Graph, disabled: Collection[str] = ()) -> Graph:
         if name not in disabled:
             run(graph)
     return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A stage's many temporaries would soon set off a full collection, which outlasts compiling."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 class Program:
@@ -91,7 +105,8 @@ class Program:
         self, live: Sequence[Any], settings: Settings, log: Any = None, seen: Any = None
     ) -> Any:
         device = self.device or settings.device
-        stage, path = None, []
+        stage: Stage | None = None
+        path = []
         while True:
             key: tuple[Any, ...] = (stage, device, threads.count, seen is None)
             usable = []
@@ -103,9 +118,11 @@ class Program:
                 else:
                     key += (None,)
                 usable.append(value)
-            stage = self._stages.get(key) or self._stages.put(
-                key, Stage(self, stage, usable, device, seen is not None)
-            )
+            before, stage = stage, self._stages.get(key)
+            if stage is None:
+                with _collector_paused():
+                    stage = Stage(self, before, usable, device, seen is not None)
+                stage = self._stages.put(key, stage)
             if settings.strict:
                 stage.require(device)
             path.append(stage)

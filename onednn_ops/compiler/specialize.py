@@ -27,6 +27,8 @@ def _replay(graph: Graph, node: Node, args: list[Any]) -> list[Any]:
         return graph.inline(op, args)
     if op.expand and not (op.native or op.onednn):  # so that its parts can fuse with others
         return [op.expand(*args, **node.attrs)]
+    if Value in map(type, args):  # the operands were checked when the node was made
+        return [graph.apply(op, args, node.attrs)]
     return [op(*args, **node.attrs)]
 
 

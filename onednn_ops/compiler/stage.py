@@ -127,6 +127,7 @@ class Stage:
                 self.picks.append(len(live) + len(computed) + len(self.fixed))
                 self.fixed.append(thawed(value))
         self.all_fresh = self.picks == [*range(len(live), len(live) + len(computed))]
+        graph.clear()
 
     def _compile(
         self,

@@ -366,3 +366,16 @@ def test_bad_input_is_named():
         compiled(network, [X], ["fuse"])
     with pytest.raises(ValueError, match=r"node 'gelu_2'.*\(6, 15\)"):
         compiled(network, [X], shapes_known=False)(X[:, 1:])
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(running):
+    program = compiled(network, [X], shapes_known=False)
+    try:
+        gc.enable() if running else gc.disable()
+        program(X)
+        with pytest.raises(ValueError, match="inner sizes"):
+            program(X[:, 1:])
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()

@@ -9,7 +9,6 @@ from support import EPS, F32, FORMS, assert_same_bits, assert_within, cast, norm
 from torch.nn import functional
 
 import onednn_ops as dnn
-from onednn_ops.core.op import OPERATORS
 
 LAYOUTS = ["NCHW", "NHWC"]
 CONVS = {
@@ -42,11 +41,10 @@ POOLS = {
 
 def call(device, name, x, *args, layout="NCHW", **attrs):
     """Run on a channels-first `x` in either layout, and check which backend did."""
-    backend = "numpy" if device == "native" and not OPERATORS[name].native else None
     if layout == "NCHW":
-        return run(device, name, x, *args, backend=backend, **attrs)
+        return run(device, name, x, *args, **attrs)
     x = np.moveaxis(x, 1, -1).copy()
-    return np.moveaxis(run(device, name, x, *args, backend=backend, layout=layout, **attrs), -1, 1)
+    return np.moveaxis(run(device, name, x, *args, layout=layout, **attrs), -1, 1)
 
 
 def wide(x):
@@ -73,7 +71,7 @@ def check_conv(device, x, w, bias=None, layout="NCHW", packed=None, **attrs):
 
 def check_pool(device, name, x, layout="NCHW", **attrs):
     y = call(device, name, x, layout=layout, **attrs)
-    sizes = torch_pool(name, wide(x).abs(), **attrs).numpy() * (name == "avg_pool")
+    sizes = torch_pool(name, wide(x).abs(), **attrs).numpy() if name == "avg_pool" else 0
     assert y.dtype.type == x.dtype.type
     assert_within(y, torch_pool(name, wide(x), **attrs).numpy(), 8 * EPS * sizes, name)
 
