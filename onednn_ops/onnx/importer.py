@@ -24,7 +24,7 @@ from onednn_ops.onnx.fallback import reference_function
 Compile = Callable[[Graph], Callable[..., Sequence[Any]]]
 OLDEST_OPSET = 7
 RANDOM = ("Random", "Multinomial", "Bernoulli")
-FAULTS = (TypeError, ValueError, IndexError, ArithmeticError, NotImplementedError)
+FAULTS = (TypeError, ValueError, IndexError, OverflowError, NotImplementedError)
 
 
 class Imported(NamedTuple):
@@ -111,6 +111,8 @@ def _blaming(label: str, code: Callable[..., Any], *args: Any) -> Any:
         return code(*args)
     except FAULTS as error:
         raise named(label, error) from None
+    except (ZeroDivisionError, onnx.shape_inference.InferenceError) as error:
+        raise ValueError(f"{label}: an attribute or size is out of range: {error}") from None
 
 
 class Importer:
@@ -134,7 +136,7 @@ class Importer:
     ) -> list[Typed]:
         for node in structure.in_order(nodes):
             name = scope.owner or self.unique_name(node, scope.prefix)
-            label = f"{node.op_type} node {name!r}"
+            label = f"node {name!r}: {node.op_type}"
             results = _blaming(label, self.add_node, node, name, label, scope)
             scope.values.update(zip(node.output, results, strict=False))
         return [scope[name] for name in outputs]

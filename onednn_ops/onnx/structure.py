@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -83,18 +84,18 @@ def schema_function(
     schema: onnx.defs.OpSchema, node: NodeProto, kinds: Sequence[onnx.TypeProto], version: int
 ) -> FunctionProto | None:
     """The operator written in others, if its schema does that for these inputs."""
-    described: object = schema
+    described: Any = schema  # its stubs leave out what concerns functions
     fixed, dependent = (
         [v for v in getattr(described, f"{kind}_opset_versions") if v <= version]
         for kind in ("function", "context_dependent_function")
     )
     typed = all(kind.WhichOneof("value") for x, kind in zip(node.input, kinds, strict=True) if x)
     if dependent and typed:
-        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        data = described.get_context_dependent_function_with_opset_version(
             max(dependent), node.SerializeToString(), [kind.SerializeToString() for kind in kinds]
         )
     else:
-        data = fixed and schema.get_function_with_opset_version(max(fixed))  # type: ignore[attr-defined]
+        data = fixed and described.get_function_with_opset_version(max(fixed))
     if not data:
         return None
     function = FunctionProto.FromString(data)

@@ -30,7 +30,7 @@ def test_resize(mode, how):
     attrs = {"mode": mode, "coordinate_transformation_mode": how}
     for scales in ([1, 1, 2, 3], [1, 1, 1.5, 0.7]):
         agrees("Resize", [X, None, F32(scales)], 19, **attrs)
-    agrees("Resize", [X, None, None, [2, 4, 23, 6]], 19, nearest_mode="floor", **attrs)
+    agrees("Resize", [X, None, None, [2, 4, 24, 7]], 19, nearest_mode="floor", **attrs)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -91,6 +91,30 @@ def test_indexing(fed):
 def test_index_out_of_range(op, rest, fed):
     with pytest.raises(IndexError, match=rf"{op}_y0.*index -?\d is out of"):
         run(op, [floats(2, 3), *rest], fed=fed)
+
+
+@pytest.mark.parametrize("opset", [10, 13, 21])
+def test_quantisation(opset):
+    scale, zero = F32(0.02), np.int8(-3)
+    if opset > 10:
+        scale, zero = F32([0.01, 0.02, 0.5, 1]), np.int8([0, 1, -5, 9])
+    agrees("QuantizeLinear", [X, scale, zero], opset)
+    agrees("DequantizeLinear", [np.int8(X * 20), scale, zero], opset)
+    x, w = np.uint8(np.abs(X) * 50), np.uint8(np.abs(floats(3, 4, 3, 3)) * 50)
+    agrees("ConvInteger", [x, w, np.uint8(9), np.uint8(30)], opset, pads=[1, 0, 1, 2])
+
+
+def test_operators_that_the_reference_lacks():
+    agrees("STFT", [floats(2, 100), 5, floats(20), 20])
+    rois = F32([[0, 1, 1, 12, 9], [1, -3, 4, 30, 5], [1, 40, 40, 50, 50]])
+    agrees("MaxRoiPool", [X, rois], pooled_shape=[2, 3], spatial_scale=0.5)
+    (y,) = run("Multinomial", [np.log(F32([[1, 3], [9, 1]]))], sample_size=9999, seed=1.0)
+    np.testing.assert_allclose(y.mean(1), [0.75, 0.1], atol=0.02)
+    made, feeds = one_node(
+        "ZipMap", [F32([[1, 2]])], domain="ai.onnx.ml", classlabels_int64s=[4, 7]
+    )
+    made.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert InferenceSession(made).run(None, feeds) == [[{4: 1, 7: 2}]]
 
 
 def test_integer_product_is_exact():

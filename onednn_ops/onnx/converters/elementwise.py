@@ -84,7 +84,6 @@ converter("Reciprocal")(lambda x: DIVIDE(1.0, x))
 converter("Erf")(lambda x: ERF(x) if is_float(x.dtype) else cast(ERF(x), x.dtype))
 converter("Softsign")(in_fp32(lambda x: DIVIDE(x, ADD(ABS(x), 1.0))))
 converter("Mish")(in_fp32(lambda x: MULTIPLY(x, TANH(SOFTPLUS(x)))))
-converter("HardSwish")(in_fp32(lambda x: MULTIPLY(x, hard_sigmoid(x, alpha=1 / 6))))
 converter("PRelu")(lambda x, slope: WHERE(LESS(x, 0), MULTIPLY(x, slope), x))
 
 
@@ -164,6 +163,9 @@ def swish(x: Any, *, alpha: float = 1.0) -> Any:
 @in_fp32
 def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
     return CLIP(ADD(MULTIPLY(x, alpha), beta), 0.0, 1.0)
+
+
+converter("HardSwish")(in_fp32(lambda x: MULTIPLY(x, hard_sigmoid(x, alpha=1 / 6))))
 
 
 @converter("ThresholdedRelu")

@@ -13,7 +13,7 @@ from onednn_ops.ops.indexing import TAKE
 Reduction = Literal["none", "add", "mul", "max", "min"]
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply}
 UFUNCS |= {"max": np.maximum, "min": np.minimum}
-Key = tuple[Array, ...]
+Key = tuple[Any, ...]  # an array of indices for each leading axis
 
 
 def _element_key(x: Any, indices: Any, axis: int) -> Key:

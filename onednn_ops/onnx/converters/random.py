@@ -42,3 +42,12 @@ def uniform(
     seed: float | None = None,
 ) -> Any:
     return _draw("uniform", (low, high), like, shape, dtype, seed)
+
+
+@converter("Multinomial", opaque=True)
+def multinomial(
+    logits: Any, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+) -> Any:
+    shape = (sample_size, *logits.shape)
+    noise = _draw("gumbel", (0, 1), None, shape, TensorProto.DOUBLE, seed)
+    return (logits.astype(float) + noise).argmax(-1).T.astype(to_dtype(dtype))

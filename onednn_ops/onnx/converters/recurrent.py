@@ -136,7 +136,7 @@ def _recurrent(gates: int, defaults: tuple[str, ...], make: Callable[..., Step])
         bound = (lambda z: z) if clip is None else (lambda z: z.clip(-clip, clip))
         for way in range(ways):
             p = None if peepholes is None else peepholes[way]
-            options = {_gru: {"reset_last": linear_before_reset}}.get(make, {})  # type: ignore[call-overload]
+            options: dict[str, Any] = {"reset_last": linear_before_reset} if make is _gru else {}
             options |= {"p": p, "coupled": input_forget} if make is _lstm else {}
             own, carried = np.split(bias[way], 2)
             step = make(r[way], carried, bound, *functions[way * each :][:each], **options)

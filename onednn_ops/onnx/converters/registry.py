@@ -54,7 +54,7 @@ def find_converter(
 ) -> Function | None:
     """Our code for a node with these attributes and `count` outputs, if we honour them all."""
     known = [c for c in CONVERTERS.get(schema.name, ()) if c.since <= schema.since_version]
-    if schema.domain or not known:
+    if not known:
         return None
     _, code, opaque = max(known, key=lambda c: c.since)
     parameters = _parameters(code)

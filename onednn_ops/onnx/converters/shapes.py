@@ -54,7 +54,7 @@ def arange(start: Any, limit: Any, delta: Any, *, stash_type: Literal[1, 11] = 1
     if not step:
         raise ValueError("delta is 0")
     if start.dtype.kind in "iu":
-        return np.arange(first, last, step, start.dtype)
+        return np.arange(first, last, step, dtype=start.dtype)
     dtype = F64 if start.dtype == F64 or stash_type == 11 else F32
     count = max(math.ceil((last - first) / step), 0)
     return (first + np.arange(count, dtype=dtype) * step).astype(start.dtype)
@@ -153,13 +153,13 @@ def split(
 
 @converter("Slice")
 def slice_of(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    starts, key = ints(starts), [WHOLE] * x.ndim
+    starts, key = ints(starts), list[Any]([WHOLE] * x.ndim)
     axes = range(len(starts)) if axes is None else ints(axes)
     steps = (1,) * len(starts) if steps is None else ints(steps)
     for axis, start, end, step in zip(axes, starts, ints(ends), steps, strict=True):
         axis = normalize_axis_index(axis, len(key))
         # Going backwards from before the first item, ONNX starts at it and Python is empty.
-        key[axis] = (max(start, -x.shape[axis]) if step < 0 else start, end, step)  # type: ignore[call-overload]
+        key[axis] = (max(start, -x.shape[axis]) if step < 0 else start, end, step)
     return INDEX(x, key=tuple(key))
 
 
