@@ -1,5 +1,6 @@
 /* Runs a plan: oneDNN primitives and our kernels, on one OpenMP team, without the GIL. */
 #include <Python.h>
+#include <math.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -145,9 +146,10 @@ typedef struct {
     _Alignas(64) atomic_llong taken[2];
 } share;
 
-/* OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take. */
-static void wait_for(atomic_llong *arrived, int64_t count) {
-    atomic_fetch_add(arrived, 1);
+/* OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take.
+ * The last thread to arrive notes the time, since another may have lost its core by then. */
+static void wait_for(atomic_llong *arrived, int64_t count, double *time) {
+    if (atomic_fetch_add(arrived, 1) == count - 1 && time) *time = now();
     for (int spins = 0; atomic_load_explicit(arrived, memory_order_acquire) < count; spins++) {
         if (spins > 2000) sched_yield();
 #ifdef __x86_64__
@@ -164,7 +166,6 @@ static void work(const call *c, int64_t first, int64_t end, int me, int team, sh
     char *pointers[MAX_OPERANDS];
     for (int64_t i = first; i < end; i++) {
         const step *s = &p->steps[i];
-        double start = c->seconds ? now() : 0;
         resolve(c, s, pointers);
         for (int turn = 0; turn < team; turn++) {
             int owner = (me + turn) % team;
@@ -174,8 +175,7 @@ static void work(const call *c, int64_t first, int64_t end, int me, int team, sh
                 kernels[s->kernel](s->params, pointers, task, scratch);
         }
         atomic_store(&shares[me].taken[~i & 1], 0);
-        if (team > 1) wait_for(arrived, (i - first + 1) * team);
-        if (c->seconds && me == 0) c->seconds[i] = now() - start;
+        wait_for(arrived, (i - first + 1) * team, c->seconds ? c->seconds + i : NULL);
     }
 }
 
@@ -205,16 +205,18 @@ int ops_run(const plan *p, const uintptr_t *arrays, uintptr_t arena, double *sec
     int status = OK;
     for (int64_t first = 0, end; first < p->length && status == OK; first = end) {
         int64_t tasks = 1;
+        double start = seconds ? now() : 0;
         for (end = first; end < p->length && p->steps[end].kernel != K_ONEDNN; end++)
             if (p->steps[end].tasks > tasks) tasks = p->steps[end].tasks;
         if (end > first) {
             /* Always the whole team: libgomp ends and restarts threads when its size changes. */
             run_kernels(&c, first, end, tasks > 1 ? p->threads : 1);
         } else {
-            double start = seconds ? now() : 0;
             status = run_primitive(&c, &p->steps[end++]);
-            if (seconds) seconds[first] = now() - start;
+            if (seconds) seconds[first] = now();
         }
+        for (int64_t i = end - 1; seconds && i >= first; i--) /* from end times to durations */
+            seconds[i] = fmax(0, seconds[i] - (i > first ? seconds[i - 1] : start));
     }
     free(owned);
     return status;
