@@ -102,7 +102,7 @@ def test_the_digest_sees_one_bit_but_not_memory_order_or_the_kind_of_nan(dtype):
     assert len({samples.digest(y) for y in (x, last_bit, minus_zero)}) == 3
 
 
-def test_only_the_forced_exp_family_is_allowed_more_without_fma(monkeypatch):
+def test_only_forced_exponentials_and_logarithms_are_allowed_more_without_fma(monkeypatch):
     def tolerances(pre_fma):
         monkeypatch.setattr(samples, "PRE_FMA", pre_fma)
         return {
@@ -111,8 +111,13 @@ def test_only_the_forced_exp_family_is_allowed_more_without_fma(monkeypatch):
             for device in ("auto", "onednn")
         }
 
-    changed = {(name, device, t.ulps) for name, device, t in tolerances(True) - tolerances(False)}
-    assert changed == {(name, "onednn", 68) for name in ("exp", "sigmoid", "softmax")}
+    changed = tolerances(True) - tolerances(False)
+    assert {device for _, device, _ in changed} == {"onednn"}
+    assert {name: t.ulps for name, _, t in changed} == {
+        **dict.fromkeys(["exp", "sigmoid", "softmax"], 68),
+        **dict.fromkeys(["log", "log_softmax"], 8),
+    }
+    assert {t.absolute for name, _, t in changed if "log" in name} == {8e-6}
 
 
 @needs_avx2

@@ -12,6 +12,7 @@ from onednn_ops.backends.formula import Formula, Term, opcode
 from onednn_ops.backends.native import TYPES, ceil_div, walk
 from onednn_ops.backends.plan import Builder, compute, constant
 from onednn_ops.backends.tensor import Tensor
+from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array, DType
 from onednn_ops.base.layouts import collapse
 from onednn_ops.base.spec import Shape, Spec
@@ -23,6 +24,8 @@ TASK_WORK = 1 << 18
 
 
 def _batch_walk(x: Tensor, batch: Shape, inner: int) -> tuple[Any, ...]:
+    if not batch:
+        return walk((), ())
     view = x.broadcast(batch + x.shape[-inner:])
     return walk(*collapse(batch, view.strides[:-inner]))
 
@@ -79,6 +82,7 @@ def even(size: int, limit: int, multiple: int) -> int:
     return ceil_div(ceil_div(size, ceil_div(size, limit)), multiple) * multiple
 
 
+@remembered
 def blocking(batches: int, m: int, n: int, k: int, threads: int, packs: bool) -> dict[str, int]:
     """A block of A stays in L2 while panels of B pass through L1."""
     block_k = even(k, 256 if packs else 512 if m > 6 else 4096, 1)

@@ -95,7 +95,7 @@ def binary(b: Builder, x: Tensor, y: Tensor, algorithm: str, shape: Shape) -> Te
         sizes, steps = collapse(shape, right.strides)
         own = tuple(size if step else 1 for size, step in zip(sizes, steps, strict=True))
         right = right.view(own, dense_strides(own))
-        left = plain(b, x.broadcast(shape), dtype, tuple(sizes))
+        left = plain(b, x.broadcast(shape), dtype, sizes)
         dst = _result(b, left, x) if dtype == F32 else b.empty(left.shape, F32)
         args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
         emit(b, "binary", args, {"SRC": left, "SRC_1": right, "DST": dst})

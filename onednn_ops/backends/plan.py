@@ -44,7 +44,7 @@ def is_regular(array: Array) -> bool:
 
 def constant(value: Array | Packed) -> Tensor:
     """Values that the plan keeps."""
-    if not isinstance(value, Packed):
+    if not (isinstance(value, Packed) or (value.flags.c_contiguous and value.flags.aligned)):
         value = np.require(value, requirements=["C", "A"])
     return Tensor(value.shape, value.dtype, dense_strides(value.shape), Buffer(-1, 0, value))
 

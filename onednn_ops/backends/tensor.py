@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onednn_ops.backends.packed import Packed
+from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import Array, DType
 from onednn_ops.base.layouts import collapse, dense_strides
 from onednn_ops.base.spec import Shape, Spec
@@ -51,16 +52,8 @@ class Tensor(Spec):
         """A view with another shape, if the strides allow one."""
         if shape == self.shape:
             return self
-        sizes, steps = collapse(self.shape, self.strides)
-        strides, left, step = [], sizes.pop(), steps.pop()
-        for size in reversed(shape):
-            if left == 1 and sizes:
-                left, step = sizes.pop(), steps.pop()
-            if left % size:
-                return None
-            strides.append(step)
-            left, step = left // size, step * size
-        return self.view(shape, strides[::-1])
+        strides = _restrided(self.shape, self.strides, shape)
+        return None if strides is None else self.view(shape, strides)
 
     def as_units(self, unit: DType) -> Tensor:
         """The same bytes as items of a smaller dtype, along one more axis."""
@@ -71,9 +64,7 @@ class Tensor(Spec):
     @property
     def order(self) -> Shape:
         """The axes from the outermost in memory to the innermost. Unit axes keep their places."""
-        real = [axis for axis, size in enumerate(self.shape) if size > 1]
-        ranked = iter(sorted(real, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(ranked) if size > 1 else axis for axis, size in enumerate(self.shape))
+        return _order(self.shape, self.strides)
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         wanted = dense_strides(self.shape, order)
@@ -87,3 +78,24 @@ class Tensor(Spec):
         source = self.buffer.constant
         whole = isinstance(source, Packed) and source.shape == self.shape and self.is_dense()
         return source if whole else None  # type: ignore[return-value]
+
+
+@remembered
+def _restrided(old: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
+    sizes, steps = map(list, collapse(old, old_strides))
+    strides, left, step = [], sizes.pop(), steps.pop()
+    for size in reversed(shape):
+        if left == 1 and sizes:
+            left, step = sizes.pop(), steps.pop()
+        if left % size:
+            return None
+        strides.append(step)
+        left, step = left // size, step * size
+    return tuple(strides[::-1])
+
+
+@remembered
+def _order(shape: Shape, strides: Shape) -> Shape:
+    real = [axis for axis, size in enumerate(shape) if size > 1]
+    ranked = iter(sorted(real, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ranked) if size > 1 else axis for axis, size in enumerate(shape))

@@ -1,7 +1,11 @@
 """A bounded cache that needs no lock, so it survives threads, forks and finalizers."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
+
+# For arithmetic on shapes, which each layer of a model repeats whenever the input's length is new.
+remembered = lru_cache(maxsize=512)
 
 
 class Cache(dict[Hashable, Any]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from onednn_ops.base.cache import remembered
 from onednn_ops.base.spec import Shape, as_integers
 
 LETTERS = "NCDHWLTOIG"
@@ -30,6 +31,11 @@ def convert_shape(shape: Sequence[int], source: str, target: str) -> Shape:
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     """Strides without gaps, with the axes laid out in `order`, outermost first."""
+    return _dense_strides(shape, None if order is None else tuple(order))
+
+
+@remembered
+def _dense_strides(shape: Shape, order: Shape | None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -37,7 +43,8 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def collapse(shape: Shape, *strides: Shape) -> list[list[int]]:
+@remembered
+def collapse(shape: Shape, *strides: Shape) -> tuple[Shape, ...]:
     """The shape and strides with unit axes dropped and neighbours merged where all strides allow.
 
     At least one axis is left.
@@ -50,4 +57,4 @@ def collapse(shape: Shape, *strides: Shape) -> list[list[int]]:
             merged[-1] = [merged[-1][0] * axis[0], *axis[1:]]
         else:
             merged.append(list(axis))
-    return [list(column) for column in zip(*merged or [[1] * (len(strides) + 1)], strict=True)]
+    return tuple(zip(*merged or [[1] * (len(strides) + 1)], strict=True))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import SCALARS, DType, widened
 
 Shape = tuple[int, ...]
@@ -43,9 +44,15 @@ def spec_of(value: Any) -> Any:
 
 def arithmetic_dtype(specs: Iterable[Spec | None]) -> DType:
     """The dtype in which NumPy, with bf16 widened, would combine these operands."""
-    return np.result_type(*(s.weak(1) if s.weak else widened(s.dtype) for s in specs if s))
+    return _combined(*[(s.weak, s.dtype) for s in specs if s])
 
 
+@remembered
+def _combined(*kinds: tuple[type | None, DType]) -> DType:
+    return np.result_type(*(weak(1) if weak else widened(dtype) for weak, dtype in kinds))
+
+
+@remembered
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """numpy.broadcast_shapes, at a fraction of its cost and for any rank."""
     result = [*max(shapes, key=len)]

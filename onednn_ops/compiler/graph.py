@@ -174,9 +174,10 @@ class Graph(Trace):
 
     def uses(self) -> Counter[Value]:
         """How many nodes read each value; being an output counts as one more."""
-        read = Counter(value for node in self.nodes for value in set(node.inputs))
-        read.update(value for value in self.outputs if type(value) is Value)
-        return read
+        read = [value for value in self.outputs if type(value) is Value]
+        for node in self.nodes:
+            read += {arg for arg in node.args if type(arg) is Value}
+        return Counter(read)
 
 
 def thawed(arg: Any) -> Any:

@@ -67,7 +67,7 @@ class Program:
         self.device = None if device is None else checked_device(device)
         self.disabled, self.any_order = frozenset(disabled), any_order
         self._copy(graph)
-        self._stages = Cache(max(128, 4 * sum(getattr(n.op, "opaque", 0) for n in self.nodes)))
+        self._stages = Cache(128)
         self._arenas: list[Any] = []
         self._latest: list[Stage] = []
 
@@ -106,7 +106,7 @@ class Program:
     ) -> Any:
         device = self.device or settings.device
         stage: Stage | None = None
-        path = []
+        path: list[Stage] = []
         while True:
             key: tuple[Any, ...] = (stage, device, threads.count, seen is None)
             usable = []
@@ -122,6 +122,8 @@ class Program:
             if stage is None:
                 with _collector_paused():
                     stage = Stage(self, before, usable, device, seen is not None)
+                # A model of many stages still has room for several sets of shapes.
+                self._stages.capacity = max(self._stages.capacity, 8 * len(path))
                 stage = self._stages.put(key, stage)
             if settings.strict:
                 stage.require(device)

@@ -59,7 +59,7 @@ class Scope:
 
 def import_model(source: loader.Source, compile: Compile, fed: Collection[str] = ()) -> Imported:
     """Inputs that have an initializer become constants, except those named in `fed`."""
-    model = loader.read_model(source)
+    model, raw = loader.read_model(source)
     opsets, newest = structure.opsets_of(model.opset_import), onnx.defs.onnx_opset_version()
     if opsets.get("", newest) > newest:
         raise NotImplementedError(
@@ -72,7 +72,7 @@ def import_model(source: loader.Source, compile: Compile, fed: Collection[str] =
     inputs = {name: kind for name, kind in declared.items() if name not in stored}
     with Graph() as graph, np.errstate(all="ignore"):
         values = {name: _input(graph, kind) for name, kind in inputs.items()}
-        results = importer.add_graph(model.graph, Scope(graph, values, opsets), keep=fed)
+        results = importer.add_graph(model.graph, Scope(graph, values, opsets), fed, raw)
         graph.outputs, graph.names = [result.value for result in results], ()
     outputs = [
         (info.name, types.declared(info) if info.type.WhichOneof("value") else result.kind)
@@ -122,13 +122,14 @@ class Importer:
         self.names: Counter[str] = Counter()
 
     def add_graph(
-        self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = ()
+        self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = (), raw: Any = None
     ) -> list[Typed]:
         stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in proto.initializer]
         stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
-        for name, tensor in stored:
+        for i, (name, tensor) in enumerate(stored):
             if name not in keep:
-                scope.values[name] = _typed(loader.read_tensor(tensor, self.folder))
+                data = raw.pop(i, None) if raw else None
+                scope.values[name] = _typed(loader.read_tensor(tensor, self.folder, data))
         return self.add_nodes(proto.node, [output.name for output in proto.output], scope)
 
     def add_nodes(

@@ -1,5 +1,6 @@
 """Reading a model, and the tensors and attributes in it."""
 
+import io
 import math
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.onnx import wire
 from onednn_ops.onnx.types import to_dtype
 
 Source = Path | bytes
@@ -30,13 +32,14 @@ def as_source(model: Any) -> Source:
     raise TypeError(f"the model must be a path, bytes or a ModelProto, got {type(model).__name__}")
 
 
-def read_model(source: Source) -> onnx.ModelProto:
-    data, name = (
-        (source, "the model") if isinstance(source, bytes) else (source.read_bytes(), source)
-    )
-    _refuse_pointer(name, data)
+def read_model(source: Source) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    """The model, and the raw data of its large initializers by their positions."""
+    name = source if isinstance(source, Path) else "the model"
     try:
-        model = onnx.ModelProto.FromString(data)
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as opened:
+            file = opened if opened.seekable() else io.BytesIO(opened.read())
+            _refuse_pointer(name, file.read(len(LFS_POINTER)))
+            model, raw = wire.parse_model(file)
     except DecodeError as error:
         raise ValueError(
             f"{name} is truncated, nested too deeply or not an ONNX model: {error}"
@@ -44,7 +47,7 @@ def read_model(source: Source) -> onnx.ModelProto:
     for part, present in (("graph", model.HasField("graph")), ("opset", model.opset_import)):
         if not present:
             raise ValueError(f"{name} is truncated or not an ONNX model: it has no {part}")
-    return model
+    return model, raw
 
 
 def _refuse_pointer(name: object, data: bytes) -> None:
@@ -59,7 +62,9 @@ def check_constant_size(shape: Any, itemsize: int) -> None:
         )
 
 
-def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> Array:
+def read_tensor(
+    tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None, raw: Array | None = None
+) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
         check_constant_size(tensor.dims, values.itemsize)
@@ -72,19 +77,20 @@ def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | Non
         dtype = to_dtype(tensor.data_type)
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
-        if tensor.data_location != TensorProto.EXTERNAL:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raw = _external_data(tensor, folder, math.prod(tensor.dims) * dtype.itemsize)
+        if raw is None:
             return onnx.numpy_helper.to_array(tensor)
-        data = _external_data(tensor, folder, math.prod(tensor.dims) * dtype.itemsize)
         if dtype.itemsize > 1:
-            return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
+            return np.frombuffer(raw.data.toreadonly(), dtype).reshape(tuple(tensor.dims))
         # Only onnx knows which of the small types are packed.
-        inline = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        inline = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
         return onnx.numpy_helper.to_array(inline)
     except (TypeError, ValueError) as error:
         raise ValueError(f"tensor {tensor.name!r} of shape {tensor.dims}: {error}") from None
 
 
-def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> bytes:
+def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     if folder is None:
@@ -101,7 +107,7 @@ def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> bytes
         if min(offset, length) < 0 or offset + length > available:
             raise ValueError(f"its external data {path} is truncated, at {available} bytes")
         file.seek(offset)
-        return file.read(length)
+        return wire.read_bytes(file, length)
 
 
 def _climbs(location: str) -> bool:
