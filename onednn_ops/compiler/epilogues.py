@@ -1,6 +1,5 @@
 """Folds batch norm into convolutions, and bias, residual and activation into any product."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -121,8 +120,8 @@ RULES: dict[Op, list[Rule]] = {
 }
 
 
-def fuse_epilogues(graph: Graph, kept: Collection[str] = ()) -> None:
-    rewrite(graph, RULES, kept)
+def fuse_epilogues(graph: Graph) -> None:
+    rewrite(graph, RULES)
 
 
 def split_broadcasts(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """What a program does, step by step."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from onednn_ops.base.spec import Shape
 
@@ -15,6 +16,26 @@ class StepInfo(NamedTuple):
     precision: str
     shape: Shape
     seconds: float = 0.0
+
+
+class Source(NamedTuple):
+    """The step that an observed value comes from."""
+
+    op: str
+    name: str
+    nodes: tuple[str, ...]
+    operands: tuple[str, ...]  # the names of the steps that it reads
+
+
+@dataclass
+class Watch:
+    """Collects the results of one run: of every step, or of `only` the step with this name."""
+
+    only: str | None = None
+    seen: list[tuple[Source, Any]] = field(default_factory=list)
+
+    def wants(self, name: str) -> bool:
+        return self.only in (None, name)
 
 
 class Explanation(list[StepInfo]):

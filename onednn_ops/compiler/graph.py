@@ -86,6 +86,7 @@ class Function:
     opaque: bool = False  # only ever called on arrays, on every run
     backend: str = "numpy"  # what to report when it is called on arrays
     key: Hashable = None  # functions with equal keys are the same function
+    selects: bool = False  # its results are those of one run of one subgraph
 
 
 class Node:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import threads
-from onednn_ops.backends.packed import Packed
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.settings import Settings, checked_device, current, using
+from onednn_ops.base.settings import Settings, checked_device, current
 from onednn_ops.compiler import epilogues, patterns, simplify, weights
-from onednn_ops.compiler.explain import Explanation, StepInfo
+from onednn_ops.compiler.explain import Explanation, StepInfo, Watch
 from onednn_ops.compiler.graph import Graph, Node, Value
+from onednn_ops.compiler.rounding import CALLER, Caller, Rounding
 from onednn_ops.compiler.stage import Stage
 
 ndarray = np.ndarray
@@ -61,14 +61,23 @@ class Program:
         device: str | None = None,
         disabled: Collection[str] = (),
         any_order: bool = False,
+        exact: Collection[int] | None = None,
     ) -> None:
-        """With `any_order`, results need not be C-contiguous."""
+        """With `any_order`, results need not be C-contiguous.
+
+        `exact` gives the positions of the outputs that are not rounded, if that is not all.
+        """
         self.precision = weights.Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
         self.disabled, self.any_order = frozenset(disabled), any_order
         self._copy(graph)
+        unrounded = [v for i, v in enumerate(self.outputs) if exact is None or i in exact]
+        self.rounding = Rounding(self.precision, self.nodes, unrounded)
+        self.arenas: list[Any] = []  # programs may share one list
+        self.forget_shapes()
+
+    def forget_shapes(self) -> None:
         self._stages = Cache(128)
-        self._arenas: list[Any] = []
         self._latest: list[Stage] = []
 
     def _copy(self, graph: Graph) -> None:
@@ -84,8 +93,6 @@ class Program:
         for node in graph.nodes:
             copy = Node(node.op, [*map(ours, node.args)], node.attrs, node.names)
             copy.outputs = [*map(ours, node.outputs)]
-            with using(Settings()):
-                self.precision.narrow_weights(copy)
             self.nodes.append(copy)
         self.outputs = [*map(ours, graph.outputs)]
         self.last_use = {value: i for i, node in enumerate(self.nodes) for value in node.inputs}
@@ -102,13 +109,13 @@ class Program:
         return results
 
     def _run(
-        self, live: Sequence[Any], settings: Settings, log: Any = None, seen: Any = None
+        self, live: Sequence[Any], settings: Settings, log: Any = None, watch: Watch | None = None
     ) -> Any:
         device = self.device or settings.device
         stage: Stage | None = None
         path: list[Stage] = []
         while True:
-            key: tuple[Any, ...] = (stage, device, threads.count, seen is None)
+            key: tuple[Any, ...] = (stage, device, threads.count, watch and (watch.only,))
             usable = []
             for value in live:
                 if type(value) is ndarray:
@@ -121,35 +128,65 @@ class Program:
             before, stage = stage, self._stages.get(key)
             if stage is None:
                 with _collector_paused():
-                    stage = Stage(self, before, usable, device, seen is not None)
+                    stage = Stage(self, before, usable, device, watch)
                 # A model of many stages still has room for several sets of shapes.
                 self._stages.capacity = max(self._stages.capacity, 8 * len(path))
                 stage = self._stages.put(key, stage)
             if settings.strict:
                 stage.require(device)
             path.append(stage)
-            live = stage.run(usable, self._arenas, device, log, seen)
+            live = stage.run(usable, self.arenas, device, log, watch)
             if stage.node is None:
                 self._latest = path
                 return live
 
     def explain(self, *inputs: Any) -> Explanation:
         """The timed steps of a run on these inputs; or, with none, those of the latest run."""
-        steps = Explanation()
-        if inputs or not self.inputs:
-            self._run(inputs, current(), steps)
-        else:
-            steps += (step for stage in self._latest for step in stage.describe())
+        if self.inputs and not inputs:
+            return self.latest_steps()
+        self._run(inputs, current(), steps := Explanation())
         return steps
+
+    def latest_steps(self) -> Explanation:
+        return Explanation(step for stage in self._latest for step in stage.describe())
 
     def observe(self, *inputs: Any) -> dict[str, Any]:
         """Every step's result by its name, in order, with elementwise chains taken apart."""
-        seen: list[tuple[str, Any]] = []
-        self._run(inputs, current(), None, seen)
-        return dict(seen)
+        self.watched(watch := Watch(), *inputs)
+        return {source.name: value for source, value in watch.seen}
+
+    def watched(self, watch: Watch, *inputs: Any) -> list[Any]:
+        """The results of a run, which also shows its steps to `watch`."""
+        return list(self._run(inputs, current(), None, watch))
 
     @property
     def weight_bytes(self) -> int:
         """The memory that matmul and convolution weights take."""
-        packed = {id(a): a for node in self.nodes for a in node.args if type(a) is Packed}
-        return sum(w.nbytes for w in packed.values())
+        return sum(
+            w.nbytes
+            for w in {id(w): w for r in self.rounding.nested() for w in r.weights()}.values()
+        )
+
+
+class Subprogram:
+    """A branch or a loop's body. It runs at the precision of the node that calls it."""
+
+    def __init__(
+        self, graph: Graph, device: str | None, disabled: Collection[str], shared: bool
+    ) -> None:
+        """Unless it is `shared` between programs, the graph and its fp32 weights are let go."""
+        self._graph: Graph | None = graph
+        self._device, self._disabled, self._shared = device, disabled, shared
+        self._built: tuple[Caller, Program] | None = None
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        caller, graph, built = CALLER.get(), self._graph, self._built
+        if graph and not (built and built[0] is caller):
+            mode, kept = caller.precision.mode, caller.precision.keep_fp32
+            exact = caller.exact if caller.selects else ()  # a loop reads its results again
+            program = Program(graph, mode, kept, self._device, self._disabled, exact=exact)
+            built = self._built = caller, program
+            self._graph = graph if self._shared else None
+        assert built
+        caller.callees[self] = built[1].rounding
+        return built[1](*inputs)

@@ -1,7 +1,7 @@
 """Replaces a node and the nodes that lead to it with one node that means the same."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,11 +78,8 @@ class Match:
 Rule = Callable[[Match, Node], Replacement]
 
 
-def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], kept: Collection[str] = ()) -> None:
-    """Apply the first rule that fits each node, by its op. The node keeps its place and result.
-
-    Nodes with a name in `kept` are only joined with each other.
-    """
+def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> None:
+    """Apply the first rule that fits each node, by its op. The node keeps its place and result."""
     uses, nodes, changed = graph.uses(), [], False
     for node in graph.nodes:
         for rule in rules.get(node.op, ()):
@@ -91,8 +88,7 @@ def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], kept: Collection[s
                 replacement = rule(match, node)
             except NoMatch:
                 continue
-            sides = {any(name in kept for name in n.names) for n in (*match.absorbed, node)}
-            if len(sides) == 1 and match.is_legal(replacement[1][0]):
+            if match.is_legal(replacement[1][0]):
                 _replace(match, replacement)
                 nodes += match.added
                 changed = True

@@ -6,7 +6,7 @@ import numpy as np
 
 from onednn_ops.base.errors import named
 from onednn_ops.compiler.graph import Function, Graph, Node, NotYetKnown, Value
-from onednn_ops.compiler.weights import Precision, saturated
+from onednn_ops.compiler.rounding import Rounding
 
 SEQUENCES = frozenset([list, dict])
 
@@ -33,7 +33,7 @@ def _replay(graph: Graph, node: Node, args: list[Any]) -> list[Any]:
 
 
 def specialize(
-    nodes: list[Node], start: int, known: dict[Value, Any], graph: Graph, precision: Precision
+    nodes: list[Node], start: int, known: dict[Value, Any], graph: Graph, rounding: Rounding
 ) -> tuple[int, str]:
     """Replay nodes into the entered `graph`, adding their results to `known`.
 
@@ -58,9 +58,8 @@ def specialize(
         if not SEQUENCES.isdisjoint(map(type, results)) and Value in map(type, args):
             del graph.nodes[mark:]
             return index, "its result is a sequence"
-        if precision.of(node) == "bf16":
-            for new in graph.nodes[mark:]:
-                new.args = [*map(saturated, new.args)]
+        if rounding.precision.narrows:
+            rounding.adopt_constants(node, graph.nodes[mark:])
         for value, result in zip(node.outputs, results, strict=False):
             empty = type(result) is Value and 0 in result.shape
             known[value] = np.empty(result.shape, result.dtype) if empty else result

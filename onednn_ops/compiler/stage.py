@@ -14,14 +14,14 @@ import numpy as np
 
 from onednn_ops.backends import native
 from onednn_ops.backends.plan import Builder, Plan, is_regular
-from onednn_ops.base.dtypes import F32
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, Call, Settings, using
 from onednn_ops.compiler.epilogues import fuse_epilogues, split_broadcasts
-from onednn_ops.compiler.explain import StepInfo
+from onednn_ops.compiler.explain import Source, StepInfo, Watch
 from onednn_ops.compiler.graph import Function, Graph, Node, Value, thawed
 from onednn_ops.compiler.lowering import Lowering
 from onednn_ops.compiler.patterns import recognise
+from onednn_ops.compiler.rounding import CALLER, behind_views
 from onednn_ops.compiler.simplify import drop_dead, merge_duplicates
 from onednn_ops.compiler.specialize import AtRunTime, blame, specialize
 from onednn_ops.core.operands import as_operand
@@ -49,20 +49,18 @@ def _simplify(graph: Graph, program: Program) -> None:
         recognise(graph)
     if "fuse_epilogues" not in program.disabled:
         split_broadcasts(graph)
-        # Weights are rounded by now, so a node that is kept in fp32 must not join their product.
-        fuse_epilogues(graph, program.precision.keep_fp32 if program.precision.narrows else ())
+        fuse_epilogues(graph)
 
 
-def _mark_rounding(graph: Graph, program: Program, results: Sequence[Any]) -> None:
-    """Every step's fp32 result is rounded, unless it is one of the program's own."""
-    exact = set()
-    for value in results:
-        while type(value) is Value and value.node:
-            exact.add(value.node)
-            value = value.node.args[0] if value.node.op.view else None
-    for node in graph.nodes:
-        rounds = program.precision.of(node) == "bf16" and node.outputs[0].dtype == F32
-        node.rounds = rounds and not node.op.view and node not in exact
+def _name(node: Node) -> str:
+    return str((node.names or (node.op.name,))[-1])
+
+
+def _source(node: Node) -> Source:
+    makers = [maker for value in node.inputs if (maker := behind_views(value).node)]
+    activation = node.attrs.get("activation")
+    op = f"{node.op.name}+{activation.op.name}" if activation else node.op.name
+    return Source(op, _name(node), node.names, (*map(_name, makers),))
 
 
 def fresh(value: Any) -> Any:
@@ -81,7 +79,7 @@ class Stage:
         before: Stage | None,
         live: Sequence[Any],
         device: str,
-        observe: bool,
+        watch: Watch | None,
     ) -> None:
         """`live` holds the values that the stage before left, or the program's inputs."""
         sources = before.leaves if before else program.inputs
@@ -89,7 +87,7 @@ class Stage:
         start = before.stop + 1 if before else 0
         with Graph() as graph, using(Settings()), np.errstate(all="ignore"):
             known.update(zip(sources, (_stand_in(graph, value) for value in live), strict=True))
-            self.stop, self.why = specialize(program.nodes, start, known, graph, program.precision)
+            self.stop, self.why = specialize(program.nodes, start, known, graph, program.rounding)
         self.node: Node | None = (
             program.nodes[self.stop] if self.stop < len(program.nodes) else None
         )
@@ -105,12 +103,14 @@ class Stage:
         results = [*dict.fromkeys(v for v in found if type(v) is Value and v.node)]
         graph.outputs = results
         _simplify(graph, program)
-        if program.precision.mode == "bf16":
+        if program.precision.narrows:
             merged = dict(zip(results, graph.outputs, strict=True))
-            own = [known.get(v) for v in program.outputs if type(v) is Value]
-            _mark_rounding(graph, program, [merged.get(v, v) for v in own if type(v) is Value])
-        observed = [n.outputs[0] for n in graph.nodes if not n.op.view] if observe else []
-        self.observed = [(v.node.names or (v.node.op.name,))[-1] for v in observed if v.node]
+            own = [known.get(v) for v in program.rounding.exact]
+            program.rounding.mark(graph, [merged.get(v, v) for v in own if type(v) is Value])
+        self.caller = program.rounding.caller(self.node)
+        steps = [n for n in graph.nodes if not n.op.view and watch.wants(_name(n))] if watch else []
+        self.observed, observed = [*map(_source, steps)], [n.outputs[0] for n in steps]
+        observe = watch is not None and watch.only is None
         computed, graph.outputs = [*results, *observed], [*graph.outputs, *observed]
         self._compile(program, graph, [known[v] for v in sources], live, device, observe)
 
@@ -160,8 +160,12 @@ class Stage:
         return [*(step for step, _ in self.steps), *([self._about(self.node)] if self.node else [])]
 
     def _about(self, node: Node) -> StepInfo:
-        name, backend = (node.names or (node.op.name,))[-1], getattr(node.op, "backend", "numpy")
-        return StepInfo(node.op.name, name, node.names, backend, "python", self.why, "", ())
+        backend, mode = getattr(node.op, "backend", "numpy"), self.caller.precision.mode
+        precision = f"{mode} (emulated)" if mode == "bf16" or self.caller.callees else "fp32"
+        precision = "fp32" if mode == "fp32" else precision
+        return StepInfo(
+            node.op.name, _name(node), node.names, backend, "python", self.why, precision, ()
+        )
 
     def require(self, device: str) -> None:
         """The check behind strict=True."""
@@ -170,7 +174,12 @@ class Stage:
             raise UnsupportedError(f"{declined[0][0]}: not on {device}: {declined[0][1]}")
 
     def run(
-        self, live: Sequence[Any], arenas: list[Any], device: str, log: Any = None, seen: Any = None
+        self,
+        live: Sequence[Any],
+        arenas: list[Any],
+        device: str,
+        log: Any = None,
+        watch: Any = None,
     ) -> list[Any]:
         """The next stage's live values, or the program's results. `log` collects timed steps."""
         plan = self.plan
@@ -178,39 +187,45 @@ class Stage:
         seconds = plan.run_with(arrays, arenas, log is not None)
         if log is not None:
             log += (s._replace(seconds=sum(seconds[i] for i in span)) for s, span in self.steps)
-        if seen is not None:
-            seen += zip(self.observed, arrays[len(arrays) - len(self.observed) :], strict=True)
+        if watch:
+            watch.seen += zip(
+                self.observed, arrays[len(arrays) - len(self.observed) :], strict=True
+            )
         if self.all_fresh and not self.node:
             return arrays[len(live) :]
         made = set(range(len(live), len(arrays)))
         arrays += self.fixed
         if self.node:
             values, count = [arrays[i] for i in self.picks], len(self.node.args)
-            return values[count:] + self._call(self.node, values[:count], device, log, seen)
+            return values[count:] + self._call(self.node, values[:count], device, log, watch)
         results = []
         for i in self.picks:
             results.append(arrays[i] if i in made else fresh(arrays[i]))
             made.discard(i)
         return results
 
-    def _call(self, node: Node, args: list[Any], device: str, log: Any, seen: Any) -> list[Any]:
+    def _call(self, node: Node, args: list[Any], device: str, log: Any, watch: Any) -> list[Any]:
         calls: list[Call] = []
         op, start = node.op, perf_counter()
         settings = Settings(device, False, () if log is None else (calls,))
+        token = CALLER.set(self.caller)
         try:
             with using(settings), np.errstate(all="ignore"):
                 results = op.code(*args) if type(op) is Function else [op(*args, **node.attrs)]
         except (TypeError, ValueError, IndexError) as error:
             raise blame(node, error) from error
+        finally:
+            CALLER.reset(token)
         results = [as_operand(op.name, r) if isinstance(r, np.generic) else r for r in results]
+        results = self.caller.rounded(args, results)
         if log is not None:
             step = self._about(node)
             # A loop whose body left our backends has to say so.
             backend = next((c.backend for c in calls if c.backend not in DEVICES), step.backend)
             shape, seconds = getattr(results[0], "shape", ()), perf_counter() - start
             log.append(step._replace(backend=backend, shape=shape, seconds=seconds))
-        if seen is not None and type(results[0]) is ndarray:
-            seen.append((self._about(node).name, results[0]))
+        if watch and watch.wants(_name(node)):
+            watch.seen.append((_source(node), results[0] if len(results) == 1 else results))
         return (results + [None] * len(node.outputs))[: len(node.outputs)]
 
 

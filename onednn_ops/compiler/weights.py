@@ -1,4 +1,4 @@
-"""Freezes weights so that each is packed once, and decides what is rounded to bf16."""
+"""Freezes weights so that each is packed once, and names the bf16 modes."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from onednn_ops.backends.packed import Packed
-from onednn_ops.base.dtypes import BF16, F32
+from onednn_ops.base.dtypes import BF16, F32, Array
 from onednn_ops.compiler.graph import Graph, Node
 from onednn_ops.ops.casts import astype
 
@@ -16,14 +16,17 @@ PRECISIONS = ("fp32", "bf16-weights", "bf16")
 BF16_MAX = float(ml_dtypes.finfo(BF16).max)
 
 
+def place_of(w: Array) -> Hashable:
+    """Each use of a transposed weight is a view of its own, of the same memory."""
+    return w.__array_interface__["data"][0], w.shape, w.strides, w.dtype
+
+
 def freeze_weights(graph: Graph) -> None:
     frozen: dict[Hashable, Packed] = {}
     for node in graph.nodes:
         for i in getattr(node.op, "weights", ()):
             if type(w := node.args[i]) is np.ndarray:
-                # Each use of a transposed weight is a view of its own, of the same memory.
-                place = w.__array_interface__["data"][0], w.shape, w.strides, w.dtype
-                node.args[i] = frozen.setdefault(place, Packed(w))
+                node.args[i] = frozen.setdefault(place_of(w), Packed(w))
 
 
 def saturates(constant: Any) -> bool:
@@ -61,9 +64,6 @@ class Precision:
     def of(self, node: Node) -> str:
         return self.mode if self.keep_fp32.isdisjoint(node.names) else "fp32"
 
-    def narrow_weights(self, node: Node) -> None:
-        """Store the node's frozen fp32 weights as bf16. Its arithmetic stays in fp32."""
-        for i in getattr(node.op, "weights", ()) if self.of(node) != "fp32" else ():
-            w = node.args[i]
-            if type(w) is Packed and w.dtype == F32:
-                node.args[i] = w.derived("bf16", lambda a: astype(saturated(a), BF16))
+
+def narrowed(w: Packed) -> Packed:
+    return w.derived("bf16", lambda a: astype(saturated(a), BF16))

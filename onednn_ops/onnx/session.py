@@ -5,19 +5,40 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from onednn_ops.backends.threads import set_num_threads
 from onednn_ops.base.cache import Cache
-from onednn_ops.compiler.graph import Graph
-from onednn_ops.compiler.program import PASSES, Program, prepare
+from onednn_ops.compiler.graph import Function, Graph
+from onednn_ops.compiler.program import PASSES, Program, Subprogram, prepare
 from onednn_ops.onnx.examples import example_feeds
 from onednn_ops.onnx.feeds import Input, NodeArg
 from onednn_ops.onnx.importer import Imported, import_model
-from onednn_ops.onnx.loader import as_source
+from onednn_ops.onnx.loader import Source, as_source
 
 PROVIDER = "CPUExecutionProvider"
+
+
+def load(
+    source: Source,
+    fed: Collection[str] = (),
+    device: str | None = None,
+    disabled: Collection[str] = (),
+    shared: bool = False,
+) -> Imported:
+    """The model with its graph prepared; `shared` if programs of several precisions will run it."""
+
+    def prepared(graph: Graph) -> Graph:
+        for node in graph.nodes:
+            if type(node.op) is Function and node.op.name == "If":
+                node.op = replace(node.op, selects=True)
+        return prepare(graph, disabled)
+
+    model = import_model(source, lambda g: Subprogram(prepared(g), device, disabled, shared), fed)
+    prepared(model.graph)
+    return model
 
 
 class InferenceSession:
@@ -68,18 +89,12 @@ class InferenceSession:
         self._latest: Program | None = None
 
     def _import(self, fed: Collection[str] = ()) -> Imported:
-        """The model read afresh: a graph that no pass has touched."""
-        return import_model(self._source, self._compile, fed)
-
-    def _compile(self, graph: Graph) -> Program:
-        names = {name for node in graph.nodes for name in node.names}
-        kept = [name for name in self._keep_fp32 if name in names]
-        prepared = prepare(graph, self._disabled)
-        return Program(prepared, self._precision, kept, self._device, self._disabled)
+        return load(self._source, fed, self._device, self._disabled)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
-        return self._compile(model.graph), inputs
+        settings = self._precision, self._keep_fp32, self._device, self._disabled
+        return Program(model.graph, *settings), inputs
 
     def _bind(self, feeds: Any) -> tuple[Program, list[Any]]:
         """The program for these feeds, and its checked inputs."""

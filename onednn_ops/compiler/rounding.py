@@ -1,0 +1,172 @@
+"""Where one program rounds to bf16: its weights, its constants and the results of its steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.backends.packed import Packed
+from onednn_ops.base.dtypes import BF16, F32
+from onednn_ops.base.settings import Settings, using
+from onednn_ops.compiler.epilogues import RULES as EPILOGUES
+from onednn_ops.compiler.graph import Function, Graph, Node, Value
+from onednn_ops.compiler.weights import BF16_MAX, Precision, narrowed, place_of, saturated
+
+ndarray = np.ndarray
+
+
+@dataclass
+class Caller:
+    """How a node that runs in Python rounds. Its subgraphs follow it."""
+
+    precision: Precision
+    exact: frozenset[int] = frozenset()  # the positions of results that are not rounded
+    selects: bool = False  # whether those are also positions among its subgraphs' outputs
+    callees: dict[Any, Rounding] = field(default_factory=dict)
+
+    def rounded(self, args: Sequence[Any], results: list[Any]) -> list[Any]:
+        # A subgraph has rounded its own steps, and taking from a sequence computes nothing.
+        if self.precision.mode != "bf16" or self.callees or list in map(type, args):
+            return results
+        for i, y in enumerate(results):
+            fits = type(y) is ndarray and y.dtype == F32 and i not in self.exact
+            if fits and not any(type(x) is ndarray and np.may_share_memory(x, y) for x in args):
+                with np.errstate(all="ignore"):
+                    results[i] = y.astype(BF16).astype(F32)
+        return results
+
+
+CALLER: ContextVar[Caller] = ContextVar("caller")
+
+
+def behind_views(value: Value) -> Value:
+    while value.node and getattr(value.node.op, "view", None):
+        value = value.node.args[0]
+    return value
+
+
+def _may_be_view(node: Node) -> bool:
+    """What a function does is not known until it has shapes."""
+    return not node.op.opaque if type(node.op) is Function else bool(node.op.view)
+
+
+class Rounding:
+    def __init__(self, precision: Precision, nodes: list[Node], exact: Sequence[Any]) -> None:
+        """Narrows the weights of `nodes` in place. The values in `exact` are never rounded."""
+        self.precision, self._nodes = precision, nodes
+        self.exact = {value for value in exact if type(value) is Value}
+        self.saturated: dict[str, float] = {}  # by node: its constant that is furthest out
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._clamped: dict[int, Any] = {}
+        self._frozen: dict[Hashable, Packed] = {}
+        self._late: set[Packed] = set()
+        self._callers: dict[Node | None, Caller] = {}
+        if not precision.narrows:
+            return
+        for node in reversed(nodes):
+            for value in dict.fromkeys(node.inputs):
+                self._readers[value].append(node)
+            if getattr(node.op, "view", None) and node.outputs[0] in self.exact:
+                self.exact.update(node.inputs)
+        for node in nodes:
+            if getattr(node.op, "weights", ()):
+                self._freeze(node, node.args)
+                # Narrowing for good lets the fp32 weights go.
+                if not (precision.keep_fp32 and self._may_join_kept(node)):
+                    self._narrow(node)
+        self._frozen.clear()
+
+    def _may_join_kept(self, node: Node) -> bool:
+        """Whether shapes may yet show that a kept node belongs to this product's epilogue."""
+        readers = self._readers[node.outputs[0]]
+        if sum(type(reader.op) is not Function for reader in readers) > 1:
+            return False
+        return any(
+            self.precision.of(reader) == "fp32" or self._may_join_kept(reader)
+            for reader in readers
+            if _may_be_view(reader) or reader.op in EPILOGUES
+        )
+
+    def _freeze(self, node: Node, stored: Sequence[Any]) -> None:
+        """A weight is a constant of the model, not one that was worked out from shapes."""
+        for i in node.op.weights:
+            w = node.args[i]
+            if type(w) is ndarray and any(
+                type(c) is ndarray and np.may_share_memory(c, w) for c in stored
+            ):
+                node.args[i] = self._frozen.setdefault(place_of(w), Packed(w))
+
+    def _narrow(self, node: Node) -> list[Packed]:
+        made = []
+        for i in node.op.weights if self.precision.of(node) != "fp32" else ():
+            if type(w := node.args[i]) is Packed and w.dtype == F32:
+                with using(Settings()):
+                    node.args[i] = narrowed(w)
+                made.append(node.args[i])
+        return made
+
+    def _meets_rounding(self, node: Node) -> bool:
+        """A kept node's mask must survive the rounding of the step that reads it."""
+        if self.precision.mode != "bf16" or self.precision.of(node) == "bf16":
+            return self.precision.mode == "bf16"
+        return any(
+            self._meets_rounding(r) if _may_be_view(r) else self.precision.of(r) == "bf16"
+            for value in node.outputs
+            for r in self._readers.get(value, ())
+        )
+
+    def adopt_constants(self, node: Node, parts: Sequence[Node]) -> None:
+        """Freeze the weights and saturate the constants of the parts that a node became."""
+        own = {id(arg) for arg in node.args if type(arg) is ndarray}
+        for part in parts:
+            self._freeze(part, node.args)
+            for i, arg in enumerate(part.args):
+                if type(arg) not in (float, ndarray) or self.precision.mode != "bf16":
+                    continue
+                if (clamped := self._clamped.get(id(arg))) is None:
+                    if not self._meets_rounding(node):
+                        continue
+                    clamped = saturated(arg)
+                    if id(arg) in own:  # an embedding table is too large to search for each shape
+                        self._clamped[id(arg)] = clamped
+                if clamped is not arg and self._meets_rounding(node):
+                    part.args[i], values = clamped, np.asarray(arg)
+                    beyond = values[np.isfinite(values) & (np.abs(values) > BF16_MAX)]
+                    name = (node.names or (node.op.name,))[-1]
+                    self.saturated[name] = float(max(beyond, key=abs))
+
+    def mark(self, graph: Graph, exact: Sequence[Value]) -> None:
+        """Settle a stage once its steps are fused, so that each is kept or rounded as a whole."""
+        makers = {behind_views(value).node for value in exact}
+        for node in graph.nodes:
+            self._late.update(self._narrow(node))
+            rounds = self.precision.of(node) == "bf16" and node.outputs[0].dtype == F32
+            node.rounds = rounds and not node.op.view and node not in makers
+
+    def caller(self, node: Node | None) -> Caller:
+        if node not in self._callers:
+            kept = node is None or self.precision.of(node) == "fp32"
+            exact = [i for i, v in enumerate(node.outputs if node else ()) if v in self.exact]
+            selects = bool(node and getattr(node.op, "selects", False))
+            caller = Caller(Precision() if kept else self.precision, frozenset(exact), selects)
+            self._callers.setdefault(node, caller)
+        return self._callers[node]
+
+    def weights(self) -> Iterator[Packed]:
+        yield from (arg for node in self._nodes for arg in node.args if type(arg) is Packed)
+        yield from (*self._frozen.values(), *self._late)
+
+    def saturations(self) -> dict[str, float]:
+        return {name: value for each in self.nested() for name, value in each.saturated.items()}
+
+    def nested(self) -> Iterator[Rounding]:
+        """This one, and those of the subgraphs that have run."""
+        yield self
+        for caller in (*self._callers.values(),):
+            for callee in (*caller.callees.values(),):
+                yield from callee.nested()
