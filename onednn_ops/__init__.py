@@ -41,6 +41,7 @@ from onednn_ops.ops.movement import convert_layout, flatten, nchw_to_nhwc, nhwc_
 from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
 from onednn_ops.ops.pooling import avg_pool, max_pool
 from onednn_ops.ops.reductions import max, mean, min, sum
+from onednn_ops.storage import load, save
 
 __all__ = [
     "bfloat16", "astype",
@@ -52,6 +53,6 @@ __all__ = [
     "softmax", "log_softmax", "layer_norm",
     "matmul", "linear", "pack",
     "conv", "max_pool", "avg_pool",
-    "flatten", "cross", "grad", "vjp",
+    "flatten", "cross", "grad", "vjp", "save", "load",
     "device", "record", "UnsupportedError", "set_num_threads", "get_num_threads", "info",
 ]  # fmt: skip
