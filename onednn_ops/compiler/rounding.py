@@ -84,7 +84,7 @@ class Rounding:
     def _may_join_kept(self, node: Node) -> bool:
         """Whether shapes may yet show that a kept node belongs to this product's epilogue."""
         readers = self._readers[node.outputs[0]]
-        if sum(type(reader.op) is not Function for reader in readers) > 1:
+        if node.attrs.get("activation") or sum(type(reader.op) is not Function for reader in readers) > 1:
             return False
         return any(
             self.precision.of(reader) == "fp32" or self._may_join_kept(reader)

@@ -28,16 +28,19 @@ def load(
     disabled: Collection[str] = (),
     shared: bool = False,
 ) -> Imported:
-    """The model with its graph prepared; `shared` if programs of several precisions will run it."""
+    """The model before any pass; `shared` if programs of several precisions will run it."""
 
-    def prepared(graph: Graph) -> Graph:
+    def marked(graph: Graph) -> Graph:
         for node in graph.nodes:
             if type(node.op) is Function and node.op.name == "If":
                 node.op = replace(node.op, selects=True)
-        return prepare(graph, disabled)
+        return graph
 
-    model = import_model(source, lambda g: Subprogram(prepared(g), device, disabled, shared), fed)
-    prepared(model.graph)
+    def subprogram(graph: Graph) -> Subprogram:
+        return Subprogram(prepare(marked(graph), disabled), device, disabled, shared)
+
+    model = import_model(source, subprogram, fed)
+    marked(model.graph)
     return model
 
 
@@ -89,12 +92,13 @@ class InferenceSession:
         self._latest: Program | None = None
 
     def _import(self, fed: Collection[str] = ()) -> Imported:
+        """The model read afresh: a graph that no pass has touched."""
         return load(self._source, fed, self._device, self._disabled)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
         settings = self._precision, self._keep_fp32, self._device, self._disabled
-        return Program(model.graph, *settings), inputs
+        return Program(prepare(model.graph, self._disabled), *settings), inputs
 
     def _bind(self, feeds: Any) -> tuple[Program, list[Any]]:
         """The program for these feeds, and its checked inputs."""

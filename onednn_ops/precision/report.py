@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from numbers import Real
 from statistics import median
 from time import perf_counter
@@ -138,9 +137,11 @@ class Report:
 
     def export(self, path: str | os.PathLike[str], keep_fp32: Iterable[str] = ()) -> None:
         """Write the mix as a standard ONNX model."""
-        kept = self._subject.checked([*self.kept, *self._subject.checked(keep_fp32)])
-        exporter = import_module("onednn_ops.precision.export")
-        exporter.export_mix(self._subject.source, path, self.precision, kept)
+        from onednn_ops.precision.export import export_mix
+
+        subject = self._subject
+        kept = (*self.kept, *subject.checked(keep_fp32))
+        export_mix(subject.model, path, self.precision, kept, subject.first_feed)
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: an infinite or undefined number is null."""

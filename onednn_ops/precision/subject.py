@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from onednn_ops.base.settings import current
-from onednn_ops.compiler.program import Program
+from onednn_ops.compiler.program import Program, prepare
 from onednn_ops.precision.differences import Metric, Score, leaves
 
 Progress = Callable[[str, int, int], None]
@@ -44,17 +44,18 @@ class Subject:
         from onednn_ops.onnx.session import InferenceSession, load
 
         device, self._disabled = None, ()
-        if isinstance(model, InferenceSession):
+        if session := model if isinstance(model, InferenceSession) else None:
             model, _, _, device, self._disabled = model.__getstate__()
-        self.source, self._device = as_source(model), device or current().device
+        source, self._device = as_source(model), device or current().device
+        self.model, self.first_feed = session or source, feeds[0]
         fed = {name for feed in feeds for name in feed}
-        imported = load(self.source, fed, self._device, self._disabled, shared=True)
+        imported = load(source, fed, self._device, self._disabled, shared=True)
         if unknown := fed - imported.inputs.keys():
             name, known = min(unknown, key=str), list(imported.inputs)
             raise ValueError(f"audit: unknown input {name!r}; the model takes {known}")
         checks = {name: Input(name, kind) for name, kind in imported.inputs.items()}
         self.inputs = [[check(feed.get(name)) for name, check in checks.items()] for feed in feeds]
-        self._graph, self._names = imported.graph, imported.node_names
+        self._graph, self._names = prepare(imported.graph, self._disabled), imported.node_names
         self.output_names = [name for name, _ in imported.outputs]
 
     def checked(self, keep_fp32: Iterable[str]) -> tuple[str, ...]:
