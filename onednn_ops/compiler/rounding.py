@@ -15,7 +15,7 @@ from onednn_ops.base.dtypes import BF16, F32
 from onednn_ops.base.settings import Settings, using
 from onednn_ops.compiler.epilogues import RULES as EPILOGUES
 from onednn_ops.compiler.graph import Function, Graph, Node, Value
-from onednn_ops.compiler.weights import BF16_MAX, Precision, narrowed, place_of, saturated
+from onednn_ops.compiler.weights import Precision, narrowed, place_of, saturated
 
 ndarray = np.ndarray
 
@@ -61,36 +61,46 @@ class Rounding:
         self.precision, self._nodes = precision, nodes
         self.exact = {value for value in exact if type(value) is Value}
         self.saturated: dict[str, float] = {}  # by node: its constant that is furthest out
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self._saturating: set[Node] = set()
         self._clamped: dict[int, Any] = {}
         self._frozen: dict[Hashable, Packed] = {}
         self._late: set[Packed] = set()
         self._callers: dict[Node | None, Caller] = {}
         if not precision.narrows:
             return
-        for node in reversed(nodes):
-            for value in dict.fromkeys(node.inputs):
-                self._readers[value].append(node)
-            if getattr(node.op, "view", None) and node.outputs[0] in self.exact:
-                self.exact.update(node.inputs)
+        undecided = self._look_ahead(nodes)
         for node in nodes:
             if getattr(node.op, "weights", ()):
                 self._freeze(node, node.args)
-                # Narrowing for good lets the fp32 weights go.
-                if not (precision.keep_fp32 and self._may_join_kept(node)):
+                if node not in undecided:  # narrowing for good lets the fp32 weights go
                     self._narrow(node)
         self._frozen.clear()
 
-    def _may_join_kept(self, node: Node) -> bool:
-        """Whether shapes may yet show that a kept node belongs to this product's epilogue."""
-        readers = self._readers[node.outputs[0]]
-        if node.attrs.get("activation") or sum(type(reader.op) is not Function for reader in readers) > 1:
-            return False
-        return any(
-            self.precision.of(reader) == "fp32" or self._may_join_kept(reader)
-            for reader in readers
-            if _may_be_view(reader) or reader.op in EPILOGUES
-        )
+    def _look_ahead(self, nodes: list[Node]) -> set[Node]:
+        """Note what a node's readers ask of it.
+
+        Returns the nodes that shapes may yet fuse with a kept node, as its product.
+        """
+        readers: dict[Value, list[Node]] = defaultdict(list)
+        undecided: set[Node] = set()
+        mode_of = self.precision.of
+        for node in reversed(nodes):
+            after = [reader for value in node.outputs for reader in readers[value]]
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+            if getattr(node.op, "view", None) and node.outputs[0] in self.exact:
+                self.exact.update(node.inputs)
+            # A kept node's mask must survive the rounding of the step that reads it.
+            if mode_of(node) == "bf16" or any(
+                r in self._saturating if _may_be_view(r) else mode_of(r) == "bf16" for r in after
+            ):
+                self._saturating.add(node)
+            if node.attrs.get("activation") or sum(type(r.op) is not Function for r in after) > 1:
+                continue
+            joining = [r for r in after if _may_be_view(r) or r.op in EPILOGUES]
+            if any(mode_of(r) == "fp32" or r in undecided for r in joining):
+                undecided.add(node)
+        return undecided
 
     def _freeze(self, node: Node, stored: Sequence[Any]) -> None:
         """A weight is a constant of the model, not one that was worked out from shapes."""
@@ -110,35 +120,26 @@ class Rounding:
                 made.append(node.args[i])
         return made
 
-    def _meets_rounding(self, node: Node) -> bool:
-        """A kept node's mask must survive the rounding of the step that reads it."""
-        if self.precision.mode != "bf16" or self.precision.of(node) == "bf16":
-            return self.precision.mode == "bf16"
-        return any(
-            self._meets_rounding(r) if _may_be_view(r) else self.precision.of(r) == "bf16"
-            for value in node.outputs
-            for r in self._readers.get(value, ())
-        )
-
     def adopt_constants(self, node: Node, parts: Sequence[Node]) -> None:
         """Freeze the weights and saturate the constants of the parts that a node became."""
-        own = {id(arg) for arg in node.args if type(arg) is ndarray}
         for part in parts:
             self._freeze(part, node.args)
-            for i, arg in enumerate(part.args):
-                if type(arg) not in (float, ndarray) or self.precision.mode != "bf16":
-                    continue
-                if (clamped := self._clamped.get(id(arg))) is None:
-                    if not self._meets_rounding(node):
-                        continue
-                    clamped = saturated(arg)
-                    if id(arg) in own:  # an embedding table is too large to search for each shape
-                        self._clamped[id(arg)] = clamped
-                if clamped is not arg and self._meets_rounding(node):
-                    part.args[i], values = clamped, np.asarray(arg)
-                    beyond = values[np.isfinite(values) & (np.abs(values) > BF16_MAX)]
-                    name = (node.names or (node.op.name,))[-1]
-                    self.saturated[name] = float(max(beyond, key=abs))
+            if node in self._saturating:
+                part.args = [self._saturate(node, arg) for arg in part.args]
+
+    def _saturate(self, node: Node, arg: Any) -> Any:
+        if type(arg) not in (float, ndarray):
+            return arg
+        if (clamped := self._clamped.get(id(arg))) is None:
+            clamped = saturated(arg)
+            if id(arg) in map(id, node.args):  # an embedding is too large to search for each shape
+                self._clamped[id(arg)] = clamped
+        if clamped is not arg:
+            values = np.asarray(arg)
+            finite = values[np.isfinite(values)]
+            name = (node.names or (node.op.name,))[-1]
+            self.saturated[name] = float(finite[np.abs(finite).argmax()])
+        return clamped
 
     def mark(self, graph: Graph, exact: Sequence[Value]) -> None:
         """Settle a stage once its steps are fused, so that each is kept or rounded as a whole."""

@@ -133,7 +133,7 @@ class Survey:
         narrow = {s.name: s.precision for s in self.mixed.latest_steps() if "bf16" in s.precision}
         changed = {*narrow, *self.mixed.rounding.saturated}
         if self.nonfinite is None or self.nonfinite.cause == INHERITED:
-            found = first_nonfinite(fp32, mixed, partial(self._unrounded, inputs))
+            found = first_nonfinite(fp32, mixed, reference, partial(self._unrounded, inputs))
             if found and (self.nonfinite is None or found.cause != INHERITED):
                 self.nonfinite = found
         for done, (name, (source, value)) in enumerate(fp32.items(), 1):

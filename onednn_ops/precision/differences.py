@@ -47,7 +47,7 @@ class Difference:
         for r, a in zip(map(np.ravel, expected), map(np.ravel, found), strict=True):
             if not is_real(r):
                 self._items += r.size
-                self._unequal += np.count_nonzero(r != a)
+                self._unequal += int(np.count_nonzero(r != a))
             for i in range(0, r.size if is_real(r) or r.dtype.kind in "biu" else 0, CHUNK):
                 with np.errstate(all="ignore"):
                     self._add(r[i : i + CHUNK].astype(float), a[i : i + CHUNK].astype(float))
@@ -115,7 +115,7 @@ class Agreement:
         p, q = _log_softmax(r), _log_softmax(a)
         kl = float(np.where(np.exp(p) > 0, np.exp(p) * (p - q), 0).sum())
         self._kl += math.inf if math.isnan(kl) else max(kl, 0)
-        self._same += np.count_nonzero((r.argmax(-1) == a.argmax(-1)) & ~np.isnan(a).any(-1))
+        self._same += int(((r.argmax(-1) == a.argmax(-1)) & ~np.isnan(a).any(-1)).sum())
         self._rows += len(r)
 
     @property

@@ -23,17 +23,25 @@ def _is_new(r: Array, a: Array) -> Any:
     return (np.isfinite(r) & ~np.isfinite(a)) | (np.isnan(a) & ~np.isnan(r))
 
 
-def first_nonfinite(fp32: Seen, mixed: Seen, unrounded: Callable[[str], Any]) -> Nonfinite | None:
-    """One that rounding made comes before one that fp32 has too, which may only be a mask.
+def _holds(test: Callable[[Array], Any], value: Any) -> bool:
+    return any(test(x).any() for x in leaves(value) if is_real(x))
+
+
+def first_nonfinite(
+    fp32: Seen, mixed: Seen, outputs: list[Any], unrounded: Callable[[str], Any]
+) -> Nonfinite | None:
+    """One that rounding made comes before one that fp32 has too.
 
     `unrounded` gives a step's result when it is kept in fp32 and the others are not.
     """
-    inherited = None
+    inherited, spreads = None, _holds(lambda x: ~np.isfinite(x), outputs)
     for name, (source, value) in mixed.items():
-        if name in fp32 and _anywhere(lambda _, a: ~np.isfinite(a), value, value):
+        if name in fp32 and _holds(lambda x: ~np.isfinite(x), value):
             if _anywhere(_is_new, fp32[name][1], value):
                 return Nonfinite(name, _cause(source, fp32, mixed, unrounded(name)))
-            inherited = inherited or Nonfinite(name, INHERITED)
+            # A minus infinity that leaves fp32's outputs finite is a mask.
+            if spreads or _holds(lambda x: np.isnan(x) | (x == np.inf), value):
+                inherited = inherited or Nonfinite(name, INHERITED)
     return inherited
 
 
