@@ -1,0 +1,155 @@
+"""Writes a mix of fp32 and bf16 as a standard ONNX model.
+
+Arithmetic stays in fp32, so any runtime can run it: weights are stored as bf16 and widened by a
+Cast, and each rounding is a pair of Casts. The compiler is asked where both belong.
+"""
+
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from onednn_ops.base.dtypes import BF16, F32, Array
+from onednn_ops.base.files import replacing
+from onednn_ops.compiler.explain import StepInfo
+from onednn_ops.compiler.graph import Node
+from onednn_ops.compiler.program import prepare
+from onednn_ops.compiler.weights import saturated, saturates
+from onednn_ops.core.op import OPERATORS
+from onednn_ops.onnx import InferenceSession, loader, structure
+from onednn_ops.onnx.examples import example_feeds
+from onednn_ops.onnx.importer import import_model
+from onednn_ops.ops.casts import astype
+from onednn_ops.precision.editing import Draft, tensors_of
+
+CAST_OPSET = 13  # the first in which Cast knows bf16
+# onnxruntime fuses a Cast into the spelled-out norm that follows it, and then has no bf16 kernel
+# for that. A Sum of one operand keeps them apart; it would remove an Identity.
+_NORM_STARTS = ("ReduceMean", "Pow", "Cast", "Identity", "Dropout")
+
+
+def export_mix(
+    model: Any,
+    path: str | os.PathLike[str],
+    precision: str = "bf16",
+    keep_fp32: Collection[str] = (),
+    feeds: Mapping[str, Any] | None = None,
+) -> None:
+    """`model` is a session or what one takes. Shapes decide some fusions: give real `feeds`."""
+    given = isinstance(model, InferenceSession)
+    source, disabled = (model._source, model._disabled) if given else (loader.as_source(model), ())
+    kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+    with replacing(path) as temporary:
+        # Each link of an elementwise chain is rounded, so each has to show as a step.
+        session = InferenceSession.__new__(InferenceSession)
+        session.__setstate__((source, precision, kept, None, (*disabled, "fuse_chains")))
+        feeds = example_feeds(session) if feeds is None else feeds
+        program, _ = session._bind(feeds)
+        draft = Draft(source, feeds.keys())
+        if precision != "fp32":
+            if bodies := [name for name, node in draft.nodes.items() if structure.subgraphs(node)]:
+                message = f"export: the subgraphs of {', '.join(map(repr, bodies))} stay in fp32"
+                warnings.warn(message, stacklevel=2)
+            steps = session.explain(feeds)
+            whole = {n for s in steps if not set(kept).isdisjoint(s.nodes) for n in s.nodes}
+            # Batch norm is folded here, and the other epilogues still have their own nodes.
+            graph = import_model(source, lambda body: list, feeds.keys()).graph
+            prepare(graph, {*disabled, "fuse_epilogues", "pack_weights"})
+            products = {n for s in steps if _trait(s, "weights") for n in s.nodes} - whole
+            sizes = {w.size for w in program.rounding.weights()}
+            _narrow_weights(draft, [n for n in graph.nodes if products & {*n.names}], sizes)
+            if precision == "bf16":
+                _saturate_constants(draft, whole - program.rounding.saturations().keys())
+                _round_results(draft, steps)
+        temporary.write_bytes(draft.serialized(CAST_OPSET))
+
+
+def _trait(step: StepInfo, name: str) -> Any:
+    return getattr(OPERATORS.get(step.op.partition("+")[0]), name, None)
+
+
+def _narrow_weights(draft: Draft, nodes: list[Node], frozen_sizes: Collection[int]) -> None:
+    stored: dict[Any, str] = {}
+
+    def narrow(proto: NodeProto, i: int, w: Array) -> None:
+        old, values = proto.input[i], astype(saturated(w), BF16)
+        key = w.shape, draft.dtype(old), values.tobytes()  # layers may share their weights
+        if key not in stored:
+            stored[key] = draft.cast(draft.constant(f"{old}_bf16", values), draft.dtype(old))
+        proto.input[i] = stored[key]
+
+    for node in nodes:
+        protos = [draft.nodes[name] for name in node.names if name in draft.nodes]
+        direct = [proto for proto in protos if proto.op_type in ("MatMul", "Gemm", "Conv")]
+        if direct and hasattr(node.op, "weights"):
+            for i in node.op.weights:
+                if type(w := node.args[i]) is np.ndarray and w.dtype == F32:
+                    for proto in direct:
+                        flipped = any(a.name == f"trans{'AB'[i]}" and a.i for a in proto.attribute)
+                        narrow(proto, i, w.T if flipped else w)
+                    _drop_folded(draft, protos, node)
+        elif getattr(node.op, "weights", True):  # a function may turn out to have some
+            # Such as Einsum. The compiler rearranges its weights, which commutes with rounding.
+            for proto in protos:
+                for i, w in enumerate(map(draft.arrays.get, proto.input)):
+                    if w is not None and w.dtype == F32 and w.ndim > 1 and w.size in frozen_sizes:
+                        narrow(proto, i, w)
+
+
+def _drop_folded(draft: Draft, protos: list[NodeProto], node: Node) -> None:
+    """What follows a convolution in its node is in its weights and bias already."""
+    if len({proto.op_type == "Conv" for proto in protos}) < 2:
+        return
+    results = {proto.output[0] for proto in protos}
+    for proto in protos:
+        if proto.op_type == "Conv":
+            proto.input[2:] = [draft.constant(f"{proto.name}_bias", node.args[2])]
+        else:
+            source = next((name for name in proto.input if name in results), proto.input[0])
+            proto.CopyFrom(helper.make_node("Identity", [source], proto.output[:1], proto.name))
+
+
+def _saturate_constants(draft: Draft, kept: Collection[str]) -> None:
+    large = {name: array for name, array in draft.arrays.items() if saturates(array)}
+    clamped = {name: draft.constant(f"{name}_saturated", saturated(large[name])) for name in large}
+    for name, proto in draft.nodes.items():
+        if name not in kept:
+            proto.input[:] = [clamped.get(x, x) for x in proto.input]
+            for tensor in tensors_of(proto):
+                if saturates(values := numpy_helper.to_array(tensor)):
+                    tensor.CopyFrom(numpy_helper.from_array(saturated(values), tensor.name))
+
+
+def _round_results(draft: Draft, steps: list[StepInfo]) -> None:
+    # Where one node makes several steps, the last gives its result. Views only move values.
+    last = {s.name: s for s in steps if not _trait(s, "view")}
+    readers: dict[str, set[str]] = {}
+    for name, proto in draft.nodes.items():
+        for value in (*proto.input, *structure.captures(proto)):
+            readers.setdefault(value, set()).add(name)
+    done = {output.name for output in draft.model.graph.output}
+    for step in last.values():
+        if step.precision.split(" ")[0] != "bf16":
+            continue
+        members = {name: draft.nodes[name] for name in step.nodes if name in draft.nodes}
+        # Not only its last node: a step also stands for the duplicates that were merged into it.
+        for name, proto in members.items():
+            for i, value in enumerate(proto.output):
+                leaves = readers.get(value, set()) - members.keys()
+                # Only a compiled step's precision tells that its result is a tensor of floats.
+                assumed = 0 if i or step.kernel == "python" else TensorProto.FLOAT
+                real = draft.dtype(value, assumed) == TensorProto.FLOAT
+                if not leaves or not real or value in done or last.get(name, step) is not step:
+                    continue
+                proto.output[i] = exact = draft.fresh(f"{value}_unrounded")
+                for member in members.values():
+                    member.input[:] = [exact if x == value else x for x in member.input]
+                fenced = any(draft.nodes[reader].op_type in _NORM_STARTS for reader in leaves)
+                narrow = draft.cast(exact, TensorProto.BFLOAT16)
+                wide = draft.cast(narrow, TensorProto.FLOAT, "" if fenced else value)
+                if fenced:
+                    draft.append("Sum", wide, f"{value}_fence", value)
+                done.add(value)
