@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onednn_ops.cli import bench, check, info, run
+from onednn_ops.cli import audit, bench, check, info, run
 
 COMMANDS = {
     "info": (info, "show the oneDNN library, CPU features and threads in use"),
     "check": (check, "check every operator on every device of this machine"),
     "run": (run, "run an ONNX model; explain, profile or check its steps"),
+    "audit": (audit, "find what bf16 does to an ONNX model, and what to keep in fp32"),
     "bench": (bench, "time operators and models beside the peers that are installed"),
 }
 
@@ -22,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onednn-ops",
         description="oneDNN operators for NumPy arrays, in fp32 and bf16.",
-        epilog="Exit code: 0 on success, 1 if a result was wrong, 2 on any other error.",
+        epilog="Exit code: 0 on success, 1 for a wrong result or missed budget, 2 for an error.",
     )
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, (module, summary) in COMMANDS.items():

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -49,23 +50,34 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
-    """Yield the items, showing which one is under way.
+@contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """Give a function that shows what is under way.
 
     A terminal gets one line that is rewritten; a log gets a new line every few seconds.
     """
     terminal = sys.stderr.isatty()
     logged = time.monotonic()
+
+    def show(line: str) -> None:
+        nonlocal logged
+        if terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() - logged >= _LOG_INTERVAL_SECONDS:
+            logged = time.monotonic()
+            print(line, file=sys.stderr, flush=True)
+
     try:
-        for number, item in enumerate(items, 1):
-            line = f"[{number}/{len(items)}] {label(item)}"
-            if terminal:
-                width = shutil.get_terminal_size().columns - 1
-                print(f"\r\x1b[K{line[:width]}", end="", file=sys.stderr, flush=True)
-            elif time.monotonic() - logged >= _LOG_INTERVAL_SECONDS:
-                logged = time.monotonic()
-                print(line, file=sys.stderr, flush=True)
-            yield item
+        yield show
     finally:
         if terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
+    """Yield the items, showing which one is under way."""
+    with status() as show:
+        for number, item in enumerate(items, 1):
+            show(f"[{number}/{len(items)}] {label(item)}")
+            yield item
