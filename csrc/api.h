@@ -114,6 +114,7 @@ enum { ATTENTION_ROWS = 24 };
 typedef struct {
     int64_t queries, keys, depth, width, block, row[5], col[5];
     int out_type, zero_nan;
+    int replaces; /* the mask's items other than 0 stand in for the scores, and are not added */
     float scale;
     walk heads[5];
 } attention_params;
@@ -154,7 +155,8 @@ double ops_spin(int64_t rounds, int threads);
 uintptr_t ops_array_data(uintptr_t array);
 void ops_bind_onednn(void *engine, void **functions);
 void ops_release(onednn_params *params);
-int ops_select_avx2(int wanted);
+/* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2; 2, AVX-512 products. */
+int ops_select(int highest);
 int ops_default_threads(void);
 int ops_thread_limit(void);
 int ops_swap_threads(int threads);

@@ -8,7 +8,7 @@ static float weigh(const attention_params *p, float *scores, const float *mask) 
     vf top = splat(-INFINITY);
     EACH_VECTOR(i, n, p->keys, {
         vf x = load(scores + i) * p->scale;
-        if (mask) x += load_n(mask + i, n);
+        if (mask) x = p->replaces ? pick(load_n(mask + i, n) != 0, load_n(mask + i, n), x) : x + load_n(mask + i, n);
         if (n < LANES) x = pick(first_lanes(n), x, splat(-INFINITY));
         store(scores + i, x);
         top = above(x, top);

@@ -21,13 +21,17 @@ static void omp_set_dynamic(int on) { (void)on; }
 
 static kernel_fn *const *kernels = ops_portable_kernels;
 
-int ops_select_avx2(int wanted) {
-    kernels = ops_portable_kernels;
+int ops_wide;
+
+int ops_select(int highest) {
+    kernels = ops_portable_kernels, ops_wide = 0;
 #ifdef __x86_64__
-    if (wanted && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         kernels = ops_avx2_kernels;
+        ops_wide = highest >= 2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    }
 #endif
-    return kernels != ops_portable_kernels;
+    return (kernels != ops_portable_kernels) + ops_wide;
 }
 
 int ops_default_threads(void) { return omp_get_max_threads(); }

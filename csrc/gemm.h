@@ -1,10 +1,8 @@
-/* Matrix products with a fused epilogue. B is packed into panels of 16 columns, in fp32 or bf16.
- * A bf16 panel pairs columns j and j + 8 in one word, so a shift and a mask widen a whole row. */
+/* Matrix products with a fused epilogue. B is packed into panels of 16 columns, in fp32 or bf16. */
 #pragma once
 #include "copy.h"
+#include "tiles.h"
 #include "windows.h"
-
-enum { TILE_ROWS = 6 };
 
 /* Packs k rows of up to PANEL columns, padding with zeros. */
 static void pack_panel(int type, char *dst, const char *src, int64_t k, int64_t cols, int64_t row,
@@ -50,115 +48,50 @@ static void pack_task(const void *params, char *const *operands, int64_t task, c
                least(p->block_n, p->n - column), p->row, p->col);
 }
 
-INLINE vf panel_half(int type, const char *row, int half) {
-    if (type == T_F32) return load(row + 4 * LANES * half);
-    return (vf)(half ? (vu)load(row) & 0xffff0000 : (vu)load(row) << 16);
-}
-
-/* C = clamp(A B + start + residual): a block of a product, or one tile of that block. */
-typedef struct {
-    int64_t m, n, k;
-    const float *a, *start, *residual; /* start is a bias (ld_start 0), C so far, or null */
-    const char *b, *ahead;             /* ahead: memory to prefetch meanwhile */
-    float *c;
-    int64_t lda, ld_start, ld_residual, ldc, row_bytes, panel_bytes, ahead_step;
-    int b_type, clamp;
-    float low, high;
-} product;
-
-/* Out of line, so that the ragged edge does not cost the main loop its registers. */
-static __attribute__((noinline)) void finish_edge(const product *t, const vf *acc, int vectors) {
-    for (int64_t r = 0; r < t->m; r++)
-        EACH_VECTOR(i, n, t->n, {
-            vf y = acc[r * vectors + i / LANES];
-            if (t->start) y += load_n(t->start + r * t->ld_start + i, n);
-            if (t->residual) y += load_n(t->residual + r * t->ld_residual + i, n);
-            if (t->clamp) y = below(splat(t->high), above(splat(t->low), y));
-            store_n(t->c + r * t->ldc + i, y, n);
-        });
-}
-
-#define EACH_ACCUMULATOR \
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < 2 * panels; v++)
-
-INLINE void tile(const product *t, const int rows, const int panels, const int type,
-                 const int prefetch) {
-    vf acc[TILE_ROWS][8];
-    const float *a = t->a, *a_lower = a + 3 * t->lda;
-    const char *b = t->b, *ahead = t->ahead;
-    const int64_t lda = t->lda, ahead_step = t->ahead_step;
-    const int64_t row_bytes = t->row_bytes, panel_bytes = t->panel_bytes;
-    EACH_ACCUMULATOR acc[r][v] = splat(0);
-    UNROLL for (int r = 0; r < rows; r++) {
-        __builtin_prefetch(t->c + r * t->ldc + PANEL - 1, 1);
-        if (t->residual) __builtin_prefetch(t->residual + r * t->ld_residual + PANEL - 1);
-    }
-    _Pragma("GCC unroll 4") for (int64_t k = t->k; k > 0; k--) {
-        vf row[8];
-        UNROLL for (int j = 0; j < panels; j++) {
-            row[2 * j] = panel_half(type, b + j * panel_bytes, 0);
-            row[2 * j + 1] = panel_half(type, b + j * panel_bytes, 1);
-            if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
-        }
-        EACH_ACCUMULATOR acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
-        a++, a_lower++, b += row_bytes, ahead += ahead_step;
-    }
-    if (t->n < panels * PANEL) {
-        vf spilled[rows * 2 * panels];
-        EACH_ACCUMULATOR spilled[r * 2 * panels + v] = acc[r][v];
-        finish_edge(t, spilled, 2 * panels);
-        return;
-    }
-    if (t->start) EACH_ACCUMULATOR acc[r][v] += load(t->start + r * t->ld_start + v * LANES);
-    if (t->residual) EACH_ACCUMULATOR acc[r][v] += load(t->residual + r * t->ld_residual + v * LANES);
-    if (t->clamp) EACH_ACCUMULATOR acc[r][v] = below(splat(t->high), above(splat(t->low), acc[r][v]));
-    float *c = t->c;
-    const int64_t ldc = t->ldc;
-    EACH_ACCUMULATOR store(c + r * ldc + v * LANES, acc[r][v]);
-}
-
-#define TILE(rows, panels)                                            \
-    static void tile_##rows##x##panels(const product *t) {            \
-        if (t->b_type == T_BF16) tile(t, rows, panels, T_BF16, 1);    \
-        else if (t->ahead_step) tile(t, rows, panels, T_F32, 1);      \
-        else tile(t, rows, panels, T_F32, 0);                         \
-    }
-TILE(1, 1) TILE(2, 1) TILE(3, 1) TILE(4, 1) TILE(5, 1) TILE(6, 1) TILE(1, 4) TILE(2, 2)
-static void (*const tiles[])(const product *) = {NULL,     tile_1x1, tile_2x1, tile_3x1,
-                                                 tile_4x1, tile_5x1, tile_6x1};
-
-INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column) {
-    t->a = p->a + row * p->lda;
-    t->b = p->b + column / PANEL * p->panel_bytes;
-    t->c = p->c + row * p->ldc + column;
-    if (p->start) t->start = p->start + row * p->ld_start + column;
-    if (p->residual) t->residual = p->residual + row * p->ld_residual + column;
-}
-
-/* Rows are dealt evenly to tiles, since one of under four rows cannot fill the FMA units.
- * While a panel is in use the next is prefetched; p->ahead is what follows the last, or null
+/* Covers `across` strips of `width` columns from `column` on, the last of which may be narrower.
+ * Rows are dealt evenly to tiles, since one of under four rows cannot fill the FMA units.
+ * While a strip is in use the next is prefetched; p->ahead is what follows the last, or null
  * if B is in cache already. */
-static void multiply(const product *p, int rows_outer) {
+INLINE void sweep(const product *p, int64_t column, int64_t across, int64_t width, int rows_outer,
+                  void (*run)(const product *)) {
     product t = *p;
-    int64_t row_bytes = p->row_bytes, column = 0;
-    if (p->m <= 2) /* these take several panels at once instead */
-        for (t.n = 4 / p->m * PANEL; column + t.n <= p->n; column += t.n) {
-            move_tile(&t, p, 0, column);
-            t.ahead = t.b + 16 * row_bytes, t.ahead_step = row_bytes;
-            (p->m == 1 ? tile_1x4 : tile_2x2)(&t);
-        }
-    int64_t down = ceil_div(p->m, TILE_ROWS), across = ceil_div(p->n - column, PANEL);
-    int64_t height = p->m / down, taller = p->m % down;
-    t.ahead_step = p->ahead && !rows_outer ? ceil_div(row_bytes, down) : 0;
+    int64_t down = ceil_div(p->m, TILE_ROWS), height = p->m / down, taller = p->m % down;
+    t.ahead_step = p->ahead && !rows_outer ? ceil_div(p->row_bytes, down) : 0;
     for (int64_t outer = 0; outer < (rows_outer ? down : across); outer++)
         for (int64_t inner = 0; inner < (rows_outer ? across : down); inner++) {
-            int64_t i = rows_outer ? outer : inner, j = rows_outer ? inner : outer;
-            move_tile(&t, p, i * height + least(i, taller), column + j * PANEL);
-            t.m = height + (i < taller), t.n = least(PANEL, p->n - column - j * PANEL);
-            t.ahead = j + 1 < across || !p->ahead ? t.b + p->panel_bytes : p->ahead;
+            int64_t i = rows_outer ? outer : inner, left = column + (rows_outer ? inner : outer) * width;
+            move_tile(&t, p, i * height + least(i, taller), left);
+            t.m = height + (i < taller), t.n = least(width, p->n - left);
+            t.ahead = left + width < p->n || !p->ahead ? t.b + width / PANEL * p->panel_bytes : p->ahead;
             t.ahead += i * t.ahead_step * p->k;
-            tiles[t.m](&t);
+            run(&t);
         }
+}
+
+INLINE void any_tile(const product *t) { tiles[t->m](t); }
+
+static void multiply(const product *p, int rows_outer) {
+    int64_t column = 0;
+#ifdef AVX2
+    if (ops_wide && p->n >= 2 * PANEL) { /* strips of four panels, and none left with only one */
+        int64_t panels = p->n / PANEL, fours = (panels - 2) / WIDE_PANELS;
+        sweep(p, 0, fours, WIDE_PANELS * PANEL, rows_outer, any_wide_tile);
+        for (panels -= fours * WIDE_PANELS, column = fours * WIDE_PANELS * PANEL; panels;) {
+            int64_t strip = panels > WIDE_PANELS ? 3 : panels;
+            sweep(p, column, 1, strip * PANEL, rows_outer, any_wide_tile);
+            panels -= strip, column += strip * PANEL;
+        }
+    }
+#endif
+    if (p->m <= 2) { /* these take several panels at once instead */
+        product t = *p;
+        for (t.n = 4 / p->m * PANEL; column + t.n <= p->n; column += t.n) {
+            move_tile(&t, p, 0, column);
+            t.ahead = t.b + 16 * p->row_bytes, t.ahead_step = p->row_bytes;
+            (p->m == 1 ? tile_1x4 : tile_2x2)(&t);
+        }
+    }
+    sweep(p, column, ceil_div(p->n - column, PANEL), PANEL, rows_outer, any_tile);
 }
 
 /* Columns [k, k + block->k) of a block of A, as fp32: in place if they lie so, else in `buffer`. */

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-__all__ = ["ISA", "ffi", "lib", "short_spins"]
+__all__ = ["ISA", "WIDE_PRODUCTS", "ffi", "lib", "short_spins"]
 
 
 @contextmanager
@@ -26,9 +26,11 @@ with short_spins():
     from onednn_ops.backends._native import ffi, lib
 
 _wanted = os.environ.get("ONEDNN_OPS_KERNELS") or "auto"
-if _wanted not in ("auto", "portable"):
-    raise ValueError(f"ONEDNN_OPS_KERNELS must be 'auto' or 'portable', got {_wanted!r}")
-ISA = "avx2" if lib.ops_select_avx2(_wanted == "auto") else "portable"
+_choices = ("portable", "avx2", "auto")
+if _wanted not in _choices:
+    raise ValueError(f"ONEDNN_OPS_KERNELS must be 'auto', 'avx2' or 'portable', got {_wanted!r}")
+_level = lib.ops_select(_choices.index(_wanted))
+ISA, WIDE_PRODUCTS = "avx2" if _level else "portable", _level == 2
 
 _probe = np.empty(1)
 if lib.ops_array_data(id(_probe)) != _probe.__array_interface__["data"][0]:

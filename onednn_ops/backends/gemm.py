@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native
-from onednn_ops.backends.extension import ffi, lib
+from onednn_ops.backends.extension import WIDE_PRODUCTS, ffi, lib
 from onednn_ops.backends.formula import Formula, Term, opcode
 from onednn_ops.backends.native import TYPES, ceil_div, walk
 from onednn_ops.backends.plan import Builder, compute, constant
@@ -90,12 +90,13 @@ def blocking(batches: int, m: int, n: int, k: int, threads: int, packs: bool) ->
     # When all of B fits in L2, C is better written along its rows.
     rows_outer = k * n <= 1 << 15 and m > max(n, 6)
     block_n = even(n, max(PANEL, min(512, 32768 // block_k)) if packs else 512, PANEL)
+    narrowest = 4 * PANEL if m <= 2 or WIDE_PRODUCTS else PANEL  # the columns of a tile
     wanted = min(4 * threads, batches * max(m, 4) * n * k // TASK_WORK) if threads > 1 else 1
     while batches * ceil_div(m, block_m) * ceil_div(n, block_n) < wanted:
-        if block_m > 24 and (rows_outer or block_n <= PANEL * (1 if packs else 2)):
+        if block_m > 24 and (rows_outer or block_n <= max(narrowest, PANEL * (1 if packs else 2))):
             block_m = even(m, block_m // 2, 6)
-        elif block_n > (4 * PANEL if m <= 2 else PANEL):
-            block_n = even(n, block_n // 2, 4 * PANEL if m <= 2 and block_n > 128 else PANEL)
+        elif block_n > narrowest:
+            block_n = even(n, block_n // 2, narrowest if block_n > 128 else PANEL)
         else:
             break
     return {"block_m": block_m, "block_n": block_n, "block_k": block_k, "rows_outer": rows_outer}
@@ -167,6 +168,7 @@ def attention(
     mask: Tensor | None,
     scale: float,
     zero_nan: bool,
+    replaces: bool = False,
 ) -> Tensor:
     """softmax(scale * q @ k + mask) @ v. The heads stay interleaved as they are in q."""
     heads, (queries, width), (depth, keys) = out.shape[:-2], out.shape[-2:], k.shape[-2:]
@@ -185,6 +187,7 @@ def attention(
     params = {
         **{"queries": queries, "keys": keys, "depth": depth, "width": width, "block": block},
         **{"scale": scale, "zero_nan": zero_nan, "out_type": TYPES[out.dtype]},
+        "replaces": replaces,
         "row": [t.strides[-2] for t in operands if t],
         "col": [t.strides[-1] for t in operands if t],
         "heads": [_batch_walk(t, heads, 2) for t in operands if t],

@@ -84,7 +84,7 @@ with extension.short_spins():
     LIBRARY, ERROR = load()
 
 _isa = LIBRARY.isa if LIBRARY else ""
-# Our kernels stop at AVX2, so oneDNN's products win on anything wider.
+# oneDNN's products are tuned for these CPUs, and ours only for AVX2.
 WIDE_VECTORS = _isa.startswith(("avx512", "avx10"))
 # Early AVX-512 accepts bf16 but emulates it, at a third of fp32's speed.
 NATIVE_BF16 = WIDE_VECTORS and _isa not in ("avx512_core", "avx512_core_vnni")

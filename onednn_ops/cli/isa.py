@@ -50,7 +50,7 @@ def levels(machine: dict[str, Any]) -> list[str]:
 
 
 def run_at(level: str, names: Sequence[str]) -> Run:
-    kernels = "portable" if level in PORTABLE else "auto"
+    kernels = "portable" if level in PORTABLE else "avx2" if "AVX2" in level else "auto"
     done = subprocess.run(
         [sys.executable, "-m", __name__, *names],
         env=dict(os.environ, ONEDNN_MAX_CPU_ISA=level, ONEDNN_OPS_KERNELS=kernels),

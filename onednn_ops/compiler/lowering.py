@@ -165,8 +165,9 @@ class Lowering:
         first, out = len(b.steps), Spec(result.shape, _stored(node))
         lowerable = self.device != "numpy" and (op.native or op.onednn)
         # A copy needs its operands in the dtype of its result.
-        tensors = [*map(self.declared if op.moves else self.tensor, node.args)] if lowerable else []
-        wanted = spec_of(result) if op.moves else out
+        widen = op.moves and any(t and t.dtype != out.dtype for t in map(self.tensor, node.args))
+        tensors = [*map(self.declared if widen else self.tensor, node.args)] if lowerable else []
+        wanted = spec_of(result) if widen else out
         tensor, choice = routing.lower(
             op, b, self.device, wanted, tensors, node.attrs, planned=True
         )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from onednn_ops.backends import gemm
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.tensor import Tensor
@@ -9,14 +11,25 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, broadcast_shapes, normalize_axes
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
-from onednn_ops.ops.logic import EQUAL, MASK
+from onednn_ops.ops.logic import EQUAL, MASK, WHERE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import SOFTMAX
 
 
-def _expand(q: Any, k: Any, v: Any, mask: Any, scale: float, axis: Axes, zero_nan: bool) -> Any:
+def _expand(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    scale: float,
+    axis: Axes,
+    zero_nan: bool,
+    replaces: bool = False,
+) -> Any:
     scores = MULTIPLY(MATMUL(q, k), scale)
-    weights = SOFTMAX(scores if mask is None else ADD(scores, mask), axis=axis)
+    if mask is not None:
+        scores = WHERE(EQUAL(mask, 0), scores, mask) if replaces else ADD(scores, mask)
+    weights = SOFTMAX(scores, axis=axis)
     return MATMUL(MASK(weights, EQUAL(weights, weights)) if zero_nan else weights, v)
 
 
@@ -41,7 +54,7 @@ def _native(
 _PLAIN: dict[str, Any] = {"scale": 0.1, "axis": -1, "zero_nan": False}
 
 # softmax(scale * q @ k + mask) @ v, where k is already transposed. With `zero_nan`, a row whose
-# softmax is NaN counts as zeros.
+# softmax is NaN counts as zeros. A mask that `replaces` stands in for the scores where it is not 0.
 ATTENTION = Op(
     "attention",
     _infer,
@@ -52,6 +65,7 @@ ATTENTION = Op(
         Sample((1, 4), (4, 1), (1, 3), None, **_PLAIN),
         Sample((2, 3, 70, 8), (2, 3, 8, 37), (2, 3, 37, 20), (2, 1, 1, 37), **_PLAIN),
         Sample((2, 9, 32), (32, 9), (9, 32), (9, 9), **_PLAIN | {"zero_nan": True}),
+        Sample((9, 8), (8, 9), (9, 8), np.tri(9, dtype=bool), **_PLAIN | {"replaces": True}),
     ],
     tolerance=Tolerance(ulps=32, scaled=True),
 )

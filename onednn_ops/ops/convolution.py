@@ -173,7 +173,7 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, groups: int, **attrs: Any) -> tup
     depthwise = w.shape[:2] == (groups, 1)
     if groups > 1 and not depthwise and w.shape[0] // groups <= 8:  # half a panel would be idle
         return "onednn", "native"
-    return product_backends(x, Spec(w.shape, x.dtype))
+    return product_backends(x, w)
 
 
 def inside(window: Window) -> Key:

@@ -141,7 +141,7 @@ def _update(x: Array, values: Array, key: Key) -> Array:
 
 def _update_native(b: Builder, out: Spec, x: Tensor, values: Tensor, key: Key) -> Tensor:
     native.require_dtype(x.dtype, values)
-    y = native.copy(b, x)
+    y = native.copy(b, x, values.order if values.ndim == x.ndim and not any(x.strides) else None)
     window = _index_view(b, _indexed(y, key), y, key)
     native.copy_into(b, window, values.broadcast(window.shape))
     return y

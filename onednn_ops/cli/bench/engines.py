@@ -20,10 +20,10 @@ ONNXRUNTIME = Side("onnxruntime", "onnxruntime")
 OPENVINO = Side("OpenVINO", "openvino")
 
 
-def ours(path: Path, only: Feeds | None = None, device: str | None = None) -> Model:
+def ours(path: Path, only: Feeds | None = None, **options: Any) -> Model:
     from onednn_ops.onnx import InferenceSession
 
-    return partial(InferenceSession(path, device=device).run, None)
+    return partial(InferenceSession(path, **options).run, None)
 
 
 def _onnxruntime(path: Path, only: Feeds | None = None) -> Model:

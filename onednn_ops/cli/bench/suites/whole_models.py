@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from onednn_ops.cli.bench.engines import ENGINES, ONNXRUNTIME, OPENVINO, Feeds, 
 Inputs = Callable[[], tuple[Path, list[Feeds]]]  # the model, and the feeds of each run
 
 PEERS = (ONNXRUNTIME, OPENVINO)
+OURS_FP32 = Side("ours in fp32", "onednn_ops")
 SENTENCES = 1000
 
 
@@ -63,6 +65,13 @@ def _case(
         flops=flops,
         **options,
     )
+
+
+def _narrow(precision: str, name: str, inputs: Inputs, others: dict[Side, Load]) -> Case:
+    """Ours at a lower precision beside others in fp32, which it only has to come near."""
+    loads: dict[Side, Load] = {OURS: partial(engines.ours, precision=precision), **others}
+    sides = {side: partial(_warm, load) for side, load in loads.items()}
+    return replace(_case(f"{name} {precision}", inputs), sides=sides, tolerance=0.05)
 
 
 def _from_file(path: Path, inputs: str | None = None, announce: bool = False) -> Any:
@@ -128,6 +137,25 @@ SUITES = [
         against=PEERS,
         mean_speedup=1.0,
         floor_speedup=0.9,
+        downloads=True,
+    ),
+    Suite(
+        "bf16-weights",
+        "bf16 weights on a short input, against the faster peer in fp32",
+        [_narrow("bf16-weights", *_known("minilm", 1, 8), {p: ENGINES[p] for p in PEERS})],
+        against=PEERS,
+        floor_speedup=1.4,
+        downloads=True,
+    ),
+    Suite(
+        "bf16",
+        "whole models in bf16, against our own fp32",
+        [
+            _narrow("bf16", *row, {OURS_FP32: engines.ours})
+            for row in (_known("minilm", 1, 8), _MINILM, _known("minilm", 8, 128), _RESNET, _GPT)
+        ],
+        against=[OURS_FP32],
+        floor_speedup=0.85,
         downloads=True,
     ),
     Suite(
