@@ -1,4 +1,4 @@
-"""Recognises gelu, silu, softmax, the norms and attention in their spelled-out forms."""
+"""Recognises gelu, silu, softmax, the norms, attention and padding in their spelled-out forms."""
 
 import math
 from functools import partial, reduce
@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from onednn_ops.base.dtypes import F32
 from onednn_ops.base.spec import normalize_axes
+from onednn_ops.base.windows import first_axes
 from onednn_ops.compiler.graph import Graph, Node, Value
 from onednn_ops.compiler.rewrite import Match, NoMatch, Replacement, Rule, require, rewrite
 from onednn_ops.core.op import Op
 from onednn_ops.ops.activations import ERF, EXP, GELU, SIGMOID, SILU, TANH
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.attention import ATTENTION
+from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import NOT_EQUAL, WHERE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import LAYER_NORM, RMS_NORM, SOFTMAX
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
-from onednn_ops.ops.views import RESHAPE
+from onednn_ops.ops.views import RESHAPE, UPDATE, as_index
 
 ROOT_HALF, ROOT_2_BY_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 GELU_ARGUMENTS = {ERF: [0, ROOT_HALF], TANH: [0, ROOT_2_BY_PI, 0, 0.044715 * ROOT_2_BY_PI]}
@@ -178,6 +181,18 @@ def _masked_product(m: Match, scores: Any) -> tuple[Node, float, list[Any]]:
     return m.take(scores, MATMUL), scale * inner_scale, []
 
 
+def _replaced(m: Match, scores: Any) -> tuple[Any, Any]:
+    """The scores that where() keeps, and a mask that is 0 there and its constant elsewhere."""
+    condition, *choices = m.take(scores, WHERE).args
+    numbers = [*map(m.number, choices)]
+    require(numbers.count(None) == 1 and any(numbers) and scores.known_dtype == F32)
+    fills = [np.array(number or 0, F32) for number in numbers]
+    require(any(fills))
+    traced = type(condition) is Value
+    mask = m.add(WHERE, condition, *fills) if traced else np.where(condition, *fills)
+    return choices[numbers.index(None)], mask
+
+
 def _attention(m: Match, root: Node) -> Replacement:
     weights, v = _unbatched(m, root.args[0]), root.args[1]
     # PyTorch exports its guard for rows that are wholly masked.
@@ -186,12 +201,14 @@ def _attention(m: Match, root: Node) -> Replacement:
         require(m.number(zero) == 0 and _nan_tested(m, condition, weights))
     softmax = m.take(weights, SOFTMAX, uses=1 + 2 * zero_nan)
     scores, axis = _unbatched(m, softmax.args[0]), softmax.attrs["axis"]
-    product, scale, masks = _masked_product(m, scores)
+    inner, replacing = _replaced(m, scores) if m.peek(scores, WHERE) else (scores, None)
+    product, scale, masks = _masked_product(m, inner)
+    require(replacing is None or not masks)
     # Masks are summed ahead of the scores, so they must add up as the scores' own dtype does.
     dtypes = [mask.known_dtype if type(mask) is Value else np.result_type(mask) for mask in masks]
     require(len(masks) < 2 or all(d is not None and d == scores.known_dtype for d in dtypes))
-    mask = reduce(partial(m.add, ADD), masks) if masks else None
-    attrs = {"scale": scale, "axis": axis, "zero_nan": zero_nan}
+    mask = reduce(partial(m.add, ADD), masks) if masks else replacing
+    attrs = {"scale": scale, "axis": axis, "zero_nan": zero_nan, "replaces": replacing is not None}
     op, args, attrs = _with_scales(m, [*product.args, v, mask], attrs)
     if not any(node.op is RESHAPE for node in m.absorbed):
         return op, args, attrs
@@ -221,7 +238,27 @@ def _late_scales(m: Match, root: Node) -> Replacement:
     return replacement
 
 
+def _padded_conv(m: Match, root: Node) -> Replacement:
+    """A convolution of an array that was first set into zeros."""
+    update, pads = m.take(root.args[0], UPDATE), root.attrs["pads"]
+    (blank, x), key = update.args, update.attrs["key"]
+    require(type(x) is Value and x.known_shape and type(pads) is tuple)
+    require(type(blank) is np.ndarray and not any(blank.strides) and blank.flat[0] == 0)
+    require(blank.dtype == x.dtype and all(part is ... or type(part) is tuple for part in key))
+    index = as_index(key)
+    at = index.index(...)
+    parts = (*index[:at], *[slice(None)] * (blank.ndim + 1 - len(index)), *index[at + 1 :])
+    runs = [range(size)[part] for size, part in zip(blank.shape, parts, strict=True)]
+    require(tuple(map(len, runs)) == x.shape and all(run.step == 1 for run in runs))
+    edges = [(run.start, size - run.stop) for size, run in zip(blank.shape, runs, strict=True)]
+    batch, channels, *spatial = (edges[a] for a in first_axes(x.ndim, root.attrs["channels_last"]))
+    require(batch == channels == (0, 0))
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, spatial, strict=True))
+    return CONV, [x, *root.args[1:]], root.attrs | {"pads": pads}
+
+
 RULES: dict[Op, list[Rule]] = {
+    CONV: [_padded_conv],
     MULTIPLY: [_gate, _norm, _affine],
     DIVIDE: [_norm, _softmax],
     ADD: [_affine],

@@ -14,6 +14,7 @@ from onednn_ops.backends.packed import Packed
 from onednn_ops.compiler.graph import Function, Graph
 from onednn_ops.compiler.program import Program, prepare
 from onednn_ops.ops.normalization import CHANNEL_AFFINE
+from onednn_ops.ops.views import UPDATE
 from onednn_ops.testing.programs import assert_agree, compiled
 
 X, W, B = normal((6, 16)), normal((16, 16), seed=1, scale=0.2), normal(16, seed=2)
@@ -166,6 +167,30 @@ def test_a_selected_out_score_cannot_bring_nan_in(device):
     explained(lambda q, k, v: softmax(np.where(keep, q @ k.mT, -1e30)) @ v, Q, k, V, device=device)
 
 
+@pytest.mark.parametrize("low", [-1e9, -np.inf, 3.0])
+def test_a_mask_that_replaces_scores_joins_attention(low, known):
+    def kept(q, k, v):
+        return softmax(np.where(np.tri(q.shape[-2], 5, dtype=bool), q @ k.mT / 2, low)) @ v
+
+    def filled(q, k, v, hidden):
+        return softmax(np.where(hidden, low, q @ k.mT)) @ v
+
+    assert ops(kept, Q, K, V, shapes_known=known) == ["attention"]
+    assert ops(filled, Q, K, V, np.arange(5) > 2, shapes_known=known) == ["where", "attention"]
+
+
+def test_zero_padding_folds_into_a_convolution(known):
+    rng = np.random.default_rng(0)
+    x, w = rng.random((2, 3, 6, 7), np.float32), rng.random((4, 3, 3, 3), np.float32)
+
+    def padded_conv(fill, x):
+        blank = np.broadcast_to(np.float32(fill), (2, 3, 9, 8))
+        return dnn.conv(UPDATE(blank, x, key=(..., (1, 7, None), (0, 7, None))), w, padding=1)
+
+    assert ops(lambda x: padded_conv(0, x), x, shapes_known=known) == ["conv"]
+    assert ops(lambda x: padded_conv(1, x), x, shapes_known=known) == ["update", "conv"]
+
+
 def test_attention_weights_that_are_an_output_survive():
     def f(q, k, v):
         weights = softmax(q @ k.mT)
@@ -215,12 +240,12 @@ def test_a_reshape_does_not_part_a_product_from_its_epilogue(known):
     assert ops(lambda x: (x @ W).reshape(16, 6) + X.T, X, shapes_known=known) == ["matmul", "add"]
 
 
-def test_a_kept_node_does_not_join_a_product_whose_weights_are_rounded():
+def test_a_kept_node_keeps_the_product_that_it_joins():
     x = X.reshape(2, 3, 16)
     options = {"shapes_known": False, "precision": "bf16", "keep_fp32": ["gelu_5"]}
     program = compiled(lambda x: [between_reshapes(x)], [x], **options)
     steps = [(step.op, step.precision.split()[0]) for step in program.explain(x)]
-    assert steps == [("linear", "bf16"), ("gelu", "fp32")]
+    assert steps == [("linear+gelu", "fp32")]
 
 
 @needs_onednn
