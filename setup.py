@@ -12,18 +12,24 @@ OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 # Without contraction a * b + c rounds twice, as in NumPy; kernels ask for FMA where they want it.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 
-native = FFI()
-native.cdef((CSRC / "api.h").read_text())
-native.set_source(
-    "onednn_ops.backends._native",
-    '#include "kernel.h"',
-    sources=sorted(map(str, CSRC.glob("*.c"))),
-    depends=sorted(map(str, CSRC.glob("*.h"))),
-    include_dirs=[str(CSRC)],
-    extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *OPENMP],
-    extra_link_args=OPENMP,
-    libraries=["m"],
-)
+
+def extension(*flags: str) -> FFI:
+    ffi = FFI()
+    ffi.cdef((CSRC / "api.h").read_text())
+    ffi.set_source(
+        "onednn_ops.backends._native",
+        '#include "kernel.h"',
+        sources=sorted(map(str, CSRC.glob("*.c"))),
+        depends=sorted(map(str, CSRC.glob("*.h"))),
+        include_dirs=[str(CSRC)],
+        extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *OPENMP, *flags],
+        extra_link_args=[*OPENMP, *flags],
+        libraries=["m"],
+    )
+    return ffi
+
+
+native = extension()
 
 dnnl = FFI()
 dnnl.cdef((CSRC / "dnnl_abi.h").read_text())

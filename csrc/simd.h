@@ -5,8 +5,13 @@
 
 #include "kernel.h"
 
+#ifdef __SANITIZE_ADDRESS__ /* checking every unrolled copy takes minutes to compile */
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define LANES 8
 #define EACH_LANE for (int i = 0; i < LANES; i++)
 
