@@ -5,15 +5,20 @@ takes `always`, for bf16 and forced devices, and then asks only whether the rule
 """
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends import threads
-from onednn_ops.numpy._calls import Accelerated
+from onednn_ops.base.spec import Shape
+from onednn_ops.numpy._calls import NEVER, SLOW, Route
+from onednn_ops.numpy._standin import StandIn
 
 ndarray = np.ndarray
 LONG = 64  # along a shorter innermost axis, loops cost more than the arithmetic in them
+MANY_PRODUCTS = 1 << 26
 
 
 def _dense(always: bool, *operands: Any) -> bool:
@@ -23,7 +28,7 @@ def _dense(always: bool, *operands: Any) -> bool:
     arrays = [x for x in operands if type(x) is ndarray and x.size > 1]
     if always or all(x.flags.f_contiguous and x.shape == arrays[0].shape for x in arrays):
         return True
-    full = max(arrays, key=np.size).shape
+    full = max(arrays, key=lambda x: x.size).shape
     return all(x.flags.c_contiguous for x in arrays) and (
         full[-1] >= LONG or all(x.shape == full for x in arrays)
     )
@@ -31,7 +36,8 @@ def _dense(always: bool, *operands: Any) -> bool:
 
 def _streamed(always: bool, *operands: Any) -> bool:
     """NumPy does these at the speed of one core's memory, so only more cores gain."""
-    return (always or threads.count > 1) and _dense(always, *operands)
+    one_shape = len({x.shape for x in operands if type(x) is ndarray}) == 1
+    return (always or (threads.count > 1 and one_shape)) and _dense(always, *operands)
 
 
 def _power(always: bool, x: Any, exponent: Any) -> bool:
@@ -42,7 +48,7 @@ def _power(always: bool, x: Any, exponent: Any) -> bool:
 
 def _clip(always: bool, x: Any, low: Any, high: Any) -> bool:
     bounds = [bound for bound in (low, high) if bound is not None]
-    return type(x) is ndarray and _streamed(always, x, *bounds)
+    return type(x) is ndarray and x.dtype.kind != "b" and _streamed(always, x, *bounds)
 
 
 def _where(always: bool, condition: Any, x: Any, y: Any) -> bool:
@@ -51,61 +57,91 @@ def _where(always: bool, condition: Any, x: Any, y: Any) -> bool:
 
 
 def _reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof: Any = 0) -> bool:
+    """Over everything, or along rows. NumPy adds rows to each other as fast as we do."""
     axes = range(x.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
-    if type(keepdims) is not bool or any(type(i) is not int for i in axes):
+    if type(keepdims) is not bool or not axes or any(type(i) is not int for i in axes):
         return False
-    if always:
-        return True
+    if always or threads.count == 1:
+        return always
     if len(axes) == x.ndim:
-        return threads.count > 1 and x.flags.forc
-    inner = x.shape[-1] if x.flags.c_contiguous else 0
-    if len(axes) != 1 or not -x.ndim <= axes[0] < x.ndim:
+        return x.flags.forc
+    return axes in ((-1,), (x.ndim - 1,)) and x.flags.c_contiguous and x.shape[-1] >= LONG
+
+
+def _short_rows(args: Sequence[Any]) -> bool:
+    """NumPy finds the extreme of a long run at the speed of memory."""
+    return bool(args) and type(x := args[0]) is ndarray and x.ndim > 1 and x.shape[-1] <= 256
+
+
+def _extreme(always: bool, x: Any, axis: Any = None, keepdims: Any = False) -> bool:
+    return (always or type(axis) is int) and _reduced(always, x, axis, keepdims)
+
+
+def _scattered(args: Sequence[Any]) -> bool:
+    """NumPy copies as fast as we do until each item that it reads is in another cache line."""
+    return bool(args) and type(x := args[0]) is ndarray and x.ndim > 1 and x.strides[-1] >= 256
+
+
+def _transposed(always: bool, x: Any) -> bool:
+    if always or x.flags.c_contiguous:
+        return not x.flags.c_contiguous
+    stored = x.transpose(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
+    return x.shape[-1] > 1 and stored.flags.c_contiguous and stored.shape[-1] >= 8
+
+
+def _much_to_multiply(args: Sequence[Any]) -> bool:
+    if len(args) < 2 or type(a := args[0]) is not ndarray or type(b := args[1]) is not ndarray:
         return False
-    return threads.count > 1 and min(inner, x.shape[axes[0]]) >= LONG
-
-
-def _copied(always: bool, x: Any) -> bool:
-    """A real transposition: NumPy copies long rows as fast as we do."""
-    if x.flags.c_contiguous:
-        return False
-    longest_first = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-    moved = x.strides[-1] != x.itemsize and x.shape[-1] > 1
-    return always or (moved and x.transpose(longest_first).flags.c_contiguous)
-
-
-def _arrays(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
-    return type(a) is type(b) is ndarray and always
+    return b.ndim == 2 and a.size * b.shape[1] >= MANY_PRODUCTS
 
 
 def _multiplied(always: bool, a: Any, b: Any) -> bool:
-    """NumPy's BLAS is as fast as we are, except for many rows with a matrix that stays in cache."""
+    """The operator knows where BLAS is the faster."""
     if type(a) is not ndarray or type(b) is not ndarray:
         return False
-    if always:
-        return True
-    plain = b.ndim == 2 and a.flags.c_contiguous and b.flags.c_contiguous and a.dtype == b.dtype
-    return plain and a.ndim > 2 and min(b.shape) >= LONG and a.size // a.shape[-1] >= LONG
+    plain = a.flags.c_contiguous and b.flags.c_contiguous and a.dtype == b.dtype
+    return always or (plain and min(b.shape) >= LONG)
 
 
-def _summed(always: bool, subscripts: Any, a: Any, b: Any, optimize: Any = False) -> bool:
-    """Matrix products, which NumPy does in plain loops unless it is told to optimize."""
-    if type(subscripts) is not str or type(a) is not ndarray or type(b) is not ndarray:
+def _contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
+    if type(a) is not ndarray or type(b) is not ndarray:
         return False
-    if always or optimize is not False or a.dtype != b.dtype:
-        return always and type(optimize) is bool
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    left, _, right = inputs.partition(",")
-    first, second = _lengths(left, a), _lengths(right, b)
+    if type(axes) is not int:
+        return always and type(axes) in (tuple, list) and len(axes) == 2
+    if not 0 < axes <= min(a.ndim, b.ndim):
+        return False
+    inner, columns = math.prod(b.shape[:axes]), math.prod(b.shape[axes:])
+    plain = a.flags.c_contiguous and b.flags.c_contiguous and a.dtype == b.dtype
+    return always or (plain and min(inner, columns) >= LONG and a.size * columns >= MANY_PRODUCTS)
+
+
+def _much_to_sum(args: Sequence[Any]) -> bool:
+    if len(args) != 3 or type(a := args[1]) is not ndarray or type(b := args[2]) is not ndarray:
+        return False
+    return type(args[0]) is str and _is_large_product(args[0], a.shape, b.shape)
+
+
+@lru_cache(maxsize=256)
+def _is_large_product(subscripts: str, *shapes: Shape) -> bool:
+    inputs, _, output = subscripts.replace(" ", "").partition("->")
+    first, second = map(_lengths, inputs.partition(",")[::2], shapes)
     rows = math.prod(n for label, n in first.items() if label not in second)
     columns = math.prod(n for label, n in second.items() if label not in first)
     inner = math.prod(n for label, n in first.items() if label in second and label not in output)
-    return min(rows, columns, inner) >= 16 and a.size * columns >= 1 << 22
+    return min(rows, columns, inner) >= 16 and math.prod(shapes[0]) * columns >= 1 << 22
 
 
-def _lengths(term: str, x: Any) -> dict[str, int]:
+def _lengths(term: str, shape: Shape) -> dict[str, int]:
     before, _, after = term.partition("...")
-    pairs = zip(before, x.shape, strict=False), zip(after[::-1], x.shape[::-1], strict=False)
+    pairs = zip(before, shape, strict=False), zip(after[::-1], shape[::-1], strict=False)
     return {label: n for pair in pairs for label, n in pair}
+
+
+def _summed(always: bool, subscripts: Any, a: Any, b: Any, optimize: Any = False) -> bool:
+    """NumPy multiplies matrices in plain loops, unless it is told to optimize."""
+    if type(subscripts) is not str or type(a) is not ndarray or type(b) is not ndarray:
+        return False
+    return optimize is False and (always or a.dtype == b.dtype)
 
 
 def _crossed(always: bool, a: Any, b: Any, axis: Any = None) -> bool:
@@ -115,32 +151,41 @@ def _crossed(always: bool, a: Any, b: Any, axis: Any = None) -> bool:
     return always or (plain and a.flags.c_contiguous and b.flags.c_contiguous)
 
 
+def _reduction(function: Any, least: int, names: str, wins: Any = _reduced, **rest: Any) -> Route:
+    options = frozenset(names.split()) - {"dtype", "out"}
+    return Route(function, 1, least, wins, names.split(), options, **rest)
+
+
 _STREAMED = (
     *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum),
     *(np.negative, np.absolute, np.square, np.sqrt),
 )
 _COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
-_SUMS = ("axis", "dtype", "out", "keepdims"), ("axis", "keepdims")
-_EXTREMES = ("axis", "out", "keepdims"), ("axis", "keepdims")
-_SPREADS = ("axis", "dtype", "out", "ddof", "keepdims"), ("axis", "ddof", "keepdims")
-_WIDE = np.float32, np.float64
+_SUMS: dict[str, Any] = {"bf16_in_numpy": 0}  # ml_dtypes would accumulate in bf16
+_WIDE: dict[str, Any] = {"floats": (np.float32, np.float64), **_SUMS}
 
-_ALL = [
-    *(Accelerated(f, f.nin, 1 << 21, _streamed) for f in _STREAMED),
-    *(Accelerated(f, 2, 1 << 21, _streamed) for f in _COMPARISONS),
-    *(Accelerated(f, 1, 1 << 17, _dense) for f in (np.exp, np.log, np.tanh)),
-    Accelerated(np.power, 2, 1 << 18, _power),
-    Accelerated(np.clip, 3, 1 << 21, _clip),
-    Accelerated(np.where, 3, 1 << 20, _where, ()),
-    *(Accelerated(f, 1, 1 << 20, _reduced, *_SUMS, accumulates=True) for f in (np.sum, np.mean)),
-    *(Accelerated(f, 1, 1 << 22, _reduced, *_EXTREMES) for f in (np.max, np.amax, np.min, np.amin)),
-    *(Accelerated(f, 1, 1 << 20, _reduced, *_SPREADS, accumulates=True) for f in (np.var, np.std)),
-    Accelerated(np.ascontiguousarray, 1, 1 << 19, _copied, ("dtype",)),
-    *(Accelerated(f, 2, 1 << 16, _multiplied, accumulates=True) for f in (np.matmul, np.dot)),
-    Accelerated(np.tensordot, 2, 1 << 62, _arrays, ("axes",), ("axes",), accumulates=True),
-    Accelerated(np.einsum, 3, 1 << 14, _summed, (), ("optimize",), _WIDE, accumulates=True),
-    Accelerated(np.cross, 2, 1 << 17, _crossed, (), ("axis",), _WIDE, accumulates=True),
+_ROUTES = [
+    *(Route(f, f.nin, 1 << 22, _streamed) for f in _STREAMED),
+    *(Route(f, 2, NEVER, _streamed) for f in _COMPARISONS),
+    *(Route(f, 1, 1 << 18, _dense) for f in SLOW),
+    Route(np.power, 2, 1 << 19, _power),
+    Route(np.clip, 3, NEVER, _clip, bf16_in_numpy=0),
+    Route(np.where, 3, 1 << 20, _where, ()),
+    *(_reduction(f, 1 << 22, "axis dtype out keepdims", **_SUMS) for f in (np.sum, np.mean)),
+    *(
+        _reduction(f, 1 << 22, "axis out keepdims", _extreme, promising=_short_rows)
+        for f in (np.max, np.amax, np.min, np.amin)
+    ),
+    *(_reduction(f, NEVER, "axis dtype out ddof keepdims", **_SUMS) for f in (np.var, np.std)),
+    Route(np.ascontiguousarray, 1, 1 << 19, _transposed, ("dtype",), promising=_scattered),
+    Route(np.matmul, 2, 1 << 17, _multiplied, promising=_much_to_multiply, **_SUMS),
+    Route(np.dot, 2, 1 << 17, _multiplied, promising=_much_to_multiply, bf16_in_numpy=128),
+    Route(np.tensordot, 2, 1 << 20, _contracted, ("axes",), frozenset({"axes"}), **_SUMS),
+    Route(
+        np.einsum, 3, 1 << 17, _summed, (), frozenset({"optimize"}), promising=_much_to_sum, **_WIDE
+    ),
+    Route(np.cross, 2, 1 << 18, _crossed, (), frozenset({"axis"}), **_WIDE),
 ]
-_BY_IDENTITY = {id(function.__wrapped__): function for function in _ALL}
+_STAND_INS = {id(route.function): StandIn.of(route.function, route.entry()) for route in _ROUTES}
 # By identity, so that aliases such as `abs` and `true_divide` stay aliases.
-ACCELERATED = {name: _BY_IDENTITY[id(f)] for name, f in vars(np).items() if id(f) in _BY_IDENTITY}
+ACCELERATED = {name: _STAND_INS[id(f)] for name, f in vars(np).items() if id(f) in _STAND_INS}

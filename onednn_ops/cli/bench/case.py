@@ -54,6 +54,7 @@ class Suite:
     mean_speedup: float | None = None  # least geometric mean
     floor_speedup: float | None = None  # least for any row
     extra_seconds: float | None = None  # most that any row may take over the baseline
+    extra_share: float = 0.0  # or this share of the baseline's time, where that is more
     most_seconds: float | None = None  # most that any row may take
     memory_ratio: float | None = None  # most for any row's peak memory over the peers' least
     downloads: bool = False  # so it runs only when asked for

@@ -128,6 +128,12 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
     return row
 
 
+def _counted_extra(suite: Suite, row: Row) -> float | None:
+    """None of a row's extra time counts while it is within the suite's share."""
+    within = suite.extra_share and row.speedup and 1 / row.speedup <= 1 + suite.extra_share
+    return 0.0 if within else row.extra_seconds
+
+
 def judge(suite: Suite, rows: Sequence[Row]) -> list[Verdict]:
     speedups = [row.speedup for row in rows if row.speedup is not None]
     sound = not any(row.errors and row.speedup is None for row in rows)
@@ -141,7 +147,7 @@ def judge(suite: Suite, rows: Sequence[Row]) -> list[Verdict]:
         met = value is not None and value >= target
         verdicts.append(Verdict("floor_speedup", target, value, sound and met))
     ceilings = {
-        "extra_seconds": [row.extra_seconds for row in rows],
+        "extra_seconds": [_counted_extra(suite, row) for row in rows],
         "most_seconds": [row.seconds.get(OURS.name) for row in rows],
         "memory_ratio": [row.memory_ratio for row in rows],
     }
