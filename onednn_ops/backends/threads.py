@@ -35,9 +35,20 @@ def _usable(threads: float) -> int:
     return max(1, math.ceil(min(threads, ceiling, lib.ops_thread_limit())))
 
 
-count = _usable(
-    min(lib.ops_default_threads(), math.inf if "OMP_NUM_THREADS" in os.environ else cpu_quota())
-)
+def _default() -> float:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    threads = min(lib.ops_default_threads(), cpu_quota())
+    # OpenMP read the affinity when it was loaded, maybe long ago. If it binds threads, it has
+    # narrowed ours to one place.
+    if os.environ.keys().isdisjoint({"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}):
+        with suppress(AttributeError):
+            return min(threads, len(os.sched_getaffinity(0)))
+    return threads
+
+
+count = _usable(_default())
 
 
 def get_num_threads() -> int:

@@ -1,5 +1,6 @@
 """What may be passed to an operator, and as its `out`."""
 
+import ctypes
 import sys
 from typing import Any
 
@@ -10,6 +11,16 @@ from onednn_ops.base.dtypes import BF16, SCALARS, Array, is_float, widened
 from onednn_ops.base.errors import named
 from onednn_ops.base.spec import Spec, broadcast_shapes
 from onednn_ops.core.tracer import Tracer
+
+# From dlpack.h: where the type's code lies in each kind of capsule, and two such codes.
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+_DL_UINT, _DL_BFLOAT = 1, 4
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def as_operand(name: str, value: Any, keep_numbers: bool = False) -> Any:
@@ -34,7 +45,38 @@ def _foreign(value: Any) -> Array:
         if tensor.dtype == torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(BF16)
         return tensor.numpy()
-    return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    try:  # first, because an __array__ may copy, or not know bf16
+        exporter = _Relabelled(value)
+        array = np.from_dlpack(exporter)
+        return array.view(BF16) if exporter.is_bf16 else array
+    except (TypeError, ValueError, RuntimeError, BufferError):
+        if not hasattr(value, "__array__"):
+            raise
+    return np.asarray(value)
+
+
+class _Relabelled:
+    """Exports bf16 as uint16, which NumPy's DLPack import accepts."""
+
+    def __init__(self, value: Any) -> None:
+        self._value, self.is_bf16 = value, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._value.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        if name in _CODE_OFFSETS:
+            address = _capsule_pointer(capsule, name)
+            # Another major version may lay its fields out differently.
+            if name == b"dltensor" or ctypes.c_uint32.from_address(address).value == 1:
+                kind = (ctypes.c_uint8 * 2).from_address(address + _CODE_OFFSETS[name])
+                if (kind[0], kind[1]) == (_DL_BFLOAT, 16):
+                    kind[0], self.is_bf16 = _DL_UINT, True
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self._value.__dlpack_device__()
 
 
 def check_out(name: str, out: Any, result: Spec) -> Array:

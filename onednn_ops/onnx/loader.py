@@ -2,27 +2,149 @@
 
 import io
 import math
+import mmap
 import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, TensorProto
 
-from onednn_ops.base.dtypes import Array
+from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.onnx import wire
 from onednn_ops.onnx.types import to_dtype
 
-Source = Path | bytes
 LFS_POINTER = b"version https://git-lfs"
 # The most bytes in a constant that is computed rather than stored.
 MAX_CONSTANT_BYTES = 1 << 31
 
+Stamps = dict[Path, tuple[int, int]]  # each file's size and time of change
+Place = tuple[str, int, int]  # an external tensor's file, offset and unpacked size
+_stamps: ContextVar[Stamps | None] = ContextVar("onednn_ops_stamps", default=None)
+
+
+class Spooled:
+    """Bytes that are seldom read again, kept in a nameless file if there is room for one."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data: bytes | None = data
+        try:
+            with tempfile.TemporaryFile() as file:
+                file.write(data)
+                file.flush()
+                self._descriptor = os.dup(file.fileno())
+        except OSError:
+            return
+        weakref.finalize(self, os.close, self._descriptor)
+        self._data = None if data else data
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        if self._data is not None:
+            return self._data[start:stop]
+        with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+            return mapped[start:stop]
+
+
+class Carried:
+    """A model that came in a pickle, with the data of its external tensors."""
+
+    def __init__(self, model: bytes, external: dict[Place, bytes]) -> None:
+        self.model, self._external = Spooled(model), Spooled(b"".join(external.values()))
+        ends = np.cumsum([0, *map(len, external.values())]).tolist()
+        self.spans = {place: ends[i : i + 2] for i, place in enumerate(external)}
+
+    def data(self, place: Place) -> bytes:
+        return self._external.read(*self.spans[place])
+
+
+Source = Path | bytes | Carried
+
+
+@contextmanager
+def unchanged(stamps: Stamps) -> Iterator[None]:
+    """Note each file that is read in `stamps`, and refuse one that differs from its note."""
+    token = _stamps.set(stamps)
+    try:
+        yield
+    finally:
+        _stamps.reset(token)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    def check() -> None:
+        status, stamps = os.fstat(file.fileno()), _stamps.get()
+        stamp = status.st_size, status.st_mtime_ns
+        if stamps is not None and file.seekable() and stamps.setdefault(path, stamp) != stamp:
+            raise ValueError(f"{path} has changed since the session loaded it; load it again")
+
+    with path.open("rb") as file:
+        check()
+        yield file
+        check()
+
+
+def contents(source: Source) -> tuple[bytes, dict[Place, bytes]]:
+    """What another machine needs to make a `Carried` of the model."""
+    if isinstance(source, bytes):
+        return source, {}
+    if isinstance(source, Carried):
+        return source.model.read(), {place: source.data(place) for place in source.spans}
+    if not source.is_file():
+        raise FileNotFoundError(f"a pickled session carries its model, and {source} is gone")
+    external = {}
+    for tensor in _external_tensors(read_model(source)[0]):
+        place = _place(tensor)
+        external[place] = _external_data(tensor, source.parent, place[2]).tobytes()
+    with _opened(source) as file:
+        return file.read(), external
+
+
+def _external_tensors(message: Message) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        if message.data_location == TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _external_tensors(part)
+
+
+def _place(tensor: TensorProto) -> Place:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    size = math.prod(tensor.dims) * to_dtype(tensor.data_type).itemsize
+    return entries.get("location", ""), int(entries.get("offset", 0)), size
+
+
+def _read_carried(source: Carried) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    def taken(tensor: TensorProto) -> bytes:
+        data = source.data(_place(tensor))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+        return data
+
+    model, raw = read_model(source.model.read())
+    if source.spans:
+        for i, tensor in enumerate(model.graph.initializer):  # apart, as protobuf ends at 2 GB
+            if tensor.data_location == TensorProto.EXTERNAL:
+                raw[i] = np.frombuffer(taken(tensor), U8)
+        for tensor in _external_tensors(model):
+            tensor.raw_data = taken(tensor)
+    return model, raw
+
 
 def as_source(model: Any) -> Source:
-    """A model in a form that pickles, and that its owner cannot change."""
+    """A model in a form that its owner cannot change."""
+    if isinstance(model, Carried):
+        return model
     if isinstance(model, onnx.ModelProto):
         return model.SerializeToString()
     if isinstance(model, bytes | bytearray | memoryview):
@@ -34,9 +156,11 @@ def as_source(model: Any) -> Source:
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, dict[int, Array]]:
     """The model, and the raw data of its large initializers by their positions."""
+    if isinstance(source, Carried):
+        return _read_carried(source)
     name = source if isinstance(source, Path) else "the model"
     try:
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as opened:
+        with _opened(source) if isinstance(source, Path) else io.BytesIO(source) as opened:
             file = opened if opened.seekable() else io.BytesIO(opened.read())
             _refuse_pointer(name, file.read(len(LFS_POINTER)))
             model, raw = wire.parse_model(file)
@@ -101,7 +225,7 @@ def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> Array
     if not path.is_file():
         raise FileNotFoundError(f"tensor {tensor.name!r}: its external data {path} is missing")
     offset, available = int(entries.get("offset", 0)), path.stat().st_size
-    with path.open("rb") as file:
+    with _opened(path) as file:
         _refuse_pointer(path, file.read(len(LFS_POINTER)))
         length = int(entries.get("length", min(size, max(available - offset, 0))))
         if min(offset, length) < 0 or offset + length > available:

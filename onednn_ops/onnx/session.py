@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
@@ -16,9 +17,10 @@ from onednn_ops.compiler.program import PASSES, Program, Subprogram, prepare
 from onednn_ops.onnx.examples import example_feeds
 from onednn_ops.onnx.feeds import Input, NodeArg
 from onednn_ops.onnx.importer import Imported, import_model
-from onednn_ops.onnx.loader import Source, as_source
+from onednn_ops.onnx.loader import Carried, Source, Stamps, as_source, contents, unchanged
 
 PROVIDER = "CPUExecutionProvider"
+PICKLE_VERSION = 1
 
 
 def load(
@@ -42,6 +44,17 @@ def load(
     model = import_model(source, subprogram, fed)
     marked(model.graph)
     return model
+
+
+def _unpickled(state: dict[str, Any]) -> tuple[Any, ...]:
+    if state.get("version") != PICKLE_VERSION:
+        raise ValueError(
+            f"the session was pickled in format {state.get('version')}, and this release reads"
+            f" format {PICKLE_VERSION}; upgrade onednn_ops"
+        )
+    source, disabled = Carried(state["model"], state["external"]), (*PASSES,)
+    settings = state["precision"], state["keep_fp32"], state["device"]
+    return source, *settings, () if state["optimize"] else disabled
 
 
 class InferenceSession:
@@ -79,7 +92,25 @@ class InferenceSession:
     def __getstate__(self) -> tuple[Any, ...]:
         return self._source, self._precision, self._keep_fp32, self._device, self._disabled
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The model is read again now, so that a live session holds its weights only once."""
+        with unchanged(self._stamps):
+            model, external = contents(self._source)
+        state = {
+            "version": PICKLE_VERSION,
+            "model": model,
+            "external": external,
+            "precision": self._precision,
+            "keep_fp32": self._keep_fp32,
+            "device": self._device,
+            "optimize": not self._disabled,
+        }
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: tuple[Any, ...] | dict[str, Any]) -> None:
+        """Takes what __getstate__ gives, or a pickle's state."""
+        state = _unpickled(state) if isinstance(state, dict) else state
+        self._stamps: Stamps = {}
         self._source, self._precision, self._keep_fp32, self._device, self._disabled = state
         model = self._import()
         if unknown := set(self._keep_fp32) - model.node_names:
@@ -93,7 +124,8 @@ class InferenceSession:
 
     def _import(self, fed: Collection[str] = ()) -> Imported:
         """The model read afresh: a graph that no pass has touched."""
-        return load(self._source, fed, self._device, self._disabled)
+        with unchanged(self._stamps):
+            return load(self._source, fed, self._device, self._disabled)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
