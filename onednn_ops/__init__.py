@@ -8,6 +8,7 @@ from onednn_ops.base.dtypes import bfloat16
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.layouts import convert_shape
 from onednn_ops.base.settings import device, record
+from onednn_ops.jitting import jit
 from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call it)
 from onednn_ops.ops.activations import (
     elu,
@@ -53,6 +54,6 @@ __all__ = [
     "softmax", "log_softmax", "layer_norm",
     "matmul", "linear", "pack",
     "conv", "max_pool", "avg_pool",
-    "flatten", "cross", "grad", "vjp", "save", "load",
+    "flatten", "cross", "grad", "vjp", "jit", "save", "load",
     "device", "record", "UnsupportedError", "set_num_threads", "get_num_threads", "info",
 ]  # fmt: skip

@@ -124,7 +124,7 @@ class Tape(Trace):
 
 
 def _array(name: str, x: Any) -> Any:
-    value = as_operand(name, x)
+    value = as_operand(name, float(x) if getattr(x, "weak", None) else x)
     if type(value) is not np.ndarray and not isinstance(value, Tracer):
         raise TypeError(f"{name}: expected arrays, got {x!r}")
     return value

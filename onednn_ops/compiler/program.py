@@ -3,11 +3,13 @@
 import gc
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from operator import is_
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends import threads
+from onednn_ops.backends.plan import Misaligned
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.settings import Settings, checked_device, current
 from onednn_ops.compiler import epilogues, patterns, simplify, weights
@@ -79,6 +81,7 @@ class Program:
     def forget_shapes(self) -> None:
         self._stages = Cache(128)
         self._latest: list[Stage] = []
+        self._single: tuple[Any, ...] = (None, 0, None)  # settings, thread count, the only stage
 
     def _copy(self, graph: Graph) -> None:
         """Take nodes and values of our own, so that the graph and its fp32 weights can go."""
@@ -108,12 +111,23 @@ class Program:
             settings.report(step.op, (step.backend, step.kernel, step.reason), step.seconds)
         return results
 
+    def again(self, inputs: list[Any]) -> list[Any]:
+        """A call, for a caller whose inputs always have the same shapes, strides and dtypes."""
+        settings, count, stage = self._single
+        if settings is current() and count == threads.count:
+            try:
+                return stage.run(inputs, self.arenas, settings.device)
+            except Misaligned:
+                pass
+        return self(*inputs)
+
     def _run(
         self, live: Sequence[Any], settings: Settings, log: Any = None, watch: Watch | None = None
     ) -> Any:
         device = self.device or settings.device
         stage: Stage | None = None
         path: list[Stage] = []
+        given = live
         while True:
             key: tuple[Any, ...] = (stage, device, threads.count, watch and (watch.only,))
             usable = []
@@ -138,6 +152,8 @@ class Program:
             live = stage.run(usable, self.arenas, device, log, watch)
             if stage.node is None:
                 self._latest = path
+                if not before and log is None and not watch and all(map(is_, usable, given)):
+                    self._single = settings, key[2], stage
                 return live
 
     def explain(self, *inputs: Any) -> Explanation:

@@ -30,7 +30,7 @@ WHOLE = slice(None)
 
 
 def _array(x: Any) -> Any:
-    return x if hasattr(x, "shape") and not isinstance(x, np.generic) else np.asarray(x)
+    return x if hasattr(x, "shape") and not issubclass(type(x), np.generic) else np.asarray(x)
 
 
 def _square(x: Any) -> Any:
