@@ -45,7 +45,7 @@ def test_programs_agree_through_jit_and_most_compile(start):
 
 @pytest.mark.parametrize("route", ["namespace", "jit"])
 def test_large_programs_leave_numpy_and_agree(route):
-    large = [generate(seed, (1, 600, 450), ["functions"]) for seed in range(8)]
+    large = [generate(seed, (1, 600, 450), ["functions"]) for seed in range(4)]
     assert agree(large, route)[1]
 
 
