@@ -64,10 +64,12 @@ class Program:
         disabled: Collection[str] = (),
         any_order: bool = False,
         exact: Collection[int] | None = None,
+        fed_weights: Collection[int] = (),
     ) -> None:
         """With `any_order`, results need not be C-contiguous.
 
         `exact` gives the positions of the outputs that are not rounded, if that is not all.
+        `fed_weights` gives those of the inputs that the bf16 modes round where they are weights.
         """
         self.precision = weights.Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
@@ -75,6 +77,10 @@ class Program:
         self._copy(graph)
         unrounded = [v for i, v in enumerate(self.outputs) if exact is None or i in exact]
         self.rounding = Rounding(self.precision, self.nodes, unrounded)
+        self.fed_weights = {self.inputs[i] for i in fed_weights}
+        makers = ((n.args[0], n.outputs) for n in self.nodes if getattr(n.op, "view", None))
+        for x, views in makers if fed_weights else ():
+            self.fed_weights.update(views if type(x) is Value and x in self.fed_weights else ())
         self.arenas: list[Any] = []  # programs may share one list
         self.forget_shapes()
 

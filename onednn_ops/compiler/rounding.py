@@ -16,6 +16,7 @@ from onednn_ops.base.settings import Settings, using
 from onednn_ops.compiler.epilogues import RULES as EPILOGUES
 from onednn_ops.compiler.graph import Function, Graph, Node, Value
 from onednn_ops.compiler.weights import Precision, narrowed, place_of, saturated
+from onednn_ops.ops.casts import ASTYPE
 
 ndarray = np.ndarray
 
@@ -148,6 +149,19 @@ class Rounding:
             self._late.update(self._narrow(node))
             rounds = self.precision.of(node) == "bf16" and node.outputs[0].dtype == F32
             node.rounds = rounds and not node.op.view and node not in makers
+
+    def round_fed(self, graph: Graph, fed: set[Value]) -> None:
+        """Weights that are read afresh are rounded on every run, by a step of their own."""
+        nodes = []
+        for node in graph.nodes:
+            for i in node.op.weights if self.precision.of(node) != "fp32" else ():
+                w = node.args[i]
+                if type(w) is Value and w.dtype == F32 and behind_views(w) in fed:
+                    cast = graph.node(ASTYPE, [w], {"dtype": F32})
+                    cast.names, cast.rounds, node.args[i] = node.names, True, cast.outputs[0]
+                    nodes.append(cast)
+            nodes.append(node)
+        graph.nodes = nodes
 
     def caller(self, node: Node | None) -> Caller:
         if node not in self._callers:

@@ -107,6 +107,8 @@ class Stage:
             merged = dict(zip(results, graph.outputs, strict=True))
             own = [known.get(v) for v in program.rounding.exact]
             program.rounding.mark(graph, [merged.get(v, v) for v in own if type(v) is Value])
+            fed = [known.get(v) for v in program.fed_weights]
+            program.rounding.round_fed(graph, {v for v in fed if type(v) is Value})
         self.caller = program.rounding.caller(self.node)
         steps = [n for n in graph.nodes if not n.op.view and watch.wants(_name(n))] if watch else []
         self.observed, observed = [*map(_source, steps)], [n.outputs[0] for n in steps]

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 # Methods that take the parameters of NumPy's function of the same name.
 LIKE_FUNCTIONS = "sum mean max min var std dot take squeeze swapaxes ravel nonzero repeat"
+IN_PLACE = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 MUTATORS = {"sort", "fill", "put", "partition"}
-PURE = set(
+PURE = (
     "all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy "
-    "cumprod cumsum diagonal flatten prod round searchsorted trace view".split()
+    "cumprod cumsum diagonal flatten prod round searchsorted view"
 )
 
 
@@ -32,13 +33,14 @@ class Traced(TracedArray):
     trace: Recording
 
     def __init__(self, trace: Recording, value: Any, symbol: Any = None) -> None:
-        vars(self).update(trace=trace, value=value, root=self)
+        vars(self).update(trace=trace, value=value)
         self.value: Any
-        self.root: Traced
         self.symbol = symbol  # in the graph; a root without one or a `source` is a constant
         self.source = ""  # the guard's variable, for an argument or a captured array
+        self.captured = False  # whether it is the latter
         self.version = 0  # of a root, its count of writes; of a view, the count when last read
         self.parent: Traced | None = None
+        self.owner: Traced | None = None  # the last of its parents
         self.replay: Any = None  # from the parent's symbol to this one's
         self.redo: Any = None  # the same on arrays, if that needs no other traced value
         self.ragged = False  # whether its shape depends on data
@@ -47,6 +49,10 @@ class Traced(TracedArray):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)  # for isinstance(x, np.ndarray)
+
+    @property
+    def root(self) -> Traced:
+        return self if self.owner is None else self.owner
 
     @property
     def is_constant(self) -> bool:
@@ -108,7 +114,9 @@ class Traced(TracedArray):
         return (self[i] for i in range(len(self)))
 
     def __pow__(self, exponent: Any) -> Any:
-        if self.dtype.kind == "b" and not isinstance(exponent, Tracer):
+        exponent = exponent.concrete() if type(exponent) is Number else exponent
+        no_shortcuts = self.dtype.kind == "b" or type(self.value) is not np.ndarray
+        if no_shortcuts and not isinstance(exponent, Tracer):
             return self.trace.call(operator.pow, (self, exponent), {})
         return super().__pow__(exponent)
 
@@ -119,6 +127,8 @@ class Traced(TracedArray):
         found = getattr(self.value, name)
         if name in ("real", "imag"):
             return self.trace.call(getattr(np, name), (self,), {})
+        if name in MUTATORS and type(self.value) is not np.ndarray:
+            return found  # on a scalar, they change a temporary
         if name in MUTATORS:
             return lambda *args, **kwargs: self.trace.mutate(method(name), (self, *args), kwargs)
         if name == "nbytes":
@@ -221,14 +231,15 @@ def _arithmetic(name: str, sign: str | None, reflected: bool) -> Callable[..., A
     return call
 
 
-for _name in (*PURE - {"trace"}, *LIKE_FUNCTIONS.split()):
+for _name in (*PURE.split(), *LIKE_FUNCTIONS.split()):
     setattr(Traced, _name, _by_name(_name))
+_function: Any
 for _function in (bool, int, float, complex, round, hash, operator.index, operator.contains):
     _why = "it branches on data" if _function is bool else "it turns data into a Python value"
     setattr(Traced, f"__{_function.__name__}__", _on_value(_function, _why))
 for _name in ("trunc", "reduce_ex"):
     setattr(Traced, f"__{_name}__", _on_value(method(f"__{_name}__"), "it needs an array's values"))
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+for _name in IN_PLACE.split():
     setattr(Traced, f"__i{_name}__", _in_place(f"__i{_name}__"))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod"):
     _sign = {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.get(_name)

@@ -8,6 +8,7 @@ import numpy as np
 
 from onednn_ops.base import trees
 from onednn_ops.base.spec import inverse
+from onednn_ops.compiler.graph import Function
 from onednn_ops.compiler.program import Program, prepare
 from onednn_ops.jitting.arrays import Number, Traced
 from onednn_ops.jitting.reach import Path, Reach, is_value
@@ -25,7 +26,7 @@ def _unchanged(reference: Any, contents: bytes) -> bool:
 
 
 class Compiled:
-    """`guard(f, args, kwargs)` gives the program's inputs and then other values that `finish` needs."""
+    """`guard(f, args, kwargs)` gives the program's inputs, and then what `finish` needs."""
 
     program: Program
 
@@ -66,11 +67,23 @@ class Compiled:
         leaves = [arrays.get(id(x), x) for x in leaves]
         self._returned = {id(x): x for x in leaves if type(x) is Traced}
         results = [self._result(recording, x) for x in leaves]
-        self.result_count = len(self.graph.outputs)
+        # For an audit: by name, each result that is computed.
+        labels = structure[1] if structure and not any(structure[2]) else None
+        self.outputs = {
+            str(labels[i]) if labels else f"output{i}": recording.read(x)
+            for i, x in enumerate(leaves)
+            if type(x) is Traced and (not x.root.source or x.root.version)
+        }
         written = [root for root, _ in recording.backups]
         for root in written:
             new = self._output(recording, root)
+            self.outputs[f"written{len(self.outputs)}"] = recording.read(root)
             self._lines.append(f"{self._extra(root.source)}[...] = {new}")
+        # A NumPy step whose result is not used may be there for the error that it raises.
+        uses = self.graph.uses()
+        for node in self.graph.nodes:
+            if type(node.op) is Function and not any(uses[value] for value in node.outputs):
+                self.graph.outputs.append(node.outputs[0])
         joined = ", ".join(results)
         self._lines.append(
             f"return unflatten(structure, [{joined}])" if structure else f"return {joined}"
@@ -82,6 +95,11 @@ class Compiled:
         sources = [x.source for x in recording.read_roots if type(x.value) is np.ndarray]
         self.written = [recording.inputs.index(root.source) for root in written]
         self.arrays = [*map(recording.inputs.index, sources)]
+        self.weights = [
+            recording.inputs.index(x.source)
+            for x in recording.read_roots
+            if x.captured and x.source in sources
+        ]
         reach.constants |= {"array": np.array, "unchanged": _unchanged}
         for variable, value in recording.pinned.items():
             reach.require((), f"same({variable}, {reach.constant(value)})")
@@ -96,7 +114,9 @@ class Compiled:
         del self._returned
 
     def build(self, precision: str, keep_fp32: Collection[str]) -> None:
-        self.program = Program(prepare(self.graph), precision, keep_fp32)
+        self.program = Program(prepare(self.graph), precision, keep_fp32, fed_weights=self.weights)
+        self.graph.clear()
+        self.outputs.clear()
 
     def _extra(self, expression: str) -> str:
         self._extras.append(expression)

@@ -17,9 +17,10 @@ from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.weights import Precision
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Tracer
+from onednn_ops.jitting.arrays import Traced
 from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.reach import DIFFERENTIATED, MISSING, Path
-from onednn_ops.jitting.recording import ACTIVE, Place
+from onednn_ops.jitting.recording import ACTIVE, THREADS, Place, plain
 from onednn_ops.jitting.steps import Diverged
 from onednn_ops.jitting.tracing import Attempt, home_of
 
@@ -43,6 +44,7 @@ class Signature:
 
     def __init__(self) -> None:
         self.variants: list[Compiled] = []
+        self.retries = 8
         self.floats: dict[Path, Any] = {}
         self.failure: tuple[Place, str] | None = None
 
@@ -89,13 +91,24 @@ class Jitted:
                 # Nothing is written yet. The function raises NumPy's own error, or handles it.
                 if type(error) is Diverged:
                     self._give_up(compiled.places[error.args[0]], error.args[1])
+                    return self.__wrapped__(*args, **kwargs)
+                why = f"a step raised {error!r}"
             else:
                 return compiled.finish(outputs, values[count:])
+            result = self.__wrapped__(*args, **kwargs)
+            self._give_up(home_of(self.__wrapped__), why)
+            return result
         return self.__wrapped__(*args, **kwargs)
 
     def _dispatch(self, args: Any, kwargs: Any) -> Any:
         f = self.__wrapped__
         leaves, structure = trees.flatten((args, kwargs))
+        if not ACTIVE.get() and any(isinstance(x, Traced) for x in leaves):
+            if (turn := _turn).acquire(timeout=PATIENCE):  # another thread's stand-ins are in them
+                turn.release()
+                leaves, structure = trees.flatten((args, kwargs))
+            if any(isinstance(x, Traced) and x.trace.thread is None for x in leaves):
+                args, kwargs = trees.unflatten(structure, leaves := [*map(plain, leaves)])
         if ACTIVE.get() or any(isinstance(x, Tracer) for x in leaves):
             return f(*args, **kwargs)  # it becomes part of the outer jit or grad
         if any(map(_is_foreign, leaves)):
@@ -115,7 +128,7 @@ class Jitted:
                 turn.release()
         if found:
             self._latest = found[0]
-            return self._run(*found, args, kwargs)
+            return self._run(found[0], found[1], args, kwargs)
         self._latest = None
         self._give_up(*signature.failure or (home_of(f), "another thread is being traced"))
         return f(*args, **kwargs)
@@ -135,6 +148,9 @@ class Jitted:
             assert attempt.failure
             if attempt.failure[1] == DIFFERENTIATED:
                 return None, f(*args, **kwargs)
+            if attempt.failure[1] == THREADS and not self._strict and signature.retries:
+                signature.retries -= 1  # that thread may have had nothing to do with this call
+                return None, f(*args, **kwargs) if attempt.result is MISSING else attempt.result
             signature.failure = attempt.failure
             self._give_up(*attempt.failure)
             return None, attempt.result
@@ -172,6 +188,23 @@ class Jitted:
             raise ValueError(f"explain: the function has no steps, since {why}")
         return self._latest.program.latest_steps()
 
+    def traced(self, args: Any, kwargs: Any) -> tuple[Compiled, list[Any]]:
+        """For an audit: a trace that is not built, and its inputs. No array is left changed."""
+        args, kwargs = trees.map_leaves(
+            lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs)
+        )
+        with _turn:
+            attempt = Attempt(self.__wrapped__, args, kwargs, True, {})
+        attempt.recording.undo_writes()
+        compiled = attempt.compiled
+        values = compiled.guard(self.__wrapped__, args, kwargs) if compiled else None
+        if not compiled or values is None or compiled.overlaps(values):
+            (file, line), why = attempt.failure or (home_of(self), "its arrays share memory")
+            raise UnsupportedError(
+                f"audit: cannot trace the function at {file}, line {line}: {why}"
+            )
+        return compiled, values[: compiled.count]
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else Bound(self, instance)
 
@@ -180,7 +213,7 @@ class Jitted:
         for part in getattr(self, "__qualname__", "?").split("."):
             found = getattr(found, part, None)
         if found is self and not (self.__module__ == "__main__" and _by_value()):
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return Jitted, (
             self.__wrapped__,
             self._precision.mode,

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base import trees
+from onednn_ops.base.dtypes import is_float
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.arrays import Traced
 from onednn_ops.jitting.reach import Reach, Slot
@@ -60,7 +61,8 @@ def _special(function: Callable[..., Any], ours: Callable[..., Any]) -> Callable
     @wraps(function)
     def wrapper(x: Any, axis: Any = None) -> Any:
         if isinstance(x, Traced):
-            return x.trace.call(function, (x, axis), {}, rule=lambda y, x, axis: ours(x, axis))
+            rule = (lambda y, x, axis: ours(x, axis)) if is_float(x.dtype) else None
+            return x.trace.call(function, (x, axis), {}, rule)
         return ours(x, axis) if isinstance(x, Tracer) else function(x, axis)
 
     return wrapper
@@ -77,9 +79,25 @@ def _wrappers(special: Any, namespace: Any) -> dict[int, Any]:
     return table
 
 
+def _memoised(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function under `functools.cache`, which must not be left holding tracers."""
+    token = ACTIVE.set(None)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        ACTIVE.reset(token)
+    for leaf in trees.flatten(result)[0]:
+        if isinstance(leaf, Traced):
+            function.cache_clear()
+            leaf.trace.fail("it caches a value that is traced")
+    return result
+
+
 def stand_in(x: Any) -> Any:
     if type(x) is ModuleType:
         return Module(x) if x.__name__ in MODULES else x
+    if type(x) is type(_wrappers):
+        return wraps(x)(partial(_memoised, x))
     modules = sys.modules
     return _wrappers(modules.get("scipy.special"), modules.get("onednn_ops.numpy", np)).get(
         id(x), x

@@ -4,17 +4,16 @@ One walk gives the slots in which to put stand-ins while the function is traced,
 a guard, which follows the same paths on each later call and fetches the arrays at their ends.
 """
 
-import dis
 import io
 import operator
 import sys
+import threading
 from argparse import Namespace
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from types import (
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     ModuleType,
@@ -27,11 +26,13 @@ import numpy as np
 from onednn_ops.backends.packed import Packed
 from onednn_ops.base.dtypes import BF16
 from onednn_ops.core.tracer import Tracer
+from onednn_ops.jitting import bytecode
 
 LIBRARIES = {"numpy", "scipy", "ml_dtypes", "torch", "jax", "onednn_ops", "pytest", "_pytest"}
 VALUES = (bool, int, float, complex, str, bytes, range, slice, np.number, np.bool_, np.dtype)
 REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
+RECORDS = (SimpleNamespace, Namespace, threading.local)
 MOST_SLOTS = 20_000
 MISSING = object()
 DIFFERENTIATED = "it reads a value that is being differentiated"
@@ -59,13 +60,6 @@ def same(a: Any, b: Any) -> bool:
     return bool(a == b and (a or repr(a) == repr(b))) or (a != a and b != b)
 
 
-@lru_cache(maxsize=1024)
-def _mentions(code: CodeType) -> tuple[tuple[str, str], ...]:
-    """Each instruction that has a name, in nested functions too."""
-    own = [(i.opname, i.argval) for i in dis.get_instructions(code) if type(i.argval) is str]
-    return (*own, *(m for c in code.co_consts if type(c) is CodeType for m in _mentions(c)))
-
-
 class Slot(NamedTuple):
     get: Callable[[], Any]
     put: Callable[[Any], Any]
@@ -87,7 +81,7 @@ class Reach:
         known = -1
         while known != len(self.names):  # a method that is found late names more attributes
             known = len(self.names)
-            self.loads: Counter[str] = Counter()
+            self.read: set[str] = set()  # the names whose values are used
             self.lines: list[tuple[Path, str]] = []
             self.constants: dict[str, Any] = {"same": same, "ndarray": np.ndarray}
             self.slots: list[Slot] = []
@@ -112,7 +106,7 @@ class Reach:
             ids = ", ".join(f"id({v})" for v in self.objects)
             lines.append(f"if len({{{ids}}}) != {len(self.objects)}: return")
         body = "\n  ".join([*lines, f"return [{', '.join(wanted)}]"])
-        gone = "(LookupError, AttributeError, ValueError)"
+        gone = "(LookupError, AttributeError, ValueError, ArithmeticError)"
         source = f"def guard({', '.join(self.roots)}):\n try:\n  {body}\n except {gone}: return"
         exec(source, scope := dict(self.constants))
         return scope["guard"]
@@ -175,7 +169,7 @@ class Reach:
         elif isinstance(x, set | frozenset | bytearray):
             self.require(path, f"{v} == {self.constant(x.copy())}")
             self.found[(*path, (None,))] = len(x)
-        elif not is_library(kind.__module__) or kind in (SimpleNamespace, Namespace):
+        elif not is_library(kind.__module__) or kind in RECORDS:
             self._instance(x, v, path)
         elif callable(x) and hasattr(x, "__self__") and not isinstance(x.__self__, ModuleType):
             self.require(path, f"{v}.__name__ == {x.__name__!r}")
@@ -261,13 +255,14 @@ class Reach:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(f, name):
                 self._attribute(f, name, v, (*path, name))
-        mentions = _mentions(code)
-        self.names.update(name for op, name in mentions if "FAST" not in op)
-        self.loads.update(name for op, name in mentions if "LOAD" in op and "CLOSURE" not in op)
-        reads = [name for op, name in mentions if "GLOBAL" in op or op == "LOAD_NAME"]
+        mentions = bytecode.mentions(code)
+        self.names.update(name for _, name, _ in mentions)
+        self.read.update(name for _, name, read in mentions if read)
+        self._namespace(vars(f), f"{v}.__dict__", path, self._named(vars(f)))
+        reads = [name for op, name, _ in mentions if "GLOBAL" in op or op == "LOAD_NAME"]
         reads = [*self.names] if "globals" in reads else reads
         self._namespace(f.__globals__, scope, path, [n for n in reads if n in f.__globals__])
-        for op, name in mentions:
+        for op, name, _ in mentions:
             if op == "IMPORT_NAME" and name in sys.modules and not is_library(name):
                 self.visit(sys.modules[name], self.constant(sys.modules[name]), (*path, name))
 

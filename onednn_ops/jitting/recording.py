@@ -6,7 +6,6 @@ be recorded, the calls only run, so the function still ends with the right answe
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 import threading
@@ -35,14 +34,7 @@ from onednn_ops.ops.views import BROADCAST
 ACTIVE: ContextVar[Recording | None] = ContextVar("onednn_ops_jit", default=None)
 Place = tuple[str, int]
 MOST_NODES = 20_000
-# They read no values of their first argument.
-METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast}
-LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
-# They may return their argument. From any other function, that is a sign of having written to it.
-UNCHANGING = set(
-    "array asarray asanyarray ascontiguousarray asfortranarray astype atleast_1d atleast_2d "
-    "atleast_3d broadcast_arrays conj conjugate real squeeze reshape".split()
-)
+THREADS = "another thread uses its arrays"
 
 
 def _is_array(x: Any) -> bool:
@@ -83,8 +75,9 @@ class Recording(Trace):
 
     def fail(self, why: str) -> None:
         if self.thread is not None and self.failure is None:
-            self.failure = self.place(), why
-            if self.strict and self.thread == threading.get_ident():
+            ours = self.thread == threading.get_ident()
+            self.failure = self.place(), why if ours else THREADS
+            if self.strict and ours:
                 raise UnsupportedError(why)
 
     def name_nodes(self, what: str) -> None:
@@ -131,8 +124,8 @@ class Recording(Trace):
     def _admits(self, leaves: list[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a call on these has to be recorded, and can be."""
         tracers = [x for x in leaves if isinstance(x, Traced)]
-        if self.thread != threading.get_ident() and ACTIVE.get() is self:
-            self.fail("it works in another thread")
+        if self.thread != threading.get_ident():
+            self.fail(THREADS)
         if not self.is_live or all(x.is_constant for x in tracers):
             for x in tracers:
                 if type(x) is Number:
@@ -176,7 +169,7 @@ class Recording(Trace):
     def call(
         self, function: Any, args: Any, kwargs: Any, rule: Any = None, elementwise: bool = False
     ) -> Any:
-        if function in METADATA or function in LIKE:
+        if function in steps.METADATA or function in steps.LIKE:
             first = args[0] if args else None
             if isinstance(first, Traced) and not first.ragged and type(first) is not Number:
                 result = function(first.value, *args[1:], **kwargs)
@@ -200,30 +193,33 @@ class Recording(Trace):
         result = self._run(function, structure, leaves, True)
         results = trees.flatten(pure if outs else result)[0]
         orders = [x for x in operands if type(x) is str and x.upper() in ("K", "A")]
+        returned = type(result) is np.ndarray and any(result is plain(x) for x in operands)
         if not results or not all(map(_is_array, results)):
             self.fail(f"{name} gives something other than arrays of numbers")
         elif orders and name in ("ravel", "flatten", "reshape"):
             self.fail("it reads an array in memory order")
-        elif name not in UNCHANGING and not outs and any(result is plain(x) for x in operands):
-            if type(result) is np.ndarray:
-                self.fail(f"{name} may have written to its argument")
+        elif name not in steps.UNCHANGING.split() and not outs and returned:
+            self.fail(f"{name} may have written to its argument")
         if not self.is_live:
             return outs[0] if len(outs) == 1 else result
-        ragged = _is_ragged(function, operands)
+        ragged = steps.is_ragged(function, operands)
         scalars = [issubclass(type(plain(x)), np.generic) for x in operands]
         names = self.graph.names
 
         def record(symbols: list[Any]) -> list[Any]:
             self.graph.names = names
             made = not ragged and steps.by_rule(
-                function, rule, *trees.unflatten(form, symbols), results
+                function, rule, trees.unflatten(form, symbols), results
             )
             return made or steps.in_numpy(
                 self.graph, function, form, symbols, scalars, results, ragged
             )
 
         if outs:
-            if ragged:
+            same = operands[0] is outs[0] and results[0].dtype == outs[0].dtype
+            if ragged and same and not any(map(np.ndim, operands[1:])):
+                self._write(outs[0], record(symbols)[0])
+            elif ragged:
                 self.fail("it writes values whose shape depends on data")
             else:
                 new = steps.cast(record(symbols)[0], outs[0].dtype)
@@ -260,7 +256,7 @@ class Recording(Trace):
                 return shared[0][1]
             else:
                 (i, parent), tracer = shared[0], Traced(self, y, made[k])
-                tracer.parent, tracer.root, tracer.version = (
+                tracer.parent, tracer.owner, tracer.version = (
                     parent,
                     parent.root,
                     parent.root.version,
@@ -291,7 +287,7 @@ class Recording(Trace):
         """A call that writes to its first argument, as one that gives a changed copy of it."""
         target = args[0]
         leaves, structure = trees.flatten((tuple(args), kwargs))
-        if not self._admits(leaves, kwargs) or _is_stored_already(function, args):
+        if not self._admits(leaves, kwargs) or steps.is_stored_already(function, args):
             self._run(function, structure, leaves, False)
             return
         self.name_nodes(function.__name__)
@@ -308,7 +304,7 @@ class Recording(Trace):
         changed.__name__, results = function.__name__, [target.value]
         made = None
         if not any(isinstance(x, Traced) and x.ragged for x in leaves):
-            made = steps.by_rule(function, None, *trees.unflatten(structure, symbols), results)
+            made = steps.by_rule(function, None, trees.unflatten(structure, symbols), results)
         scalars = [issubclass(type(plain(x)), np.generic) for x in leaves]
         made = made or steps.in_numpy(
             self.graph, changed, structure, symbols, scalars, results, target.ragged
@@ -344,28 +340,3 @@ class Recording(Trace):
 
 def _shares(y: Any, x: Any) -> bool:
     return type(y) is type(x) is np.ndarray and (y is x or np.may_share_memory(y, x))
-
-
-def _is_stored_already(function: Any, args: Any) -> bool:
-    """`x[i] += 1` ends by assigning the view x[i] to itself."""
-    if function is not operator.setitem or type(args[2]) is not Traced:
-        return False
-    x, key, view = args
-    if view.parent is not x or not view.redo or any(map(_is_tracer, trees.flatten(key)[0])):
-        return False
-    return bool(x.value[key].__array_interface__ == view.value.__array_interface__)
-
-
-def _is_tracer(x: Any) -> bool:
-    return isinstance(x, Traced)
-
-
-def _is_ragged(function: Any, operands: list[Any]) -> bool:
-    tracers = [x for x in operands if isinstance(x, Traced)]
-    if function is operator.getitem:
-        masks = [x for x in operands[1:] if isinstance(x, Traced) and x.dtype.kind == "b"]
-        if not all(mask.is_constant for mask in masks):
-            return True
-    lone_where = function is np.where and len(operands) == 1
-    named = getattr(function, "__name__", "") in steps.RAGGED
-    return named or lone_where or any(x.ragged for x in tracers)

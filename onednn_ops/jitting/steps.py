@@ -10,7 +10,7 @@ from onednn_ops.base import trees
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import inverse, permutation
 from onednn_ops.compiler.graph import Function, Graph, NotYetKnown, Value
-from onednn_ops.jitting.arrays import method
+from onednn_ops.jitting.arrays import Traced, method
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import WHERE
@@ -19,9 +19,17 @@ from onednn_ops.tracing import rules
 
 DECLINED = (Refusal, NotYetKnown, TypeError, ValueError, IndexError, AttributeError, OverflowError)
 # The shapes of their results depend on data. Any other such function is caught when it runs.
-RAGGED = set(
+RAGGED = (
     "nonzero flatnonzero argwhere unique unique_values unique_counts compress extract trim_zeros "
-    "intersect1d union1d setdiff1d setxor1d".split()
+    "intersect1d union1d setdiff1d setxor1d"
+)
+# They read no values of their first argument.
+METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast}
+LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
+# They may return their argument. From any other function, that is a sign of having written to it.
+UNCHANGING = (
+    "array asarray asanyarray ascontiguousarray asfortranarray astype atleast_1d atleast_2d "
+    "atleast_3d broadcast_arrays conj conjugate real squeeze reshape"
 )
 
 
@@ -48,6 +56,7 @@ def _assigned(y: Any, x: Any, key: Any, values: Any) -> Any:
 # These take the traced result first. Copies cost nothing, since a graph's values never change.
 OWN_RULES: dict[Any, Callable[..., Any]] = {
     operator.getitem: lambda y, x, key: rules.index(x, key),
+    operator.pow: lambda y, x, exponent: rules.UFUNCS["power"](x, exponent),
     operator.setitem: _assigned,
     method("astype"): lambda y, x, *args, **kwargs: cast(x, y.dtype),
     method("copy"): lambda y, x, order=None: x,
@@ -58,8 +67,9 @@ OWN_RULES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def by_rule(function: Any, rule: Any, args: Any, kwargs: Any, results: list[Any]) -> Any:
+def by_rule(function: Any, rule: Any, arguments: Any, results: list[Any]) -> Any:
     """The symbols of the results; None unless a rule gives just their shapes and dtypes."""
+    args, kwargs = arguments
     try:
         if rule := rule or OWN_RULES.get(function):
             made = rule(results[0], *args, **kwargs)
@@ -126,3 +136,28 @@ def written_back(view: Any, parent: Any, new: Any) -> Any:
         else:
             new = RESHAPE(new, shape=view.shape)
     return new
+
+
+def is_stored_already(function: Any, args: Any) -> bool:
+    """`x[i] += 1` ends by assigning the view x[i] to itself."""
+    if function is not operator.setitem or type(args[2]) is not Traced:
+        return False
+    x, key, view = args
+    if view.parent is not x or not view.redo or any(map(_is_tracer, trees.flatten(key)[0])):
+        return False
+    return bool(x.value[key].__array_interface__ == view.value.__array_interface__)
+
+
+def _is_tracer(x: Any) -> bool:
+    return isinstance(x, Traced)
+
+
+def is_ragged(function: Any, operands: list[Any]) -> bool:
+    tracers = [x for x in operands if isinstance(x, Traced)]
+    if function is operator.getitem:
+        masks = [x for x in operands[1:] if isinstance(x, Traced) and x.dtype.kind == "b"]
+        if not all(mask.is_constant for mask in masks):
+            return True
+    lone_where = function is np.where and len(operands) == 1
+    named = getattr(function, "__name__", "") in RAGGED.split()
+    return named or lone_where or any(x.ragged for x in tracers)

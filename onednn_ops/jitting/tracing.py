@@ -15,6 +15,7 @@ from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.reach import MISSING, Path, Reach, Slot, is_numeric, is_value, same
 from onednn_ops.jitting.recording import ACTIVE, Place, Recording, plain
 
+OUR_TYPES = ("Traced", "Number", "Recording")
 RANDOM = "it draws random numbers"
 
 
@@ -71,6 +72,7 @@ class Attempt:
         ):
             tracer = Traced(self.recording, x)
             tracer.source = variable
+            tracer.captured = not given or str in map(type, path[1:])
             return tracer
         return library.stand_in(x)
 
@@ -93,7 +95,7 @@ class Attempt:
                 result = f(*args, **kwargs)
                 outputs = Compiled.take_apart(result, reach)
         except TypeError as error:
-            if error is recording.raised or not any(k in str(error) for k in ("Traced", "Number")):
+            if error is recording.raised or not any(k in str(error) for k in OUR_TYPES):
                 raise
             # Compiled code refused a tracer, so the function has to start again without any.
             recording.undo_writes()
@@ -117,15 +119,29 @@ class Attempt:
         tallies = []
         for path in {**before.found, **after.found}:
             old, new = before.found.get(path, MISSING), after.found.get(path, MISSING)
+            if old is MISSING and _is_in_library(path, before):
+                continue
             if path in kept or not (same(old, new) or _is_remade(old, new)):
                 end = max(i for i, part in enumerate(path) if type(part) is str) + 1
                 name, holder = path[end - 1], path[:end]
                 counts = is_value(old) and is_value(new) and old is not None
                 logs = old is MISSING and type(before.found.get(holder)) is list
-                if path in kept or before.loads[name] != 1 or not (counts or logs):
-                    self.recording.fail(f"it changes {name!r}, which outlives the call")
+                held = before.found.get(holder)
+                aliased = not is_value(held) and sum(x is held for x in before.found.values()) > 1
+                used = end == 1 or aliased or name in before.read or name not in before.names
+                if path in kept or used or not (counts or logs):
+                    self.recording.fail(
+                        f"it changes {name if end > 1 else 'an argument'}, which outlives the call"
+                    )
+                    break
                 tallies.append(holder)
         return tallies
+
+
+def _is_in_library(path: Path, before: Reach) -> bool:
+    """The first walk did not go into the functions that it replaced."""
+    holders = (before.found.get(path[:end]) for end in range(len(path)))
+    return any(library.stand_in(x) is not x for x in holders)
 
 
 def _is_remade(old: Any, new: Any) -> bool:

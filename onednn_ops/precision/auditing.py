@@ -28,7 +28,8 @@ def audit(
 ) -> Report:
     """What `precision` does to a model on these feeds: one dict of inputs, or several.
 
-    `model` is a path, bytes, a ModelProto or an InferenceSession. `metric(reference, outputs)`
+    `model` is a path, bytes, a ModelProto, an InferenceSession, or a function that `jit` can trace,
+    whose feed is a tuple of arguments or a dict of keywords. `metric(reference, outputs)`
     takes two lists of outputs and gives a number, lower being better; its worst feed counts.
     `logits` names the outputs that get KL and top-1 agreement: by default those with "logit" in
     their name. `progress(stage, done, total)` is called as the work goes on.

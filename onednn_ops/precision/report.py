@@ -140,6 +140,8 @@ class Report:
         from onednn_ops.precision.export import export_mix
 
         subject = self._subject
+        if subject.is_function:
+            raise TypeError("export: only an ONNX model can be exported; give jit the keep_fp32")
         kept = (*self.kept, *subject.checked(keep_fp32))
         export_mix(subject.model, path, self.precision, kept, subject.first_feed)
 

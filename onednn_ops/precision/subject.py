@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 from onednn_ops.base.settings import current
 from onednn_ops.compiler.program import Program, prepare
 from onednn_ops.precision.differences import Metric, Score, leaves
+from onednn_ops.precision.functions import Programs, TracedFunction
 
 Progress = Callable[[str, int, int], None]
 KEPT_REFERENCE_BYTES = 1 << 28  # beyond this, fp32 outputs are computed again when needed
@@ -29,10 +30,19 @@ def _listed(feeds: Any) -> list[Mapping[str, Any]]:
 class Subject:
     def __init__(self, model: Any, feeds: Any, metric: Metric | None) -> None:
         self.metric = metric
-        self._read_onnx(model, _listed(feeds))
+        self._function: TracedFunction | None = None
+        if callable(model):
+            self._function = function = TracedFunction(model, feeds)
+            self.inputs, self.output_names = function.inputs, function.output_names
+            self._names, graphs = function.names, function.graphs
+        else:
+            self._read_onnx(model, _listed(feeds))
+            graphs = [self._graph]
         # Equal shapes in a row are compiled once.
         self.inputs.sort(key=shapes_of)
-        self.order = [*dict.fromkeys(name for node in self._graph.nodes for name in node.names)]
+        self.order = [
+            *dict.fromkeys(name for g in graphs for node in g.nodes for name in node.names)
+        ]
         self._arenas: list[Any] = []
         self.fp32 = self.program("fp32")
         self._references: dict[int, list[Any]] = {}
@@ -58,6 +68,10 @@ class Subject:
         self._graph, self._names = prepare(imported.graph, self._disabled), imported.node_names
         self.output_names = [name for name, _ in imported.outputs]
 
+    @property
+    def is_function(self) -> bool:
+        return self._function is not None
+
     def checked(self, keep_fp32: Iterable[str]) -> tuple[str, ...]:
         names = (keep_fp32,) if isinstance(keep_fp32, str) else (*dict.fromkeys(keep_fp32),)
         if unknown := [name for name in names if name not in self._names]:
@@ -66,6 +80,8 @@ class Subject:
 
     def program(self, precision: str, keep_fp32: Collection[str] = ()) -> Program:
         """All of them share the weights and the working memory."""
+        if self._function:
+            return cast(Program, Programs(self._function, precision, keep_fp32, self._arenas))
         program = Program(self._graph, precision, keep_fp32, self._device, self._disabled)
         program.arenas = self._arenas
         return program

@@ -41,10 +41,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     if isinstance(axes, int):
         axes = range(-axes, 0), range(axes)
     pair = zip(axes, (a, b), strict=True)
-    first, second = (
-        normalize_axis_tuple(as_integers("tensordot", "axes", i), x.ndim) for i, x in pair
-    )
-    shared = dict(zip(second, first, strict=True))
+    try:
+        first, second = (
+            normalize_axis_tuple(as_integers("tensordot", "axes", i), x.ndim) for i, x in pair
+        )
+        shared = dict(zip(second, first, strict=True))
+    except ValueError as error:
+        raise Refusal("axes that only NumPy can judge") from error
     left, right = list(range(a.ndim)), [shared.get(i, a.ndim + i) for i in range(b.ndim)]
     return _contract(a, b, left, right, [label for label in left + right if label not in first])
 
