@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,10 +30,10 @@ class Traced(TracedArray):
     """An array or a NumPy scalar. A view has a `parent`, and is read through it."""
 
     __hash__ = None  # type: ignore[assignment]
-    trace: Recording
+    recording: Recording
 
     def __init__(self, trace: Recording, value: Any, symbol: Any = None) -> None:
-        vars(self).update(trace=trace, value=value)
+        vars(self).update(recording=trace, value=value)
         self.value: Any
         self.symbol = symbol  # in the graph; a root without one or a `source` is a constant
         self.source = ""  # the guard's variable, for an argument or a captured array
@@ -51,6 +51,13 @@ class Traced(TracedArray):
         return type(self.value)  # for isinstance(x, np.ndarray)
 
     @property
+    def trace(self) -> Any:  # type: ignore[override]
+        """The name is both ndarray's method and what operators ask of a tracer."""
+        both: Any = partial(np.trace, self)
+        both.level, both.apply = self.recording.level, self.recording.apply
+        return both
+
+    @property
     def root(self) -> Traced:
         return self if self.owner is None else self.owner
 
@@ -61,7 +68,7 @@ class Traced(TracedArray):
     @property
     def shape(self) -> Any:  # type: ignore[override]
         if self.ragged:
-            self.trace.fail("it uses a shape that depends on data")
+            self.recording.fail("it uses a shape that depends on data")
         return np.shape(self.value)
 
     @property
@@ -74,7 +81,7 @@ class Traced(TracedArray):
 
     def concrete(self, why: str) -> Any:
         if not self.is_constant:
-            self.trace.fail(why)
+            self.recording.fail(why)
         return self.value
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -85,8 +92,8 @@ class Traced(TracedArray):
         if self._is_outranked(args):
             return NotImplemented
         if method == "at":
-            return self.trace.mutate(ufunc.at, args, kwargs)
-        return self.trace.call(
+            return self.recording.mutate(ufunc.at, args, kwargs)
+        return self.recording.call(
             ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs
         )
 
@@ -94,8 +101,8 @@ class Traced(TracedArray):
         if self._is_outranked((args, kwargs)):
             return NotImplemented
         if function in (np.copyto, np.put, np.putmask, np.place, np.fill_diagonal) and args:
-            return self.trace.mutate(function, args, kwargs)
-        return self.trace.call(function, args, kwargs)
+            return self.recording.mutate(function, args, kwargs)
+        return self.recording.call(function, args, kwargs)
 
     def _is_outranked(self, args: Any) -> bool:
         leaves = trees.flatten(args)[0]
@@ -105,10 +112,10 @@ class Traced(TracedArray):
         return function(self, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.trace.call(operator.getitem, (self, key), {})
+        return self.recording.call(operator.getitem, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.trace.mutate(operator.setitem, (self, key, value), {})
+        self.recording.mutate(operator.setitem, (self, key, value), {})
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
@@ -117,7 +124,7 @@ class Traced(TracedArray):
         exponent = exponent.concrete() if type(exponent) is Number else exponent
         no_shortcuts = self.dtype.kind == "b" or type(self.value) is not np.ndarray
         if no_shortcuts and not isinstance(exponent, Tracer):
-            return self.trace.call(operator.pow, (self, exponent), {})
+            return self.recording.call(operator.pow, (self, exponent), {})
         return super().__pow__(exponent)
 
     def __getattr__(self, name: str) -> Any:
@@ -126,11 +133,13 @@ class Traced(TracedArray):
             raise AttributeError(name)
         found = getattr(self.value, name)
         if name in ("real", "imag"):
-            return self.trace.call(getattr(np, name), (self,), {})
+            return self.recording.call(getattr(np, name), (self,), {})
         if name in MUTATORS and type(self.value) is not np.ndarray:
             return found  # on a scalar, they change a temporary
         if name in MUTATORS:
-            return lambda *args, **kwargs: self.trace.mutate(method(name), (self, *args), kwargs)
+            return lambda *args, **kwargs: self.recording.mutate(
+                method(name), (self, *args), kwargs
+            )
         if name == "nbytes":
             return self.size * self.dtype.itemsize
         if name not in ("itemsize", "device"):
@@ -140,7 +149,7 @@ class Traced(TracedArray):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("shape", "dtype", "strides", "flat", "real", "imag"):
-            self.trace.fail(f"it sets an array's .{name}")
+            self.recording.fail(f"it sets an array's .{name}")
             setattr(self.value, name, value)
         else:
             vars(self)[name] = value
@@ -170,7 +179,7 @@ class Number(Traced):
         self.code, self.parts = code, parts  # for the guard: an expression, and its variables
 
     def concrete(self, why: str = "") -> Any:
-        self.trace.pinned.update(self.parts)
+        self.recording.pinned.update(self.parts)
         return self.value
 
 
@@ -187,7 +196,7 @@ def _by_name(name: str) -> Callable[..., Any]:
     def call(self: Traced, *args: Any, **kwargs: Any) -> Any:
         if name in LIKE_FUNCTIONS.split():
             return getattr(np, name)(self, *args, **kwargs)
-        return self.trace.call(method(name), (self, *args), kwargs)
+        return self.recording.call(method(name), (self, *args), kwargs)
 
     return call
 
@@ -226,7 +235,7 @@ def _arithmetic(name: str, sign: str | None, reflected: bool) -> Callable[..., A
             )
         value = function(*(getattr(x, "value", x) for x in (a, b)))
         parts = self.parts | getattr(other, "parts", {})
-        return Number(self.trace, value, f"({codes[0]} {sign} {codes[1]})", parts)
+        return Number(self.recording, value, f"({codes[0]} {sign} {codes[1]})", parts)
 
     return call
 

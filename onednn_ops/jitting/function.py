@@ -107,7 +107,7 @@ class Jitted:
             if (turn := _turn).acquire(timeout=PATIENCE):  # another thread's stand-ins are in them
                 turn.release()
                 leaves, structure = trees.flatten((args, kwargs))
-            if any(isinstance(x, Traced) and x.trace.thread is None for x in leaves):
+            if any(isinstance(x, Traced) and x.recording.thread is None for x in leaves):
                 args, kwargs = trees.unflatten(structure, leaves := [*map(plain, leaves)])
         if ACTIVE.get() or any(isinstance(x, Tracer) for x in leaves):
             return f(*args, **kwargs)  # it becomes part of the outer jit or grad

@@ -17,9 +17,10 @@ from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.arrays import Traced
 from onednn_ops.jitting.reach import Reach, Slot
 from onednn_ops.jitting.recording import ACTIVE
+from onednn_ops.ops.matmul import pack
 from onednn_ops.ops.normalization import log_softmax, softmax
 
-MODULES = {"numpy", "onednn_ops.numpy", "scipy", "scipy.special"}
+MODULES = {"numpy", "onednn_ops", "onednn_ops.numpy", "scipy", "scipy.special"}
 CONVERTERS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray")
 MAKERS = ("zeros", "ones", "empty", "full", "eye", "identity", "arange")
 SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
@@ -62,15 +63,20 @@ def _special(function: Callable[..., Any], ours: Callable[..., Any]) -> Callable
     def wrapper(x: Any, axis: Any = None) -> Any:
         if isinstance(x, Traced):
             rule = (lambda y, x, axis: ours(x, axis)) if is_float(x.dtype) else None
-            return x.trace.call(function, (x, axis), {}, rule)
+            return x.recording.call(function, (x, axis), {}, rule)
         return ours(x, axis) if isinstance(x, Tracer) else function(x, axis)
 
     return wrapper
 
 
+def _pack(w: Any) -> Any:
+    """Packed inside the function, weights are frozen for one call only."""
+    return w.copy() if isinstance(w, Traced) else pack(w)
+
+
 @cache
 def _wrappers(special: Any, namespace: Any) -> dict[int, Any]:
-    table = {}
+    table: dict[int, Any] = {id(pack): _pack}
     for name in (*CONVERTERS, *MAKERS):
         wrapper = _seen_by_tracers(getattr(np, name), name in MAKERS)
         table[id(getattr(np, name))] = table[id(getattr(namespace, name))] = wrapper
@@ -89,7 +95,7 @@ def _memoised(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for leaf in trees.flatten(result)[0]:
         if isinstance(leaf, Traced):
             function.cache_clear()
-            leaf.trace.fail("it caches a value that is traced")
+            leaf.recording.fail("it caches a value that is traced")
     return result
 
 

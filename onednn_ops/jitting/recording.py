@@ -131,7 +131,7 @@ class Recording(Trace):
                 if type(x) is Number:
                     x.concrete()
             return False
-        if any(x.trace is not self for x in tracers):
+        if any(x.recording is not self for x in tracers):
             self.fail("it uses an array that was kept from an earlier call")
         elif any(type(x) in (FunctionType, MethodType) for x in leaves):
             self.fail("it hands NumPy a function to call")

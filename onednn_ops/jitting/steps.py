@@ -53,10 +53,16 @@ def _assigned(y: Any, x: Any, key: Any, values: Any) -> Any:
     return WHERE(key, values, x)
 
 
+def _scalar_power(y: Any, x: Any, exponent: Any) -> Any:
+    if exponent == 0.5:
+        raise Refusal("NumPy takes a square root only of an array, which matters at -inf")
+    return rules.UFUNCS["power"](x, exponent)
+
+
 # These take the traced result first. Copies cost nothing, since a graph's values never change.
 OWN_RULES: dict[Any, Callable[..., Any]] = {
     operator.getitem: lambda y, x, key: rules.index(x, key),
-    operator.pow: lambda y, x, exponent: rules.UFUNCS["power"](x, exponent),
+    operator.pow: _scalar_power,
     operator.setitem: _assigned,
     method("astype"): lambda y, x, *args, **kwargs: cast(x, y.dtype),
     method("copy"): lambda y, x, order=None: x,

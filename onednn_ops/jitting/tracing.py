@@ -15,7 +15,7 @@ from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.reach import MISSING, Path, Reach, Slot, is_numeric, is_value, same
 from onednn_ops.jitting.recording import ACTIVE, Place, Recording, plain
 
-OUR_TYPES = ("Traced", "Number", "Recording")
+OUR_TYPES = ("Traced", "Number")
 RANDOM = "it draws random numbers"
 
 

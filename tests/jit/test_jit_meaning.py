@@ -114,6 +114,7 @@ TRACEABLE = [
     assigns_by_masks,
     accumulates_a_scalar,
     imports_inside,
+    lambda x: (x.trace(), dnn.linear(x, dnn.pack(x.T))),
     lambda x: (x, x.T, x[1:, 2], x[0, 0], np.flip(x), x.copy(), x + 0, x + 0),
     lambda x: ((y := x + 1), y, y[0], {"n": 3, "zeros": np.zeros(2), "t": [np.tri(2)]}),
     lambda x: (
