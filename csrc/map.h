@@ -5,17 +5,20 @@
 
 INLINE vf truth(vi mask) { return (vf)(mask & 0x3f800000); }
 
-#define CASE(opcode, formula)                                                            \
-    case opcode:                                                                         \
-        EACH_VECTOR(i, n, count, {                                                       \
-            __attribute__((unused)) vf x = load_n(a + i, n), y = load_n(b + i, n),       \
-                                       z = load_n(c + i, n);                             \
-            store_n(dst + i, formula, n);                                                \
-        });                                                                              \
+enum { STRIP = 8 * LANES };
+
+#define ONE_VECTOR(formula, n) {                                                                  \
+    __attribute__((unused)) vf x = load_n(a + i, n), y = load_n(b + i, n), z = load_n(c + i, n); \
+    store_n(dst + i, formula, n);                                                                 \
+}
+#define CASE(opcode, formula)                                                      \
+    case opcode:                                                                   \
+        if (strip) UNROLL for (int i = 0; i < STRIP; i += LANES) ONE_VECTOR(formula, LANES) \
+        else EACH_VECTOR(i, n, count, ONE_VECTOR(formula, n));                     \
         break;
 
-static void apply(int opcode, float *dst, const float *a, const float *b, const float *c,
-                  int64_t count) {
+INLINE void operate(int opcode, float *dst, const float *a, const float *b, const float *c,
+                    int64_t count, const int strip) {
     switch (opcode) {
         CASE(OP_NEGATE, -x)
         CASE(OP_ABS, magnitude(x))
@@ -43,7 +46,43 @@ static void apply(int opcode, float *dst, const float *a, const float *b, const 
         CASE(OP_EQUAL, truth(x == y))
         CASE(OP_NOT_EQUAL, truth(x != y))
         CASE(OP_SELECT, pick(x != 0, y, z))
+        CASE(OP_ADD_ADD, x + y + z)
+        CASE(OP_ADD_SUBTRACT, x + y - z)
+        CASE(OP_ADD_MULTIPLY, (x + y) * z)
+        CASE(OP_SUBTRACT_ADD, x - y + z)
+        CASE(OP_SUBTRACT_SUBTRACT, x - y - z)
+        CASE(OP_SUBTRACT_MULTIPLY, (x - y) * z)
+        CASE(OP_SUBTRACT_DIVIDE, (x - y) / z)
+        CASE(OP_MULTIPLY_ADD, x * y + z)
+        CASE(OP_MULTIPLY_SUBTRACT, x * y - z)
+        CASE(OP_MULTIPLY_MULTIPLY, x * y * z)
+        CASE(OP_MULTIPLY_DEDUCT, z - x * y)
     }
+}
+
+static void apply(int opcode, float *dst, const float *a, const float *b, const float *c,
+                  int64_t count) {
+    operate(opcode, dst, a, b, c, count, 0);
+}
+
+typedef struct {
+    int opcode;
+    float *dst;
+    const float *a, *b, *c;
+} action;
+
+/* The whole formula on a few cache lines at a time. Its streams then flow evenly, where one long
+ * loop for each action would leave memory idle during the others. `streams` ends with null. */
+static void run_actions(const action *first, const action *end, int64_t count, const float **streams) {
+    int64_t i = 0;
+    for (; end - first > 1 && i + STRIP <= count; i += STRIP) {
+        for (const float **stream = streams; *stream; stream++)
+            UNROLL for (int line = 0; line < STRIP; line += 16) __builtin_prefetch(*stream + i + BLOCK + line, 0, 2);
+        for (const action *s = first; s < end; s++)
+            operate(s->opcode, s->dst + i, s->a + i, s->b + i, s->c + i, STRIP, 1);
+    }
+    for (const action *s = first; s < end && i < count; s++)
+        apply(s->opcode, s->dst + i, s->a + i, s->b + i, s->c + i, count - i);
 }
 
 static void fill(float *dst, float value, int64_t count) {
@@ -133,12 +172,18 @@ static void map_task(const void *params, char *const *operands, int64_t task, ch
         for (int i = 0; i < p->inputs; i++)
             if (start <= first + lead || !p->input[i].repeats)
                 value[i] = read_block(&p->input[i], operands[1 + i], start, count, registers[i]);
+        const float *streams[MAX_OPERANDS + 1], **next = streams;
+        for (int i = 0; i < p->inputs; i++)
+            if (value[i] != registers[i] && !p->input[i].repeats) *next++ = value[i];
+        next[0] = out, next[1] = NULL;
+        action actions[MAX_CODE];
         for (int i = p->constants; i < p->length; i++) {
             const instruction *op = &p->code[i];
             float *dst = out && i == p->length - 1 ? out : registers[op->dst];
-            apply(op->opcode, dst, value[op->a], value[op->b], value[op->c], count);
+            actions[i] = (action){op->opcode, dst, value[op->a], value[op->b], value[op->c]};
             value[op->dst] = dst;
         }
+        run_actions(actions + p->constants, actions + p->length, count, streams);
         if (value[p->result] != out)
             write_run(p->out_type, operands[0], start, value[p->result], count);
     }

@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import json
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -253,3 +255,17 @@ def test_a_bad_thread_count_changes_nothing(count, error):
     with pytest.raises(error, match=r"^set_num_threads"):
         dnn.set_num_threads(count)
     assert dnn.get_num_threads() == before
+
+
+@pytest.mark.parametrize("transform", [dnn.jit, dnn.grad], ids=["jit", "grad"])
+def test_arrays_are_freed_without_the_collector(transform):
+    f, x = transform(lambda tree: (tree["x"] * 2).sum() * 1), np.ones(100, np.float32)
+    f({"x": x.copy()})
+    gc.disable()
+    try:
+        f({"x": x})
+        watched = weakref.ref(x)
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from onednn_ops.backends.extension import lib
@@ -19,6 +20,8 @@ class Formula:
 
 
 Term = Formula | Tensor | float
+# The same operation with its operands the other way round.
+SWAPPED = {"add": "add", "multiply": "multiply", "subtract": "deduct"}
 
 
 def opcode(name: str) -> int:
@@ -46,6 +49,37 @@ def keep_nan(source: Term, result: Term) -> Formula:
     return select(Formula("equal", source, source), result, source)
 
 
+def _paired(term: Term) -> Term:
+    """Join an operation with its only reader, wherever one opcode does both."""
+    readers: Counter[Term] = Counter()
+
+    def count(item: Term) -> None:
+        if isinstance(item, Formula):
+            readers[item] += 1
+            for operand in item.operands if readers[item] == 1 else ():
+                count(operand)
+
+    done: dict[Formula, Formula] = {}
+
+    def joined(item: Term) -> Term:
+        if not isinstance(item, Formula):
+            return item
+        if item not in done:
+            name, operands = item.name, item.operands
+            for outer, i in (name, 0), (SWAPPED.get(name), 1):
+                inner = operands[i] if len(operands) == 2 else None
+                if isinstance(inner, Formula) and readers[inner] == 1:
+                    pair = f"{inner.name}_{outer}"
+                    if hasattr(lib, f"OP_{pair.upper()}"):
+                        name, operands = pair, (*inner.operands, operands[1 - i])
+                        break
+            done[item] = Formula(name, *map(joined, operands))
+        return done[item]
+
+    count(term)
+    return joined(term)
+
+
 def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]:
     """The inputs, the code, how many fills of constants it starts with, and the result register."""
     inputs: list[Tensor] = []
@@ -70,7 +104,7 @@ def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]
         else:
             constants[repr(item)] = item
 
-    visit(term)
+    visit(term := _paired(term))
     register: dict[Any, int] = {item: i for i, item in enumerate([*inputs, *constants])}
     code: list[tuple[Any, ...]]
     code = [(lib.OP_FILL, register[name], 0, 0, 0, value) for name, value in constants.items()]

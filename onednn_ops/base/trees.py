@@ -7,17 +7,18 @@ from typing import Any
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     """The leaves, and a hashable description of what holds them."""
     leaves: list[Any] = []
+    return leaves, _describe(tree, leaves)
 
-    def describe(node: Any) -> Any:
-        kind = type(node)
-        if kind is dict:
-            return kind, tuple(node), tuple(map(describe, node.values()))
-        if kind is list or kind is tuple or (isinstance(node, tuple) and hasattr(node, "_make")):
-            return kind, None, tuple(map(describe, node))
-        leaves.append(node)
-        return None
 
-    return leaves, describe(tree)
+def _describe(node: Any, leaves: list[Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
+    kind = type(node)
+    if kind is dict:
+        return kind, tuple(node), tuple([_describe(item, leaves) for item in node.values()])
+    if kind is list or kind is tuple or (isinstance(node, tuple) and hasattr(node, "_make")):
+        return kind, None, tuple([_describe(item, leaves) for item in node])
+    leaves.append(node)
+    return None
 
 
 def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
