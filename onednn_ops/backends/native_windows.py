@@ -188,7 +188,8 @@ def _winograd(
     tiles = window._replace(out=grid, kernel=(6, 6), strides=(4, 4))
     m = x.shape[0] * math.prod(grid)
     parts = ceil_div(m, 24 if channels > 64 else 18)
-    parts = parts if parts == 1 else ceil_div(parts, b.threads) * b.threads
+    if parts > 1 or n < b.threads * COLUMNS:  # or else threads share out the weights
+        parts = ceil_div(parts, b.threads) * b.threads
     block_m = ceil_div(m, parts)
     block_n = gemm.even(n, ceil_div(n, ceil_div(b.threads, parts)), COLUMNS)
     params = {"tiles": _described(x, tiles, channels), "ending": end, "m": m, "n": n}

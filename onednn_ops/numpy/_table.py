@@ -1,7 +1,7 @@
 """Which of NumPy's functions we accelerate, and where that is clearly a gain.
 
-A size is where the gain covers the planning that the first call at a shape pays for. Each test
-takes `always`, for bf16 and forced devices, and then asks only whether the rule fits the call.
+A size is where a few calls' gain covers the planning that the first at a shape pays for. Each
+test takes `always`, for bf16 and forced devices, and then asks only whether the rule fits the call.
 """
 
 import math
@@ -57,7 +57,7 @@ def _where(always: bool, condition: Any, x: Any, y: Any) -> bool:
 
 
 def _reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof: Any = 0) -> bool:
-    """Over everything, or along rows. NumPy adds rows to each other as fast as we do."""
+    """Over everything, or along one axis of an array with long rows."""
     axes = range(x.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
     if type(keepdims) is not bool or not axes or any(type(i) is not int for i in axes):
         return False
@@ -65,7 +65,7 @@ def _reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof
         return always
     if len(axes) == x.ndim:
         return x.flags.forc
-    return axes in ((-1,), (x.ndim - 1,)) and x.flags.c_contiguous and x.shape[-1] >= LONG
+    return len(axes) == 1 and x.shape[-1] >= LONG and x.flags.c_contiguous
 
 
 def _short_rows(args: Sequence[Any]) -> bool:
@@ -165,15 +165,15 @@ _SUMS: dict[str, Any] = {"bf16_in_numpy": 0}  # ml_dtypes would accumulate in bf
 _WIDE: dict[str, Any] = {"floats": (np.float32, np.float64), **_SUMS}
 
 _ROUTES = [
-    *(Route(f, f.nin, 1 << 22, _streamed) for f in _STREAMED),
+    *(Route(f, f.nin, 1 << 20, _streamed) for f in _STREAMED),
     *(Route(f, 2, NEVER, _streamed) for f in _COMPARISONS),
-    *(Route(f, 1, 1 << 18, _dense) for f in SLOW),
+    *(Route(f, 1, 1 << 16, _dense) for f in SLOW),
     Route(np.power, 2, 1 << 19, _power),
     Route(np.clip, 3, NEVER, _clip, bf16_in_numpy=0),
-    Route(np.where, 3, 1 << 20, _where, ()),
-    *(_reduction(f, 1 << 22, "axis dtype out keepdims", **_SUMS) for f in (np.sum, np.mean)),
+    Route(np.where, 3, 1 << 18, _where, ()),
+    *(_reduction(f, 1 << 19, "axis dtype out keepdims", **_SUMS) for f in (np.sum, np.mean)),
     *(
-        _reduction(f, 1 << 22, "axis out keepdims", _extreme, promising=_short_rows)
+        _reduction(f, 1 << 19, "axis out keepdims", _extreme, promising=_short_rows)
         for f in (np.max, np.amax, np.min, np.amin)
     ),
     *(_reduction(f, NEVER, "axis dtype out ddof keepdims", **_SUMS) for f in (np.var, np.std)),

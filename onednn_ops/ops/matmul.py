@@ -171,6 +171,7 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[
             or w.shape[-1] < 12
             or rows < 32
             or w.size > 1 << 18
+            or rows * w.shape[-2] * w.shape[-1] >= 1 << 26
         ):
             return "numpy", *backends
     return backends

@@ -40,6 +40,9 @@ class Case:
     device: str | None = None  # overrides --device
     # "first" times one call in a new process; "first-extra" takes a later call's time off that.
     timing: Literal["repeated", "first", "first-extra"] = "repeated"
+    # All sides in our process, on the same arrays. Between processes, where pages happen to lie
+    # moves the time of one and the same NumPy call by more than a small overhead would.
+    shared: bool = False
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,9 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
     for number in range(rounds):
         for side in list(reversed(times) if number % 2 else times):
             try:
-                if case.timing == "repeated":
+                if case.shared:
+                    seconds = workers.ask(OURS, "time_side", side.name, _TURN_SECONDS)
+                elif case.timing == "repeated":
                     seconds = workers.ask(side, "time", _TURN_SECONDS)
                 else:
                     workers.end(side)

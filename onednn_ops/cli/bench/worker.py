@@ -44,17 +44,22 @@ class Runner:
         self._loaded = contextlib.ExitStack()
         self._timer = timeit.Timer()
         self._seconds = 0.0
+        self._others: dict[str, timeit.Timer] = {}
 
     def _set_up(self, suite_name: str, own: Any, case_name: str) -> tuple[Case, Side, Call]:
         self._loaded.close()
+        self._others = {}
         self._timer, self._seconds = timeit.Timer(), 0.0  # frees the last case's arrays
         suite = own_model(*own) if own else SUITES[suite_name]
         case = next(case for case in suite.cases if case.name == case_name)
         side = next(side for side in case.sides if side.name == self._side_name)
         if case.device and side == OURS:
             self._loaded.enter_context(dnn.device(case.device, strict=True))
-        call = case.sides[side](*case.inputs())
+        inputs = case.inputs()
+        call = case.sides[side](*inputs)
         self._timer = timeit.Timer(call)
+        if case.shared:
+            self._others = {s.name: timeit.Timer(make(*inputs)) for s, make in case.sides.items()}
         return case, side, call
 
     def load(self, *address: Any) -> tuple[Any, list[tuple[str, str]]]:
@@ -75,6 +80,11 @@ class Runner:
         if case.timing == "first-extra":
             return seconds - sorted(self._timer.repeat(3, 1))[1], 0
         return seconds, _memory("VmHWM") - before
+
+    def time_side(self, name: str, budget: float) -> float:
+        """`time`, for any side of a shared case."""
+        self._timer, self._seconds = self._others[name], 0.0
+        return self.time(budget)
 
     def time(self, budget: float) -> float:
         """Seconds per call, over about `budget` seconds of calls."""

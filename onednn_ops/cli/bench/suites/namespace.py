@@ -48,6 +48,7 @@ def _case(
         {OURS: side(ours), NUMPY: side(np)},
         reference=lambda *args: getattr(np, name)(*args, **options),
         tolerance=1e-4,
+        shared=True,
     )
 
 
@@ -62,19 +63,19 @@ def _square(a: Any, b: Any) -> tuple[Array, ...]:
 
 # Each function is measured on both sides of the size at which it changes hands.
 _CASES = [
-    *(_case("add", 1 << n, "fp32", _pair) for n in (0, 12, 21, 22, 26)),
-    *(_case("exp", 1 << n) for n in (0, 12, 17, 18, 26)),
-    *(_case("sum", 1 << n) for n in (0, 12, 21, 22, 26)),
-    *(_case("add", 1 << 22, layout, _pair) for layout in LAYOUTS if layout != "fp32"),
-    *(_case("tanh", 1 << 18, layout) for layout in ("fp32", "Fortran", "strided", "float64")),
-    *(_case("mean", 1 << 22, axis=axis) for axis in (0, 1)),
-    *(_case("max", 1 << 22, layout, axis=1) for layout in ("fp32", "short rows")),
-    _case("min", 1 << 22, "fp32", lambda a, b: (a().reshape(-1, 128),), axis=1),
-    _case("where", 1 << 20, "fp32", lambda a, b: (a() > 2, a(), b())),
+    *(_case("add", 1 << n, "fp32", _pair) for n in (0, 12, 19, 20, 26)),
+    *(_case("exp", 1 << n) for n in (0, 12, 15, 16, 26)),
+    *(_case("sum", 1 << n) for n in (0, 12, 18, 19, 26)),
+    *(_case("add", 1 << 20, layout, _pair) for layout in LAYOUTS if layout != "fp32"),
+    *(_case("tanh", 1 << 16, layout) for layout in ("fp32", "Fortran", "strided", "float64")),
+    *(_case("mean", 1 << 19, axis=axis) for axis in (0, 1)),
+    *(_case("max", 1 << 19, layout, axis=1) for layout in ("fp32", "short rows")),
+    _case("min", 1 << 19, "fp32", lambda a, b: (a().reshape(-1, 128),), axis=1),
+    _case("where", 1 << 18, "fp32", lambda a, b: (a() > 2, a(), b())),
     *(_case("ascontiguousarray", 1 << 19, layout) for layout in ("fp32", "Fortran", "strided")),
     *(_case("matmul", 1 << n, "fp32", _square) for n in (0, 16, 18, 20)),
     *(_case("einsum", 1 << n, "fp32", lambda a, b: ("ij,kj->ik", a(), b())) for n in (0, 17)),
-    _case("einsum", 1 << 17, "fp32", lambda a, b: ("ij,ij->i", a(), b())),
+    _case("einsum", 1 << 18, "fp32", lambda a, b: ("ij,ij->i", a(), b())),
     *(_case("cross", size, "short rows", _pair) for size in (3, 3 << 17)),
 ]
 
