@@ -49,62 +49,45 @@ def keep_nan(source: Term, result: Term) -> Formula:
     return select(Formula("equal", source, source), result, source)
 
 
+def _key(term: Term) -> Any:
+    """A float goes by its repr, which tells -0.0 from 0.0."""
+    return term if isinstance(term, Formula | Tensor) else repr(term)
+
+
+def _in_order(term: Term, found: dict[Any, Term]) -> dict[Any, Term]:
+    """Add each distinct term by its key, after its operands."""
+    if (key := _key(term)) not in found:
+        for operand in term.operands if isinstance(term, Formula) else ():
+            _in_order(operand, found)
+        found[key] = term
+    return found
+
+
 def _paired(term: Term) -> Term:
     """Join an operation with its only reader, wherever one opcode does both."""
-    readers: Counter[Term] = Counter()
-
-    def count(item: Term) -> None:
-        if isinstance(item, Formula):
-            readers[item] += 1
-            for operand in item.operands if readers[item] == 1 else ():
-                count(operand)
-
-    done: dict[Formula, Formula] = {}
-
-    def joined(item: Term) -> Term:
-        if not isinstance(item, Formula):
-            return item
-        if item not in done:
-            name, operands = item.name, item.operands
-            for outer, i in (name, 0), (SWAPPED.get(name), 1):
-                inner = operands[i] if len(operands) == 2 else None
-                if isinstance(inner, Formula) and readers[inner] == 1:
-                    pair = f"{inner.name}_{outer}"
-                    if hasattr(lib, f"OP_{pair.upper()}"):
-                        name, operands = pair, (*inner.operands, operands[1 - i])
-                        break
-            done[item] = Formula(name, *map(joined, operands))
-        return done[item]
-
-    count(term)
-    return joined(term)
+    formulas = [item for item in _in_order(term, {}) if isinstance(item, Formula)]
+    readers = Counter(operand for formula in formulas for operand in formula.operands)
+    joined: dict[Term, Term] = {}
+    for formula in formulas:
+        name, operands = formula.name, formula.operands
+        for outer, i in (name, 0), (SWAPPED.get(name), 1):
+            inner = operands[i] if len(operands) == 2 else None
+            if isinstance(inner, Formula) and readers[inner] == 1:
+                pair = f"{inner.name}_{outer}"
+                if hasattr(lib, f"OP_{pair.upper()}"):
+                    name, operands = pair, (*inner.operands, operands[1 - i])
+                    break
+        joined[formula] = Formula(name, *(joined.get(operand, operand) for operand in operands))
+    return joined.get(term, term)
 
 
 def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]:
     """The inputs, the code, how many fills of constants it starts with, and the result register."""
-    inputs: list[Tensor] = []
-    constants: dict[str, float] = {}  # by repr, which tells -0.0 from 0.0
-    formulas: list[Formula] = []
-    last_use: dict[Any, Formula | None] = {}
-
-    def key(item: Term) -> Any:
-        return item if isinstance(item, Formula | Tensor) else repr(item)
-
-    def visit(item: Term) -> None:
-        if key(item) in last_use:
-            return
-        last_use[key(item)] = None
-        if isinstance(item, Formula):
-            for operand in item.operands:
-                visit(operand)
-            last_use.update(dict.fromkeys(map(key, item.operands), item))
-            formulas.append(item)
-        elif isinstance(item, Tensor):
-            inputs.append(item)
-        else:
-            constants[repr(item)] = item
-
-    visit(term := _paired(term))
+    terms = _in_order(term := _paired(term), {})
+    inputs = [item for item in terms.values() if isinstance(item, Tensor)]
+    formulas = [item for item in terms.values() if isinstance(item, Formula)]
+    constants = {key: item for key, item in terms.items() if isinstance(key, str)}
+    last_use = {operand: formula for formula in formulas for operand in formula.operands}
     register: dict[Any, int] = {item: i for i, item in enumerate([*inputs, *constants])}
     code: list[tuple[Any, ...]]
     code = [(lib.OP_FILL, register[name], 0, 0, 0, value) for name, value in constants.items()]
@@ -112,7 +95,7 @@ def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]
     if len(inputs) >= lib.MAX_OPERANDS or len(code) + len(formulas) > lib.MAX_CODE:
         raise Refusal("the formula is too long for one pass")
     for formula in formulas:
-        sources = [register[key(operand)] for operand in formula.operands]
+        sources = [register[_key(operand)] for operand in formula.operands]
         for operand in dict.fromkeys(o for o in formula.operands if isinstance(o, Formula)):
             if last_use[operand] is formula:
                 free.append(register[operand])
@@ -120,4 +103,4 @@ def assemble(term: Term) -> tuple[list[Tensor], list[tuple[Any, ...]], int, int]
             raise Refusal("the formula needs too many registers for one pass")
         register[formula] = free.pop()
         code.append((opcode(formula.name), register[formula], *(sources * 3)[:3], 0.0))
-    return inputs, code, len(constants), register[key(term)]
+    return inputs, code, len(constants), register[_key(term)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -125,20 +126,31 @@ def _place(steps: list[Step], reuse: bool) -> int:
     """Give each arena buffer the lowest offset that is free while it lives. Returns the total."""
     used = [[t.buffer for t in step.operands if t and t.buffer.slot == 0] for step in steps]
     last = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
-    live: list[Buffer] = []
+    sizes: dict[Buffer, int] = {}  # of those that are live
+    gaps = [(0, 1 << 62)]  # free ranges, in order; the last has no end to speak of
     total = 0
     for index, buffers in enumerate(used):
         for buffer in buffers:
-            if buffer not in live:
-                position = buffer.offset = 0
-                for other in live:
-                    if buffer.offset + buffer.nbytes <= other.offset:
-                        break
-                    buffer.offset, position = _round_up(other.offset + other.nbytes), position + 1
-                live.insert(position, buffer)
-                total = max(total, _round_up(buffer.offset + buffer.nbytes))
-        live = [buffer for buffer in live if last[buffer] > index or not reuse]
+            if buffer not in sizes:
+                size = sizes[buffer] = _round_up(buffer.nbytes)
+                i = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
+                buffer.offset, end = gaps[i]
+                start = buffer.offset + size
+                gaps[i : i + 1] = [(start, end)] if start < end else []
+                total = max(total, start)
+        for buffer in buffers:
+            if reuse and last[buffer] == index and (size := sizes.pop(buffer, 0)):
+                _release(gaps, buffer.offset, buffer.offset + size)
     return total
+
+
+def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    i = bisect(gaps, (start, end))
+    if gaps[i][0] == end:
+        end = gaps.pop(i)[1]
+    if i and gaps[i - 1][1] == start:
+        start = gaps.pop(i := i - 1)[0]
+    gaps.insert(i, (start, end))
 
 
 def _as_array(tensor: Tensor, address: int) -> Array:

@@ -62,7 +62,6 @@ def _polynomial(m: Match, value: Any, x: Value) -> Any:
         return np.array([0.0, 1.0])
     if (number := m.number(value)) is not None:
         return np.array([float(number)])
-    require(len(m.absorbed) < 16)
     node = m.take(value, ADD, MULTIPLY, DIVIDE)
     a, b = (_polynomial(m, operand, x) for operand in node.args)
     if node.op is DIVIDE:
@@ -147,7 +146,8 @@ def _affine(m: Match, root: Node) -> Replacement:
         shape = vector.known_shape if type(vector) is Value else getattr(vector, "shape", None)
         require(shape and len(shape) == 1 and (y.known_shape or shape)[-1] == shape[0])
         require(all(arg is None for arg in norm.args[slot:]))
-        return norm.op, [*norm.args[:slot], vector, *norm.args[slot + 1 :]], norm.attrs
+        attrs = norm.attrs if y.known_shape else norm.attrs | {"widens": True}
+        return norm.op, [*norm.args[:slot], vector, *norm.args[slot + 1 :]], attrs
 
     return m.either(root, attempt)
 

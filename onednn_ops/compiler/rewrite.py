@@ -11,6 +11,8 @@ from onednn_ops.compiler.simplify import drop_dead
 from onednn_ops.core.op import Op
 
 Replacement = tuple[Op, Sequence[Any], dict[str, Any]]
+# The most nodes in a pattern. Without a bound, each node of a long product would search it all.
+LARGEST_PATTERN = 32
 
 
 class NoMatch(Exception):
@@ -34,7 +36,8 @@ class Match:
     def peek(self, value: Any, *ops: Op, uses: int = 1) -> Node | None:
         """The node that makes `value`, if it is one of `ops` and only the pattern reads it."""
         node = value.node if type(value) is Value else None
-        return node if node and node.op in ops and self.uses[value] <= uses else None
+        fits = node and node.op in ops and self.uses[value] <= uses
+        return node if fits and len(self.absorbed) < LARGEST_PATTERN else None
 
     def take(self, value: Any, *ops: Op, uses: int = 1) -> Node:
         node = self.peek(value, *ops, uses=uses)

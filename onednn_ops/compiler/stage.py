@@ -147,15 +147,14 @@ class Stage:
             if tensor:
                 lowering.values[stand_in] = tensor
         lowering.run(graph)
-        outputs: list[Any] = []
+        outputs: dict[Any, Any] = {}  # by buffer
         for value in graph.outputs:
             tensor = lowering.declared(value)
-            shared = any(tensor.buffer is other.buffer for other in outputs)
             ordered = self.node or program.any_order or tensor.is_dense()
-            outputs.append(
-                tensor if b.owns(tensor) and ordered and not shared else native.copy(b, tensor)
-            )
-        self.plan = Plan(b, outputs, reuse="reuse_buffers" not in program.disabled)
+            if tensor.buffer in outputs or not (b.owns(tensor) and ordered):
+                tensor = native.copy(b, tensor)
+            outputs[tensor.buffer] = tensor
+        self.plan = Plan(b, [*outputs.values()], reuse="reuse_buffers" not in program.disabled)
         self.steps = lowering.steps
 
     def describe(self) -> list[StepInfo]:

@@ -120,7 +120,9 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 
 
 def _norm(name: str, center: bool, **rest: Any) -> Op:
-    def reference(x: Array, weight: Any, bias: Any, eps: float, axis: Axes) -> Array:
+    """With `widens`, x may broadcast to the weight or bias, as in the arithmetic it came from."""
+
+    def reference(x: Array, weight: Any, bias: Any, eps: float, axis: Axes, **_: Any) -> Array:
         affine = [a for a in (weight, bias) if a is not None]
         dtype = np.result_type(floating(x.dtype), *affine)
         y, axes = np.array(x, np.result_type(dtype, F32)), normalize_axes(axis, x.ndim)
@@ -131,25 +133,35 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
             return (total / count).astype(y.dtype)
 
         with np.errstate(all="ignore"):
-            for _ in range(2 * center):  # the second pass removes what rounding the mean left
+            for _pass in range(2 * center):  # the second removes what rounding the mean left
                 y -= mean(y)
             y /= np.sqrt(mean(y * y) + eps)
-            if weight is not None:
-                y *= weight
-            if bias is not None:
-                y += bias
+            for ufunc, vector in (np.multiply, weight), (np.add, bias):
+                if vector is not None:
+                    fits = broadcast_shapes(y.shape, vector.shape) == y.shape
+                    y = ufunc(y, vector, out=y if fits else None)
             return y.astype(dtype, copy=False)
 
-    def infer(x: Spec, weight: Spec | None, bias: Spec | None, eps: float, axis: Axes) -> Spec:
+    def infer(
+        x: Spec,
+        weight: Spec | None,
+        bias: Spec | None,
+        eps: float,
+        axis: Axes,
+        widens: bool = False,
+    ) -> Spec:
         if not normalize_axes(axis, x.ndim) and not x.ndim:
             raise np.exceptions.AxisError(-1, 0)
+        shape = x.shape
         for role, spec in (("weight", weight), ("bias", bias)):
-            if spec and broadcast_shapes(x.shape, spec.shape) != x.shape:
+            if spec and (shape := broadcast_shapes(shape, spec.shape)) != x.shape and not widens:
                 raise ValueError(f"{role} of shape {spec.shape} does not fit x of shape {x.shape}")
-        return Spec(x.shape, result_dtype(reference, x, weight, bias, eps=1.0, axis=0))
+        return Spec(shape, result_dtype(reference, x, weight, bias, eps=1.0, axis=0))
 
     def lowering(backend: str) -> Callable[..., Tensor]:
-        def lower(b: Builder, out: Spec, x: Tensor, *affine: Any, eps: float, axis: Axes) -> Tensor:
+        def lower(
+            b: Builder, out: Spec, x: Tensor, *affine: Any, eps: float, axis: Axes, **_: Any
+        ) -> Tensor:
             axes = normalize_axes(axis, x.ndim)
             own = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
             if any(t and broadcast_shapes(own, t.shape) != own for t in affine):
