@@ -34,9 +34,9 @@ def reference_function(
         feeds = {name: arg for name, arg in zip(inputs, args, strict=True) if name}
         try:
             results = iter(evaluator.run(None, feeds))
-        except NotImplementedError:
+        except (ImportError, IndexError, MemoryError, NotImplementedError):
             raise
-        except (AssertionError, AttributeError, KeyError, RuntimeError) as error:
+        except Exception as error:  # it checks little, so bad input fails in any way
             raise ValueError(f"onnx.reference failed: {error!r}") from error
         pairs = zip(wanted, dtypes, strict=True)
         return [_typed(next(results), dtype) if used else None for used, dtype in pairs]

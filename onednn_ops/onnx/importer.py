@@ -16,15 +16,16 @@ from onnx import NodeProto, TypeProto
 from onednn_ops.base.errors import named
 from onednn_ops.compiler.graph import Function, Graph, Value
 from onednn_ops.onnx import loader, structure, types
+from onednn_ops.onnx.budget import Budget
 from onednn_ops.onnx.converters import find_converter
 from onednn_ops.onnx.converters.control import Body, output_types
 from onednn_ops.onnx.fallback import reference_function
+from onednn_ops.onnx.schemas import check_inputs, checked_schema
 
 # Makes the graph of a branch or a loop's body callable.
 Compile = Callable[[Graph], Callable[..., Sequence[Any]]]
-OLDEST_OPSET = 7
 RANDOM = ("Random", "Multinomial", "Bernoulli")
-FAULTS = (TypeError, ValueError, IndexError, OverflowError, NotImplementedError)
+FAULTS = (TypeError, ValueError, IndexError, MemoryError, NotImplementedError)
 
 
 class Imported(NamedTuple):
@@ -74,10 +75,8 @@ def import_model(source: loader.Source, compile: Compile, fed: Collection[str] =
         values = {name: _input(graph, kind) for name, kind in inputs.items()}
         results = importer.add_graph(model.graph, Scope(graph, values, opsets), fed, raw)
         graph.outputs, graph.names = [result.value for result in results], ()
-    outputs = [
-        (info.name, types.declared(info) if info.type.WhichOneof("value") else result.kind)
-        for info, result in zip(model.graph.output, results, strict=True)
-    ]
+    names = [info.name for info in model.graph.output]
+    outputs = list(zip(names, _output_types(model.graph, results), strict=True))
     metadata = {
         "producer_name": model.producer_name,
         "graph_name": model.graph.name,
@@ -89,6 +88,13 @@ def import_model(source: loader.Source, compile: Compile, fed: Collection[str] =
     }
     overridable = {name: kind for name, kind in declared.items() if name in stored}
     return Imported(graph, inputs, outputs, overridable, frozenset(importer.names), metadata)
+
+
+def _output_types(proto: onnx.GraphProto, results: list[Typed]) -> list[TypeProto]:
+    return [
+        types.declared(info) if info.type.WhichOneof("value") else result.kind
+        for info, result in zip(proto.output, results, strict=True)
+    ]
 
 
 def _input(graph: Graph, kind: TypeProto) -> Typed:
@@ -111,7 +117,7 @@ def _blaming(label: str, code: Callable[..., Any], *args: Any) -> Any:
         return code(*args)
     except FAULTS as error:
         raise named(label, error) from None
-    except (ZeroDivisionError, onnx.shape_inference.InferenceError) as error:
+    except (ArithmeticError, onnx.shape_inference.InferenceError) as error:
         raise ValueError(f"{label}: an attribute or size is out of range: {error}") from None
 
 
@@ -120,6 +126,7 @@ class Importer:
         self.folder, self.compile = folder, compile
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.names: Counter[str] = Counter()
+        self.budget = Budget()
 
     def add_graph(
         self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = (), raw: Any = None
@@ -129,8 +136,18 @@ class Importer:
         for i, (name, tensor) in enumerate(stored):
             if name not in keep:
                 data = raw.pop(i, None) if raw else None
-                scope.values[name] = _typed(loader.read_tensor(tensor, self.folder, data))
+                scope.values[name] = _typed(array := loader.read_tensor(tensor, self.folder, data))
+                self.count_stored(array, scope, sparse=i >= len(proto.initializer))
+        if not all(output.name for output in proto.output):
+            raise ValueError(f"an output of the graph {proto.name!r} has no name")
         return self.add_nodes(proto.node, [output.name for output in proto.output], scope)
+
+    def count_stored(self, value: Any, scope: Scope, sparse: bool) -> None:
+        """A function's constants are made again at every call, so they count as computed."""
+        if sparse or scope.prefix:
+            self.budget.spend([value])
+        else:
+            self.budget.store(value)
 
     def add_nodes(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope
@@ -154,8 +171,9 @@ class Importer:
         inputs = [scope[x] for x in node.input]
         if local := self.functions.get((node.domain, node.op_type, node.overload)):
             return self.inline(local, node, inputs, replace(scope, prefix=f"{name}/"))
-        schema = _schema(node, scope.opsets)
+        schema = checked_schema(node, scope.opsets)
         args, kinds = [x.value for x in inputs], [x.kind for x in inputs]
+        check_inputs(schema, args)
         graphs = structure.subgraphs(node)
         attrs = {
             a.name: graphs[a.name] if a.name in graphs else loader.read_attribute(a, self.folder)
@@ -166,7 +184,9 @@ class Importer:
         if function and graphs:
             return self.add_control_flow(function, node, name, label, inputs, scope)
         if function and not args and not function.opaque:
-            return [*map(_typed, function.code())]
+            (constant,) = function.code()
+            self.count_stored(constant, scope, sparse="sparse_value" in attrs)
+            return [_typed(constant)]
         results = types.infer(schema, node, args, kinds, scope.opsets)
         if function is None:
             version = scope.opsets[schema.domain]
@@ -177,13 +197,16 @@ class Importer:
                     for x, kind in zip(inlined, results, strict=False)
                 ]
             function, count = reference_function(node, results, scope.opsets), len(node.output)
-        if Value not in map(type, args) and not node.op_type.startswith(RANDOM):
-            _check_sizes(results)
-            if function.backend == "onnx.reference":
-                return [*map(_typed, function.code(*args), results)]
+        if folds := Value not in map(type, args) and not node.op_type.startswith(RANDOM):
+            self.budget.expect(results)
         scope.graph.names = (name,)
-        blaming = replace(function, code=partial(_blaming, label, function.code))
-        return [*map(_typed, scope.graph.call(blaming, args, count), results)]
+        if folds and function.backend == "onnx.reference":
+            values = function.code(*args)
+        else:
+            blaming = replace(function, code=partial(_blaming, label, function.code))
+            values = scope.graph.call(blaming, args, count)
+        self.budget.spend(values)
+        return [*map(_typed, values, results)]
 
     def inline(
         self, function: onnx.FunctionProto, call: NodeProto, inputs: list[Typed], scope: Scope
@@ -248,37 +271,4 @@ class Importer:
             }
             results = self.add_graph(proto, replace(scope, graph=graph, values=captured | values))
             graph.outputs, graph.names = [result.value for result in results], ()
-        kinds = [
-            types.declared(info) if info.type.WhichOneof("value") else result.kind
-            for info, result in zip(proto.output, results, strict=True)
-        ]
-        return Body(self.compile(graph), len(own), kinds)
-
-
-def _schema(node: NodeProto, opsets: dict[str, int]) -> onnx.defs.OpSchema:
-    domain = structure.domain_of(node)
-    version = opsets.get(domain, 0)
-    if not domain and version < OLDEST_OPSET:
-        raise NotImplementedError(
-            f"opset {version} is older than {OLDEST_OPSET}; onnx.version_converter can update it"
-        )
-    try:
-        schema = onnx.defs.get_schema(node.op_type, version, domain)
-    except onnx.defs.SchemaError:
-        where = f"domain {domain or 'ai.onnx'!r}, opset {version}"
-        raise NotImplementedError(f"unknown operator {node.op_type!r} in {where}") from None
-    if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise ValueError(f"it cannot take {len(node.input)} inputs")
-    known, given = schema.attributes, {attribute.name for attribute in node.attribute}
-    if unknown := given - known.keys():
-        raise ValueError(f"unknown attribute {min(unknown)!r} in opset {version}")
-    if missing := {name for name in known if known[name].required} - given:
-        raise ValueError(f"the attribute {min(missing)!r} is missing")
-    return schema
-
-
-def _check_sizes(kinds: Sequence[TypeProto]) -> None:
-    for kind in kinds:
-        dims, dtype = types.dims_of(kind), types.dtype_of(kind)
-        if dims and dtype is not None and all(type(size) is int for size in dims):
-            loader.check_constant_size(dims, dtype.itemsize)
+        return Body(self.compile(graph), len(own), _output_types(proto, results))

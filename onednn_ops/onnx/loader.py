@@ -19,11 +19,10 @@ from onnx import AttributeProto, TensorProto
 
 from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.onnx import wire
+from onednn_ops.onnx.budget import check_constant_size
 from onednn_ops.onnx.types import to_dtype
 
 LFS_POINTER = b"version https://git-lfs"
-# The most bytes in a constant that is computed rather than stored.
-MAX_CONSTANT_BYTES = 1 << 31
 
 Stamps = dict[Path, tuple[int, int]]  # each file's size and time of change
 Place = tuple[str, int, int]  # an external tensor's file, offset and unpacked size
@@ -177,13 +176,6 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, dict[int, Array]]:
 def _refuse_pointer(name: object, data: bytes) -> None:
     if data.startswith(LFS_POINTER):
         raise ValueError(f"{name} is a Git LFS pointer; fetch the real file with `git lfs pull`")
-
-
-def check_constant_size(shape: Any, itemsize: int) -> None:
-    if math.prod(shape) * itemsize > MAX_CONSTANT_BYTES:
-        raise ValueError(
-            f"a constant of shape {tuple(shape)} is over the limit of {MAX_CONSTANT_BYTES} bytes"
-        )
 
 
 def read_tensor(

@@ -160,7 +160,10 @@ class InferenceSession:
         if unknown := [name for name in output_names or () if name not in self._places]:
             raise ValueError(f"unknown output {unknown[0]!r}; the model gives {list(self._places)}")
         program, inputs = self._bind(input_feed if feeds is None else feeds)
-        results = program(*inputs)
+        try:
+            results = program(*inputs)
+        except OverflowError as error:
+            raise ValueError(f"an axis or size in the model is out of range: {error}") from None
         self._latest = program
         return [results[self._places[name]] for name in output_names] if output_names else results
 

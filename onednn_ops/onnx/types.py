@@ -95,12 +95,13 @@ def infer(
         imports = [helper.make_opsetid(*item) for item in opsets.items()]
         run = onnx.shape_inference.infer_node_outputs
         try:
-            found = run(schema, node, types, data, opset_imports=imports)
-        except onnx.shape_inference.InferenceError:
+            with suppress(onnx.shape_inference.InferenceError):
+                found = run(schema, node, types, data, opset_imports=imports)
             # Shapes that do not fit are no error in a branch that is never taken.
             with suppress(onnx.shape_inference.InferenceError):
-                bare = {name: without_shape(kind) for name, kind in types.items()}
-                found = run(schema, node, bare, opset_imports=imports)
+                found = found or run(
+                    schema, node, {x: without_shape(types[x]) for x in types}, opset_imports=imports
+                )
         except onnx.checker.ValidationError as error:
             raise ValueError(str(error)) from None
     return [found.get(name, UNKNOWN) for name in node.output]

@@ -1,12 +1,17 @@
 """Broken models and feeds, and the limits."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from building import assert_near, floats, model
 from onnx import helper
 
-from onednn_ops.onnx import InferenceSession
+from onednn_ops.onnx import InferenceSession, budget
 from onednn_ops.onnx.structure import MAX_DEPTH
 
 W, X = floats(4, 3), floats(2, 4)
@@ -62,6 +67,10 @@ def test_files_that_are_not_models(tmp_path):
         ("y = Add(x)", 17, ValueError, "Add.*1 inputs"),
         ('y = Add(x, "")', 17, ValueError, "Add"),
         ('y = Softmax <axis = "last"> (x)', 17, ValueError, "Softmax.*axis"),
+        ("y = Softmax <axis = 4294967296> (x)", 17, ValueError, "Softmax.*axis 4294967296"),
+        ("y, z = Relu(x)", 17, ValueError, "Relu.*2 outputs"),
+        ("i = Cast <to = 7> (x)  y = Add(x, i)", 17, ValueError, "Add.*int64"),
+        ('s = SequenceConstruct(x, "")  y = Relu(s)', 17, ValueError, "cannot be left out"),
         ("y = Relu(x)", 6, NotImplementedError, "opset 6"),
         ("y = Relu(x)", 999, NotImplementedError, "opset 999"),
     ],
@@ -184,3 +193,28 @@ def test_constants_that_are_too_large(nodes):
     made = model(f"g () => (y) {{ {nodes} }}", one=floats(1, 1), **sizes, **numbers)
     with pytest.raises(ValueError, match="over the limit"):
         InferenceSession(made)
+
+
+def test_constants_that_are_too_large_together():
+    nodes = " ".join(f"y{i} = ConstantOfShape(gib)" for i in range(9))
+    with pytest.raises(ValueError, match=r"y8.*over the limit.*in all"):
+        InferenceSession(model(f"g () => (y0) {{ {nodes} }}", gib=np.array([2**28])))
+
+
+def test_stored_weights_raise_the_total_limit(monkeypatch):
+    def negated(times):
+        nodes = " ".join(f"w{i + 1} = Neg(w{i})" for i in range(times))
+        return InferenceSession(model(f"g () => (w{times}) {{ {nodes} }}", w0=W))
+
+    monkeypatch.setattr(budget, "MAX_TOTAL_BYTES", 0)
+    assert_near(negated(budget.BYTES_PER_STORED).run(None, {}), [W])
+    with pytest.raises(ValueError, match="in all"):
+        negated(budget.BYTES_PER_STORED + 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer reads /proc")
+def test_mutated_models():
+    script = Path(__file__).parents[2] / "scripts/fuzz_onnx.py"
+    done = subprocess.run([sys.executable, script, "600"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"'ran': (\d+)", done.stdout)[1]) > 50

@@ -320,7 +320,10 @@ def group_normalization(
 @converter("LRN")
 @in_fp32
 def lrn(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
-    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    if size < 1:
+        raise ValueError(f"size must be positive, got {size}")
+    reach = min(size, 2 * x.shape[1] + 1)  # a wider window adds only zeros
+    widths = [((reach - 1) // 2, reach // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
     squares = padded(MULTIPLY(x, x), widths)
-    total = sum(cut(squares, 1, i, i + x.shape[1]) for i in range(size))
+    total = sum(cut(squares, 1, i, i + x.shape[1]) for i in range(reach))
     return MULTIPLY(x, np.exp(np.log(total * (alpha / size) + bias) * -beta))

@@ -18,6 +18,7 @@ import onnx
 
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.compiler.graph import Function
+from onednn_ops.onnx.schemas import check_inputs
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.views import INDEX, RESHAPE
 
@@ -73,6 +74,7 @@ def find_converter(
     attrs = {name: x for name, x in attrs.items() if not isinstance(x, onnx.GraphProto)}
 
     def run(*args: Any, **bodies: Any) -> tuple[Any, ...]:
+        check_inputs(schema, args)
         results = code(*args, **attrs, **bodies)
         return results[:count] if type(results) is tuple else (results,)
 

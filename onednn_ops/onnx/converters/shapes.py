@@ -142,7 +142,8 @@ def split(
 ) -> Any:
     length = x.shape[normalize_axis_index(axis, x.ndim)]
     if split is None or not (sizes := ints(split)):
-        count = num_outputs or outputs
+        if not outputs <= (count := num_outputs or outputs) <= outputs + length:
+            raise ValueError(f"num_outputs {count} does not fit {outputs} outputs of {x.shape}")
         step = -(-length // count)
         sizes = tuple(min(step, max(length - i * step, 0)) for i in range(count))
     if sum(sizes) != length or min(sizes) < 0 or len(sizes) < outputs:

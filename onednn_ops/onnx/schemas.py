@@ -1,0 +1,80 @@
+"""Holds a node to its operator's schema, so that converters and onnx's C++ can trust it."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto
+from onnx.defs import OpSchema
+
+from onednn_ops.onnx.structure import domain_of
+
+OLDEST_OPSET = 7
+MAX_RANK = 64  # NumPy's
+# How values are held: the word for each in a schema's types, and in a message.
+FORMS: dict[type, tuple[str, str]] = {
+    np.ndarray: ("tensor", "a tensor"),
+    list: ("seq", "a sequence"),
+    dict: ("map", "a map"),
+    type(None): ("optional", "left out"),
+}
+
+
+def checked_schema(node: NodeProto, opsets: dict[str, int]) -> OpSchema:
+    domain = domain_of(node)
+    version = opsets.get(domain, 0)
+    if not domain and version < OLDEST_OPSET:
+        raise NotImplementedError(
+            f"opset {version} is older than {OLDEST_OPSET}; onnx.version_converter can update it"
+        )
+    try:
+        schema = onnx.defs.get_schema(node.op_type, version, domain)
+    except (onnx.defs.SchemaError, TypeError):  # the latter for a version past C's int
+        where = f"domain {domain or 'ai.onnx'!r}, opset {version}"
+        raise NotImplementedError(f"unknown operator {node.op_type!r} in {where}") from None
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise ValueError(f"it cannot take {len(node.input)} inputs")
+    if not min(schema.min_output, 1) <= len(node.output) <= schema.max_output:
+        raise ValueError(f"it cannot give {len(node.output)} outputs")
+    _check_attributes(node, schema, version)
+    return schema
+
+
+def _check_attributes(node: NodeProto, schema: OpSchema, version: int) -> None:
+    known, given = schema.attributes, {attribute.name for attribute in node.attribute}
+    if unknown := [a.name for a in node.attribute if a.name not in known]:
+        raise ValueError(f"unknown attribute {unknown[0]!r} in opset {version}")
+    if missing := {name for name in known if known[name].required} - given:
+        raise ValueError(f"the attribute {min(missing)!r} is missing")
+    for a in node.attribute:
+        if a.type != int(wanted := known[a.name].type):
+            got = AttributeProto.AttributeType.Name(a.type)
+            raise ValueError(f"the attribute {a.name!r} must be {wanted.name}, got {got}")
+        if a.name.endswith(("axis", "axes", "perm")) and max(map(abs, (a.i, *a.ints))) > MAX_RANK:
+            raise ValueError(f"{a.name} {list(a.ints) or a.i} is out of range")
+
+
+def check_inputs(schema: OpSchema, args: Sequence[Any]) -> None:
+    """Refuse a gap, or a sequence for a tensor: where types are unknown, inference cannot."""
+    formals = _refused_forms(schema.name, schema.since_version, schema.domain)
+    for i, arg in enumerate(args):
+        name, refused = formals[min(i, len(formals) - 1)]
+        if type(arg) in refused:
+            raise ValueError(f"its input {name!r} cannot be {FORMS[type(arg)][1]}")
+
+
+@cache
+def _refused_forms(op_type: str, version: int, domain: str) -> list[tuple[str, set[type]]]:
+    def refused(formal: OpSchema.FormalParameter) -> set[type]:
+        kinds = {word for kind in formal.types for word in _outer_words(kind)}
+        kinds |= {"optional"} if formal.option.name == "Optional" else set()
+        return {form for form, (word, _) in FORMS.items() if word not in kinds}
+
+    return [(x.name, refused(x)) for x in onnx.defs.get_schema(op_type, version, domain).inputs]
+
+
+def _outer_words(kind: str) -> list[str]:
+    """What a value of a type such as optional(seq(tensor(float))) may be: optional, or seq."""
+    return kind.split("(")[: 1 + kind.startswith("optional")]

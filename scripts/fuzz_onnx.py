@@ -1,0 +1,296 @@
+"""Loads and runs mutations of small ONNX models: each must give a result or a clear error.
+
+    python scripts/fuzz_onnx.py 20000 [--first SEED]
+    python scripts/fuzz_onnx.py --show SEED      # the model, and the traceback
+
+Cases run in children with bounded time and memory, so that a crash names its seed. Linux only.
+"""
+
+import argparse
+import math
+import multiprocessing
+import random
+import resource
+import signal
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.reference  # once, not in every child
+from onnx import helper, numpy_helper
+
+import onednn_ops as dnn
+from onednn_ops.onnx import InferenceSession
+from onednn_ops.onnx.examples import example_feeds
+
+CLEAR = (ValueError, TypeError, IndexError, NotImplementedError, OSError, MemoryError)
+CPU_SECONDS, SPARE_BYTES, MOST_FED = 5, 1 << 30, 1 << 20
+INTS = [0, 1, 2, 3, 4, 5, 7, 65, -1, -2, -3, -9, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -1.0, 0.5, 2.0, 1e-40, 3e38, math.inf, -math.inf, math.nan]
+TEXTS = ["", "x", "SAME_UPPER", "VALID", "reflect", "linear", "max", "bidirectional", "ij,j->", "é"]
+SCHEMAS = sorted((s for s in onnx.defs.get_all_schemas() if not s.domain), key=lambda s: s.name)
+LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+
+# A model's nodes, from x to y; x's shape; and its initializers: a tuple is a shape, a list values.
+MLP = "h = Gemm<alpha=0.5, transB=1>(x, w, b) r = Relu(h) m = MatMul(r, w) y = Softmax<axis=1>(m)"
+MODELS = {
+    "mlp": (MLP, "N,4", {"w": (3, 4), "b": (3,)}),
+    "large": (MLP, "N,64", {"w": (65, 64), "b": (65,)}),
+    "external": (MLP, "N,4", {"w": (3, 4), "b": (3,)}),
+    "conv": (
+        """c = Conv<pads=[1,1,1,1], strides=[1,1], dilations=[1,1], group=2>(x, w, b)
+        n = BatchNormalization<epsilon=9.0>(c, b, b, b, b) r = Relu(n)
+        p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r) t = ConvTranspose<strides=[2,2]>(p, w)
+        a = AveragePool<kernel_shape=[2,2], pads=[0,0,1,1]>(t) l = LRN<size=3>(a)
+        g = GlobalAveragePool(l) y = Flatten<axis=1>(g)""",
+        "N,4,6,6",
+        {"w": (4, 2, 3, 3), "b": (4,)},
+    ),
+    "attention": (
+        """e = Gather(w, ids) s = Add(x, e) n = LayerNormalization<axis=-1>(s, b, b)
+        h = Reshape(n, heads) q = Transpose<perm=[0,2,1,3]>(h) k = Transpose<perm=[0,2,3,1]>(h)
+        l = MatMul(q, k) c = Constant<value=float {2}>() d = Div(l, c) p = Softmax<axis=-1>(d)
+        o = MatMul(p, q) z = Shape(x) y = Reshape(o, z)""",
+        "N,3,4",
+        {"w": (5, 4), "b": (4,), "ids": [0, 4, 2], "heads": [0, 3, 2, 2]},
+    ),
+    "movement": (
+        """p = Pad<mode="edge">(x, pads) s = Slice(p, one, four, one, one) t = Tile(s, two)
+        a, b = Split<axis=1, num_outputs=2>(t) c = Concat<axis=0>(a, b) v, i = TopK(c, one)
+        g = GatherElements<axis=1>(c, i) r = Resize<mode="linear">(g, "", "", two)
+        u = Unsqueeze(r, one) f = ConstantOfShape(two) m = ReduceSum(f, one) y = Mul(u, m)""",
+        "2,3",
+        {"pads": [0, 1, 0, 1], "one": [1], "four": [4], "two": [2, 2]},
+    ),
+    "recurrent": (
+        """o, h = LSTM<hidden_size=1>(x, w, r) s = SplitToSequence(o)
+        c = ConcatFromSequence<axis=0>(s) q = QuantizeLinear(c, k) y = DequantizeLinear(q, k)""",
+        "3,N,2",
+        {"w": (1, 4, 2), "r": (1, 4, 1), "k": ()},
+    ),
+    "control": (
+        """m = ReduceMax<keepdims=0>(x) c = Greater(m, k) n = Size(x)
+        i = If<then_branch = t () => (float[2,3] p) { p = Neg(x) },
+               else_branch = e () => (float[2,3] q) { q = Add(x, k) }>(c)
+        l, all = Loop<body = b (int64 j, bool go, float[2,3] s) => (bool on, s2, s3)
+            { on = Identity(go) s2 = Add(s, x) s3 = Relu(s) }>(n, "", i)
+        z, y = Scan<num_scan_inputs=1, body = a (float[2,3] u, float[2,3] v) => (u2, v2)
+            { u2 = Mul(u, v) v2 = Tanh(u) }>(l, all)""",
+        "2,3",
+        {"k": ()},
+    ),
+    "functions": (
+        f"""h = local.F<slope=0.5>(x, w) s = HardSwish(h) y = local.G(s) }}
+        {LOCAL} F <slope> (a, b) => (c)
+            {{ m = MatMul(a, b) l = LeakyRelu<alpha: float = @slope>(m) c = local.G(l) }}
+        {LOCAL} G (a) => (c) {{ c = MeanVarianceNormalization<axes=[1]>(a)""",
+        "N,4",
+        {"w": (4, 3)},
+    ),
+}
+
+
+def build(name, folder):
+    nodes, shape, weights = MODELS[name]
+    head = '<ir_version: 10, opset_import: ["": 18, "local": 1]>'
+    model = onnx.parser.parse_model(f"{head} g (float[{shape}] x) => (y) {{ {nodes} }}")
+    rng = np.random.default_rng(0)
+    for key, w in weights.items():
+        array = np.array(w) if type(w) is list else np.asarray(rng.random(w), np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(array, key))
+    if name == "external":
+        onnx.save(
+            model, folder / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+        )
+    return model
+
+
+def parts(message):
+    """The message and all those inside it."""
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from parts(part)
+
+
+def some_tensor(rng, name="", types=()):
+    shape = rng.choice([(), (0,), (1,), (2,), (4,), (2, 2), (1, 0, 3), (1, 2, 2, 2)])
+    kinds = [("int64", INTS, "i8"), ("int64", INTS[:6], "i8"), ("int32", INTS[:12], "i4")]
+    kinds += [("float", FLOATS, "f4"), ("uint8", INTS[:8], "u1"), ("bool", INTS[:2], "?")]
+    _, values, dtype = rng.choice([k for k in kinds if f"tensor({k[0]})" in types] or kinds)
+    array = np.array(rng.choices(values, k=math.prod(shape)), dtype).reshape(shape)
+    return numpy_helper.from_array(array, name)
+
+
+def some_attribute(rng, name, kind=None):
+    values = {
+        "INT": rng.choice(INTS),
+        "INTS": rng.choices(INTS[: rng.choice([4, 99])], k=rng.randint(1, 4)),
+        "FLOAT": rng.choice(FLOATS),
+        "FLOATS": rng.choices(FLOATS, k=2),
+        "STRING": rng.choice(TEXTS),
+        "STRINGS": rng.choices(TEXTS, k=2),
+        "TENSOR": some_tensor(rng),
+        "GRAPH": onnx.GraphProto(),
+    }
+    return helper.make_attribute(name, values.get(kind, rng.choice([*values.values()])))
+
+
+def mutate_field(rng, model, names):
+    """Any field of any message: dims, dtypes, opsets, names, and lists of nodes or of inputs."""
+    message = rng.choice([part for part in parts(model) if part.ListFields()])
+    field, value = rng.choice(message.ListFields())
+    choices = {int: [*INTS, *range(28)], float: FLOATS, str: [*names, "", "-1", "9" * 20]}
+    choices[bytes] = [text.encode() for text in TEXTS]
+    if type(value) in choices:
+        setattr(message, field.name, rng.choice(choices[type(value)]))
+    elif hasattr(value, "ListFields") or rng.random() < 0.05:
+        message.ClearField(field.name)
+    elif (action := rng.randrange(5)) == 0:
+        del value[rng.randrange(len(value))]
+    elif action == 1:
+        value.append(rng.choice(value))
+    elif action == 2 or field.message_type:
+        value.sort(key=lambda _: rng.random())
+    else:
+        value[rng.randrange(len(value))] = rng.choice(choices[type(value[0])])
+
+
+def mutate_node(rng, model, names):
+    """An attribute of any value, or another operator altogether."""
+    node = rng.choice([part for part in parts(model) if type(part) is onnx.NodeProto])
+    schema = next((s for s in SCHEMAS if s.name == node.op_type), None)
+    if swapped := schema is None or not schema.attributes or rng.random() < 0.5:
+        schema = rng.choice(SCHEMAS)
+        count = rng.randint(schema.min_input, min(schema.max_input, schema.min_input + 3))
+        node.input[:] = [*node.input, *rng.choices(["x", "x", ""], k=count)][:count]
+        for i, formal in enumerate(schema.inputs[:count]):  # types that fit get past the door
+            if "tensor(float)" not in formal.types or rng.random() < 0.2:
+                node.input[i] = f"c{len(model.graph.initializer)}"
+                model.graph.initializer.append(some_tensor(rng, node.input[i], formal.types))
+        node.op_type, node.domain = schema.name, ""
+        node.ClearField("attribute")
+        model.opset_import[0].version = max(schema.since_version, 18)
+    attributes = {a.name: a for a in node.attribute}
+    for name, described in sorted(schema.attributes.items()):
+        if (swapped and described.required) or rng.random() < 1 / (
+            len(schema.attributes) + swapped
+        ):
+            kind = described.type.name if rng.random() < 0.9 else None
+            attributes[name] = some_attribute(rng, name, kind)
+    node.ClearField("attribute")
+    node.attribute.extend(attributes.values())
+
+
+def mutate_constant(rng, model, names):
+    tensor = rng.choice(model.graph.initializer)
+    tensor.CopyFrom(some_tensor(rng, tensor.name))
+
+
+def mutated(seed, models):
+    rng, model = random.Random(seed), onnx.ModelProto()
+    model.CopyFrom(rng.choice(models))
+    if rng.random() < 0.25:
+        data = bytearray(model.SerializeToString())
+        for _ in range(rng.choice([1, 1, 2, 4])):  # near the ends, to miss large weights
+            at = rng.randrange(-min(len(data), 1200), min(len(data), 1200)) % len(data)
+            data[at : at + rng.choice([1, 1, 1, 1, 0, 4])] = rng.randbytes(rng.choice([1, 1, 1, 0]))
+        return bytes(data)
+    names = ["x", *(name for node in model.graph.node for name in (*node.input, *node.output))]
+    mutations = [mutate_field, mutate_node, mutate_constant]
+    for mutate in rng.choices(mutations, [5, 5, 1], k=rng.choice([1, 1, 2, 3])):
+        try:
+            mutate(rng, model, names)
+        except (ValueError, IndexError):  # protobuf's fields have ranges, and lists may be empty
+            continue
+    if rng.random() < 0.1:
+        del model.opset_import[:1]
+        model.opset_import.add(version=rng.randint(7, onnx.defs.onnx_opset_version()))
+    return model.SerializeToString()
+
+
+def attempt(data, folder):
+    (folder / "model.onnx").write_bytes(data)
+    session = InferenceSession(folder / "model.onnx")
+    session.get_outputs()
+    sizes = ([n or 1 for n in x.shape if type(n) is int] for x in session.get_inputs())
+    if any(math.prod(shape) > MOST_FED for shape in sizes):
+        return "loaded"
+    session.run(None, example_feeds(session))
+    return "ran"
+
+
+def outcome(data, folder):
+    try:
+        return attempt(data, folder)
+    except BaseException as error:
+        if str(error) and (kind := next((k for k in CLEAR if isinstance(error, k)), None)):
+            return kind.__name__
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"FAULT {Path(place.filename).name}:{place.lineno} {error!r:.150}"
+
+
+def child(seeds, models, folder, pipe):
+    warnings.simplefilter("ignore")
+    dnn.set_num_threads(1)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_BYTES,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for seed in seeds:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        signal.alarm(20 * CPU_SECONDS)
+        pipe.send(outcome(mutated(seed, models), folder))
+
+
+def fuzz(seeds):
+    """Each seed with its outcome. A new child takes over where one dies."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, context = Path(name), multiprocessing.get_context("fork")
+        models = [build(name, folder) for name in MODELS]
+        while seeds:
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=child, args=(seeds, models, folder, writer))
+            process.start()
+            writer.close()
+            try:
+                while seeds:
+                    seed, seeds = seeds[0], seeds[1:]
+                    yield seed, reader.recv()
+            except EOFError:
+                process.join()
+                late = -process.exitcode in (signal.SIGPROF, signal.SIGALRM)
+                yield seed, "FAULT out of time" if late else f"FAULT crash {process.exitcode}"
+            process.join()
+
+
+def show(seed):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data = mutated(seed, [build(name, folder) for name in MODELS])
+        print(onnx.printer.to_text(onnx.ModelProto.FromString(data))[:4000], flush=True)
+        print(attempt(data, folder))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("count", type=int, nargs="?", default=20000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--show", type=int)
+    args, counts = parser.parse_args(), Counter()
+    if args.show is not None:
+        return show(args.show)
+    for seed, result in fuzz(range(args.first, args.first + args.count)):
+        counts[result.split()[0]] += 1
+        if result.startswith("FAULT"):
+            print(f"seed {seed}: {result}", flush=True)
+    print(dict(counts.most_common()))
+    return counts["FAULT"] > 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
