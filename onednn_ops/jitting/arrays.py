@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -127,6 +128,15 @@ class Traced(TracedArray):
             return self.recording.call(operator.pow, (self, exponent), {})
         return super().__pow__(exponent)
 
+    def __getattribute__(self, name: str) -> Any:
+        """Code that probes, as in `getattr(x, "value", x)`, finds only what the real one has."""
+        get = object.__getattribute__
+        if name[:1] != "_" or name in ("__len__", "__iter__", "__getitem__"):
+            ours = sys._getframe(1).f_globals.get("__name__", "").startswith("onednn_ops.")
+            if not (ours or hasattr(get(self, "value"), name)):
+                raise AttributeError(name)
+        return get(self, name)
+
     def __getattr__(self, name: str) -> Any:
         """What ndarray has and we do not."""
         if name.startswith("_") and name not in ("__dlpack__", "__dlpack_device__"):
@@ -159,11 +169,18 @@ class Traced(TracedArray):
 
     __deepcopy__ = __copy__
 
+    def _for_text(self) -> Any:
+        """Text may be printed or logged. Any other use of it would be frozen."""
+        caller = sys._getframe(2)
+        if "print" in caller.f_code.co_names or caller.f_globals.get("__name__") == "logging":
+            return self.value
+        return self.concrete("it turns data into text")
+
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self._for_text())
 
     def __str__(self) -> str:
-        return str(self.value)
+        return str(self._for_text())
 
     def __format__(self, spec: str) -> str:
         return format(self.concrete("it formats a value"), spec)

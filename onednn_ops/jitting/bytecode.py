@@ -17,6 +17,21 @@ def _only_adds(after: list[dis.Instruction]) -> bool:
 
 
 @lru_cache(maxsize=1024)
+def compares_types(code: CodeType) -> bool:
+    """Whether it has the like of `type(x) is np.ndarray`, which no stand-in can pass."""
+    steps = [*dis.get_instructions(code)]
+    for n, step in enumerate(steps):
+        if step.opname == "LOAD_GLOBAL" and step.argval == "type":
+            after = steps[n + 1 : n + 12]
+            for end, other in enumerate(after):
+                if other.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                    if any(str(i.argval).startswith(("ndarray", "float")) for i in after[:end]):
+                        return True
+                    break
+    return any(compares_types(c) for c in code.co_consts if type(c) is CodeType)
+
+
+@lru_cache(maxsize=1024)
 def mentions(code: CodeType) -> tuple[tuple[str, str, bool], ...]:
     """Each instruction with a name, in nested functions too, and whether it reads the value."""
     steps = [*dis.get_instructions(code)]

@@ -134,7 +134,7 @@ class Compiled:
             return self._extra(x.code)
         if type(x) is not Traced:
             if not (is_value(x) or isinstance(x, Enum | type)):
-                recording.fail(f"it returns a {type(x).__name__}")
+                recording.fail(f"it returns an object of type {type(x).__name__}")
             return self._constant(x)
         if id(x) not in self._named:
             siblings = sum(other.root is x.root for other in self._returned.values())

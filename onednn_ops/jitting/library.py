@@ -1,12 +1,13 @@
 """The parts of NumPy and SciPy that bypass a tracer, and random streams."""
 
+import gc
 import operator
 import pickle
 import random
 import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from onednn_ops.base.dtypes import is_float
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.arrays import Traced
 from onednn_ops.jitting.reach import Reach, Slot
-from onednn_ops.jitting.recording import ACTIVE
+from onednn_ops.jitting.recording import ACTIVE, plain
 from onednn_ops.ops.matmul import pack
 from onednn_ops.ops.normalization import log_softmax, softmax
 
@@ -26,7 +27,13 @@ MAKERS = ("zeros", "ones", "empty", "full", "eye", "identity", "arange")
 SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
 # Streams whose state cannot be read, known by the names that lead to them.
 ENTROPY = {"urandom", "SystemRandom", "Random", "secrets", "token_bytes", "randbelow", "uuid4"}
-STREAMS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+STREAMS = (
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    np.random.SeedSequence,
+    random.Random,
+)
 
 
 class Module(ModuleType):
@@ -36,7 +43,12 @@ class Module(ModuleType):
         self.__wrapped__ = module
 
     def __getattr__(self, name: str) -> Any:
-        return stand_in(getattr(self.__wrapped__, name))
+        found = getattr(self.__wrapped__, name)
+        # Other threads get the real thing, but for pack, which would refuse a stand-in.
+        return stand_in(found) if ACTIVE.get() or found is pack else found
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
 
 
 def _seen_by_tracers(function: Callable[..., Any], makes: bool) -> Callable[..., Any]:
@@ -71,7 +83,7 @@ def _special(function: Callable[..., Any], ours: Callable[..., Any]) -> Callable
 
 def _pack(w: Any) -> Any:
     """Packed inside the function, weights are frozen for one call only."""
-    return w.copy() if isinstance(w, Traced) else pack(w)
+    return w.copy() if isinstance(w, Traced) and ACTIVE.get() else pack(plain(w))
 
 
 @cache
@@ -103,7 +115,9 @@ def stand_in(x: Any) -> Any:
     if type(x) is ModuleType:
         return Module(x) if x.__name__ in MODULES else x
     if type(x) is type(_wrappers):
-        return wraps(x)(partial(_memoised, x))
+        wrapper = wraps(x)(partial(_memoised, x))
+        vars(wrapper).update(cache_info=x.cache_info, cache_clear=x.cache_clear)
+        return wrapper
     modules = sys.modules
     return _wrappers(modules.get("scipy.special"), modules.get("onednn_ops.numpy", np)).get(
         id(x), x
@@ -132,15 +146,33 @@ def library_slots(on_entropy: Callable[[], None]) -> list[Slot]:
     return slots
 
 
+def _streams(reach: Reach) -> list[Any]:
+    """Also those that a cache or one of SciPy's objects holds, as a frozen distribution does."""
+    found = {id(x): x for x in reach.opaque if isinstance(x, STREAMS)}
+    level = [x for x in reach.opaque if type(x).__module__.startswith("scipy.")]
+    level += (x for x in reach.found.values() if type(x) is type(_wrappers))
+    for _ in range(5):
+        level = [
+            x
+            for x in {id(x): x for x in gc.get_referents(*level)}.values()
+            if not issubclass(type(x), type | ModuleType | FunctionType)
+        ]
+        found |= {id(x): x for x in level if issubclass(type(x), STREAMS)}
+    return [*found.values()]
+
+
 def random_states(reach: Reach) -> bytes:
-    streams = [x for x in reach.opaque if isinstance(x, (*STREAMS, np.random.SeedSequence))]
     states: list[Any] = [np.random.get_state(legacy=False), random.getstate()]
     if "torch" in reach.names and (torch := sys.modules.get("torch")):
         states.append(torch.get_rng_state().numpy())
-    states += (x for x in streams if type(x) is not random.SystemRandom)
+    states += (x for x in _streams(reach) if type(x) is not random.SystemRandom)
     return b"".join(map(pickle.dumps, states))
 
 
 def draws_unseen(reach: Reach) -> bool:
     hidden = any(type(x) is random.SystemRandom for x in reach.opaque)
+    # A quasi-random sequence moves on without drawing from any stream.
+    hidden |= any(type(x).__module__ == "scipy.stats._qmc" for x in reach.opaque)
+    # Given a stand-in, shuffle would swap rows as it swaps a list's items, and lose some.
+    hidden |= "shuffle" in reach.names
     return hidden or not ENTROPY.isdisjoint(reach.names) or {"random", "seed"} <= reach.names

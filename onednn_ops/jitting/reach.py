@@ -8,6 +8,7 @@ import io
 import operator
 import sys
 import threading
+import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -184,7 +185,9 @@ class Reach:
         self.require(path, f"{v} is {self.constant(x)}")
         self.opaque.append(x)
         kind = type(x)
-        if callable(x):
+        if isinstance(x, weakref.ref):
+            self.visit(x(), f"{v}()", (*path, "__call__"))
+        elif callable(x):
             for name in ("__wrapped__", "pyfunc"):
                 self._part(x, v, path, name)
         elif kind is not Packed and not isinstance(x, io.IOBase):
@@ -255,6 +258,8 @@ class Reach:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(f, name):
                 self._attribute(f, name, v, (*path, name))
+        if bytecode.compares_types(code):
+            self.obstacle = f"{code.co_name} compares type(x), where isinstance would do"
         mentions = bytecode.mentions(code)
         self.names.update(name for _, name, _ in mentions)
         self.read.update(name for _, name, read in mentions if read)

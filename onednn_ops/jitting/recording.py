@@ -269,7 +269,7 @@ class Recording(Trace):
                 def replay(symbol: Any) -> Any:
                     if record:
                         return record([*symbols[:i], symbol, *symbols[i + 1 :]])[k]
-                    # It was a view of a constant, which has since been written to.
+                    # The parent began as a constant, and holds traced values by this point.
                     parent_now = Traced(self, parent.value, symbol)
                     args, kwargs = trees.unflatten(form, [*fixed[:i], parent_now, *fixed[i + 1 :]])
                     return trees.flatten(self.call(function, args, kwargs))[0][k].symbol

@@ -25,17 +25,22 @@ def home_of(f: Any) -> Place:
     return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
 
+def _swap(slot: Slot, old: Any, new: Any) -> None:
+    """What the function or another thread has stored or removed in the meantime stays so."""
+    with suppress(LookupError, AttributeError, ValueError):
+        if slot.get() is old:
+            slot.put(new)
+
+
 @contextmanager
 def _patched(slots: list[Slot]) -> Iterator[None]:
     try:
         for slot in slots:
-            slot.put(slot.replacement)
+            _swap(slot, slot.original, slot.replacement)
         yield
     finally:
         for slot in slots:
-            with suppress(LookupError, AttributeError, ValueError):  # the function removed it
-                if slot.get() is slot.replacement:
-                    slot.put(slot.original)
+            _swap(slot, slot.replacement, slot.original)
 
 
 class Attempt:
@@ -160,5 +165,5 @@ def _without_tracers(roots: dict[str, Any]) -> tuple[Reach, list[Path]]:
 
     reach = Reach(roots, unwrapped, every_attribute="result" in roots)
     for slot in reach.slots:
-        slot.put(slot.replacement)
+        _swap(slot, slot.original, slot.replacement)
     return reach, kept

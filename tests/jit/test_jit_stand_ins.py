@@ -1,0 +1,148 @@
+"""The stand-ins of a trace change nothing for code that probes them, or for other threads."""
+
+import functools
+import logging
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import onednn_ops as dnn
+from onednn_ops.jitting import library
+
+pytestmark = pytest.mark.filterwarnings("error:jit")
+W = np.eye(3, dtype=np.float32)
+
+
+def agree(make, strict=False):
+    ours, theirs = dnn.jit(make(), strict=strict), make()
+    for n in range(3):
+        x = np.arange(12.0).reshape(4, 3) + n
+        np.testing.assert_equal(ours(x.copy()), theirs(x.copy()))
+
+
+def shuffles():
+    rng = np.random.default_rng(0)
+    return lambda x: (rng.shuffle(x), x)
+
+
+def draws_from_a_distribution():
+    normal = scipy.stats.norm()
+    normal.random_state = np.random.default_rng(0)
+    return lambda x: x + normal.rvs()
+
+
+def draws_from_a_cache():
+    rng = functools.cache(lambda: np.random.default_rng(0))
+    return lambda x: x + rng().random()
+
+
+def draws_from_a_sequence():
+    halton = scipy.stats.qmc.Halton(3, scramble=False)
+    return lambda x: x + halton.random(4)
+
+
+@pytest.mark.parametrize(
+    "make", [shuffles, draws_from_a_distribution, draws_from_a_cache, draws_from_a_sequence]
+)
+def test_hidden_random_streams(make):
+    with pytest.warns(UserWarning, match="random"):
+        agree(make)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: getattr(x, "value", x) + hasattr(x, "parent"),
+        lambda x: x + hasattr(x.sum(), "__len__") + 2 * hasattr(x, "__len__"),
+        lambda x: x + (type(x) in (list, tuple)),
+        lambda x: (print(x), logging.getLogger("jit").warning("%s", x), x)[2],
+    ],
+)
+def test_probes_find_what_an_array_has(f):
+    agree(lambda: f, strict=True)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x + (type(x) is np.ndarray), lambda x: str(x.sum()), lambda x: f"{x!r}"]
+)
+def test_exact_types_and_text_run_as_written(f):
+    with pytest.warns(UserWarning, match="type|text"):
+        agree(lambda: f)
+
+
+def test_a_weak_reference_is_followed():
+    class Layer:
+        w = np.ones(3)
+
+    layer = Layer()
+    reference = weakref.ref(layer)
+    f = dnn.jit(lambda x: x * reference().w, strict=True)
+    for n in range(3):
+        layer.w = np.full(3, float(n))
+        assert f(np.ones(3)).tolist() == [n] * 3
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_leaves_no_stand_in(error):
+    def f(x):
+        np.tanh(x @ W)
+        raise error
+
+    with pytest.raises(error):
+        dnn.jit(f)(W.copy())
+    assert type(W) is np.ndarray
+    assert globals()["np"] is __import__("numpy")
+
+
+def test_other_threads_during_a_trace():
+    table = functools.cache(np.ones)
+    tracing, done = threading.Event(), threading.Event()
+
+    def look():
+        arrays = [np.asarray(W), W.T, W @ W, np.zeros(2), dnn.relu(W), np.linalg.inv(W)]
+        kinds = [*map(type, [*arrays, dnn.pack(W)])]
+        return kinds, [x.tolist() for x in arrays], np.zeros, dir(np), table.cache_info().maxsize
+
+    def f(x):
+        tracing.set()
+        done.wait(30)
+        return dnn.relu(np.tanh(x @ W)) * table(3)
+
+    expected = look()
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(dnn.jit(f), W * 2)
+        tracing.wait(30)
+        try:
+            assert look() == expected
+        finally:
+            done.set()
+    np.testing.assert_allclose(result.result(), np.tanh(W * 2), rtol=1e-6)
+
+
+def test_an_array_rebound_as_a_trace_begins_is_not_lost(monkeypatch):
+    state, new = {"w": np.zeros(3)}, np.ones(3)
+    slots = library.library_slots
+    monkeypatch.setattr(library, "library_slots", lambda f: (state.update(w=new), slots(f))[1])
+    with pytest.warns(UserWarning, match="changes state"):
+        assert dnn.jit(lambda x: x + state["w"])(np.ones(3)).tolist() == [2, 2, 2]
+    assert state["w"] is new
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+def test_threads_call_while_others_trace():
+    def layer(x):
+        return np.tanh(x @ np.asarray(W).T) + 1
+
+    functions = [layer, dnn.jit(layer), dnn.jit(layer), dnn.grad(lambda x: (x @ W).sum())]
+
+    def work(k):
+        return [functions[k](np.zeros((n % 12 + 1, 3), np.float32)) for n in range(60)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for results in pool.map(work, range(4)):
+            assert all(type(y) is np.ndarray and (y == 1).all() for y in results)
+    assert type(W) is np.ndarray
