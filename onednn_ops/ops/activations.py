@@ -158,6 +158,7 @@ SIGMOID: Op = unary(
     "sigmoid",
     in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "logistic",
+    guard=keep_nan,  # its scalar form, which the reference convolution uses, turns NaN into 0
     grad=(lambda g, y, x: MULTIPLY(g, _logistic_slope(x)),),
     tolerance=ACCURATE,
 )

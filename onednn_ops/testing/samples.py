@@ -84,14 +84,17 @@ def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
     return reference.evaluate(op, wide, attrs)
 
 
-def mismatch(actual: Array, exact: Array, tolerance: Tolerance) -> str | None:
-    """What is wrong with a result, if it is not the rounding of a value near enough to `exact`."""
+def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0) -> str | None:
+    """What is wrong with a result, if it is not the rounding of a value near enough to `exact`.
+
+    `scale` is the size that a sum has when its terms do not happen to cancel.
+    """
     if actual.shape != exact.shape:
         return f"shape {actual.shape}, expected {exact.shape}"
     got, wanted = actual.astype(F64), exact.astype(F64)
     size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     if tolerance.scaled:
-        size = size.max(initial=0)
+        size = size.max(initial=scale)
     ulp = np.spacing(np.minimum(size, ml_dtypes.finfo(BF16).max.astype(F64)).astype(F32))
     slack = np.maximum(tolerance.ulps * ulp.astype(F64) * (1 + 1e-6), tolerance.absolute)
     low, high = wanted - slack, wanted + slack
@@ -124,9 +127,10 @@ def digest(result: Array) -> str:
     return hashlib.blake2b(bits.tobytes(), digest_size=8).hexdigest()
 
 
-def _verdict(
-    op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array
+def verdict(
+    op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array, scale: float = 0
 ) -> tuple[str, str, str]:
+    """One call's status, detail and digest. `scale` is as for `mismatch`."""
     arrays = [arg for arg in args if type(arg) is np.ndarray]
     before = [array.tobytes() for array in arrays]
     try:
@@ -149,7 +153,7 @@ def _verdict(
     elif any(np.shares_memory(actual, array) for array in arrays):
         problem = "the result shares memory with an input"
     else:
-        problem = mismatch(actual, exact, tolerance_of(op, name, backends))
+        problem = mismatch(actual, exact, tolerance_of(op, name, backends), scale)
     if problem:
         return "failed", problem, digest(actual)
     return "passed", f"{calls[-1].backend} {calls[-1].kernel}", digest(actual)
@@ -160,6 +164,6 @@ def check(op: Op, devices: tuple[str, ...] = DEVICES) -> Iterator[Outcome]:
         for label, args, attrs in cases(op, dtype):
             with np.errstate(all="ignore"):
                 exact = exact_result(op, args, attrs)
-                verdicts = [_verdict(op, name, args, attrs, exact) for name in devices]
-            for name, verdict in zip(devices, verdicts, strict=True):
-                yield Outcome(op.name, dtype.name, name, label, *verdict)
+                verdicts = [verdict(op, name, args, attrs, exact) for name in devices]
+            for name, found in zip(devices, verdicts, strict=True):
+                yield Outcome(op.name, dtype.name, name, label, *found)
