@@ -8,7 +8,11 @@ import onnx
 from onnx import helper
 
 from onednn_ops.compiler.graph import Function
+from onednn_ops.onnx.structure import domain_of
 from onednn_ops.onnx.types import dtype_of
+
+# onnx.reference loops in Python over counts that attributes give, and would never finish.
+MAX_COUNT = 1 << 24
 
 
 def reference_function(
@@ -17,6 +21,9 @@ def reference_function(
     """`kinds` are the outputs' types, which onnx.reference does not always keep to."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
+    for a in node.attribute:
+        if abs(a.i) > MAX_COUNT and not domain_of(node):
+            raise ValueError(f"{a.name}={a.i} is over the limit of {MAX_COUNT}")
     inputs, wanted = list(node.input), [bool(name) for name in node.output]
     graph = helper.make_graph(
         [node],
@@ -28,6 +35,8 @@ def reference_function(
         evaluator = ReferenceEvaluator(graph, opsets=opsets)
     except (NotImplementedError, RuntimeError):
         raise NotImplementedError("neither we nor onnx.reference can run this operator") from None
+    except (AssertionError, AttributeError, KeyError) as error:
+        raise ValueError(f"onnx.reference refuses its attributes: {error!r}") from error
     dtypes = [dtype_of(kind) for kind in kinds]
 
     def code(*args: Any) -> list[Any]:

@@ -67,7 +67,7 @@ def import_model(source: loader.Source, compile: Compile, fed: Collection[str] =
             f"the model has opset {opsets['']}, and onnx {onnx.__version__} ends at {newest}"
         )
     importer = Importer(model, source.parent if isinstance(source, Path) else None, compile)
-    structure.check_size(model.graph.node, importer.functions)
+    structure.check_nodes(model.graph.node, importer.functions)
     stored = {tensor.name for tensor in model.graph.initializer}.difference(fed)
     declared = {info.name: types.declared(info) for info in model.graph.input}
     inputs = {name: kind for name, kind in declared.items() if name not in stored}

@@ -31,7 +31,7 @@ def checked_schema(node: NodeProto, opsets: dict[str, int]) -> OpSchema:
         )
     try:
         schema = onnx.defs.get_schema(node.op_type, version, domain)
-    except (onnx.defs.SchemaError, TypeError):  # the latter for a version past C's int
+    except onnx.defs.SchemaError:
         where = f"domain {domain or 'ai.onnx'!r}, opset {version}"
         raise NotImplementedError(f"unknown operator {node.op_type!r} in {where}") from None
     if not schema.min_input <= len(node.input) <= schema.max_input:

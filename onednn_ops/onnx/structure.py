@@ -14,7 +14,19 @@ Functions = Mapping[tuple[str, str, str], FunctionProto]
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in imports}
+    opsets = {domain_of(entry): entry.version for entry in imports}
+    _check_text(opsets)
+    for domain, version in opsets.items():
+        if not 0 <= version < 2**31:
+            raise ValueError(f"opset {version} of domain {domain or 'ai.onnx'!r} is out of range")
+    return opsets
+
+
+def _check_text(names: Iterable[str | bytes]) -> None:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    for name in names:
+        if type(name) is bytes:
+            raise ValueError(f"the model is damaged: the name {name!r} is not UTF-8")
 
 
 def domain_of(item: NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -25,8 +37,8 @@ def subgraphs(node: NodeProto) -> dict[str, GraphProto]:
     return {a.name: a.g for a in node.attribute if a.type == AttributeProto.GRAPH}
 
 
-def check_size(nodes: Sequence[NodeProto], functions: Functions) -> None:
-    """Refuse a model that is past the limits once its functions are inlined, without inlining."""
+def check_nodes(nodes: Sequence[NodeProto], functions: Functions) -> None:
+    """Refuse damaged names, or a model that would be past the limits with its functions inlined."""
     sizes: dict[tuple[object, int], int] = {}
 
     def count(nodes: Sequence[NodeProto], depth: int) -> int:
@@ -36,6 +48,7 @@ def check_size(nodes: Sequence[NodeProto], functions: Functions) -> None:
             )
         total = len(nodes)
         for node in nodes:
+            _check_text((node.name, node.op_type, node.domain, *node.input, *node.output))
             total += sum(count(graph.node, depth + 1) for graph in subgraphs(node).values())
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 if (key, depth) not in sizes:

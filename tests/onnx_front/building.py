@@ -39,6 +39,8 @@ def one_node(op, inputs, opset=17, outputs=1, fed=1, **attrs):
 def peer(source):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    # Packing large weights takes longer than the few runs that it would serve.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     is_proto = isinstance(source, onnx.ModelProto)
     return onnxruntime.InferenceSession(source.SerializeToString() if is_proto else source, options)
 

@@ -71,6 +71,8 @@ def test_files_that_are_not_models(tmp_path):
         ("y, z = Relu(x)", 17, ValueError, "Relu.*2 outputs"),
         ("i = Cast <to = 7> (x)  y = Add(x, i)", 17, ValueError, "Add.*int64"),
         ('s = SequenceConstruct(x, "")  y = Relu(s)', 17, ValueError, "cannot be left out"),
+        ("y = Relu(x)", 2**40, ValueError, f"opset {2**40}.*out of range"),
+        ("y = Unique <sorted = 4294967296> (x)", 17, ValueError, "sorted=.*over the limit"),
         ("y = Relu(x)", 6, NotImplementedError, "opset 6"),
         ("y = Relu(x)", 999, NotImplementedError, "opset 999"),
     ],
@@ -78,6 +80,17 @@ def test_files_that_are_not_models(tmp_path):
 def test_broken_graphs(nodes, opset, error, cause):
     with pytest.raises(error, match=cause):
         InferenceSession(model(f"g (float[N] x) => (float[N] y) {{ {nodes} }}", opset))
+
+
+def test_a_name_that_is_not_text():
+    with pytest.raises(ValueError, match=r"Mat.*is not UTF-8"):
+        InferenceSession(product().SerializeToString().replace(b"MatMul", b"Mat\xfful"))
+
+
+def test_a_window_far_wider_than_the_channels():
+    text = "g (float[2, 4] x) => (y) {{ y = LRN <size = {0}, alpha = {0}.0> (x) }}"
+    expected = X / (1 + (X * X).sum(1, keepdims=True)) ** 0.75
+    assert_near(InferenceSession(model(text.format(2**40))).run(None, {"x": X}), [expected])
 
 
 def test_nodes_out_of_order_are_sorted():
