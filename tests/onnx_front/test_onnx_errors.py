@@ -93,6 +93,12 @@ def test_a_window_far_wider_than_the_channels():
     assert_near(InferenceSession(model(text.format(2**40))).run(None, {"x": X}), [expected])
 
 
+def test_a_split_into_countless_parts():
+    made = model(f"g (float[2, 4] x) => (y) {{ y, z = Split <num_outputs = {2**40}> (x) }}", 18)
+    with pytest.raises(ValueError, match=f"Split.*num_outputs {2**40}"):
+        InferenceSession(made).run(None, {"x": X})
+
+
 def test_nodes_out_of_order_are_sorted():
     made = model("g (float[N] x) => (float[N] y) { y = Neg(a)  a = Relu(x) }")
     assert InferenceSession(made).run(None, {"x": [-1.0, 2.0]})[0].tolist() == [0, -2]
