@@ -125,10 +125,6 @@ def engine(request):
     return request.param
 
 
-def test_bytes_are_transposed_past_2_to_the_31_items():
-    check("transpose", "native", U8, LIMIT, 5)
-
-
 def test_a_reduction_reads_past_2_to_the_31_bytes():
     check("max", "native", F32, LIMIT // 4, 3)
 

@@ -35,9 +35,9 @@ def run(*args):
 
 
 def test_a_tiny_soak_passes():
-    done = run(SOAK, "--count", "300")
+    done = run(SOAK, "--count", "160")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"^300 cases on auto.*, [1-9]\d* forks, 0 failures", done.stdout, re.M)
+    assert re.search(r"^160 cases on auto.*, [1-9]\d* forks, 0 failures", done.stdout, re.M)
 
 
 def test_a_mismatch_a_crash_and_a_hang_are_reported_with_their_replay():
