@@ -243,6 +243,10 @@ def main() -> int:
     # OpenBLAS stops its workers at a fork, even in the middle of another thread's product.
     threadpoolctl.threadpool_limits(1, user_api="blas")
 
+    # A child that is forked while another thread imports a module waits for that module for ever.
+    dnn.jit(lambda x: x + 1)(np.ones(1))
+    np.testing.assert_allclose(np.random.default_rng(0).normal(size=0), [])
+
     start, total, sizes = time.monotonic(), Counter[str](), []
     deadline, end = start + options.seconds, options.seed + options.count
     for first in range(options.seed, end, ROUND):
