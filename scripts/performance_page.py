@@ -1,13 +1,16 @@
-"""Rewrites the tables in docs/performance.md from the output of `onednn-ops bench --json`."""
+"""Rewrites docs/performance.md's tables and the chart from `onednn-ops bench --json`."""
 
 import json
 import sys
+from html import escape
 from pathlib import Path
 
 from onednn_ops.base.files import replacing
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARK = "<!-- scripts/performance_page.py writes what follows -->"
+COLOURS = {"onednn_ops": "#1667c9", "onnxruntime": "#8793a3", "OpenVINO": "#c9ced6"}
+WIDTH, LEFT, LONGEST, BAR, TOP = 760, 190, 490, 13, 62
 
 
 def duration(seconds: float | None) -> str:
@@ -61,10 +64,51 @@ def tables(runs: list[dict]) -> list[str]:
     ]
 
 
+def text(x: float, y: float, words: str, extra: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {extra}>{escape(words)}</text>'
+
+
+def box(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width:.0f}" height="{BAR - 2}" fill="{colour}"/>'
+
+
+def chart(rows: list[dict], hardware: str) -> str:
+    """Each model's bars are scaled to its slowest side."""
+    parts = [text(12, 22, f"Time for one fp32 run; shorter is better. {hardware}")]
+    for i, (side, colour) in enumerate(COLOURS.items()):
+        parts += [box(LEFT + 130 * i, 35, 22, colour), text(LEFT + 130 * i + 28, 45, side)]
+    y = TOP
+    for row in rows:
+        parts.append(text(LEFT - 10, y + 1.8 * BAR, row["name"], 'text-anchor="end"'))
+        for side, colour in COLOURS.items():
+            seconds = row["seconds"][side]
+            width = LONGEST * seconds / max(row["seconds"].values())
+            label = text(LEFT + width + 6, y + BAR - 3, f"{seconds * 1e3:.3g} ms", 'font-size="11"')
+            parts += [box(LEFT, y, width, colour), label]
+            y += BAR
+        y += 10
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" '
+            'font-family="sans-serif" font-size="13" fill="#1c2128">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            *parts,
+            "</svg>\n",
+        ]
+    )
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(f"usage: {sys.argv[0]} RESULTS.json [MORE.json ...]")
-    lines = tables([json.loads(Path(name).read_text()) for name in sys.argv[1:]])
+    runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
+    lines = tables(runs)
     head = PAGE.read_text("utf-8").partition(MARK)[0]
     with replacing(PAGE) as page:
         page.write_text("\n".join([head + MARK, "", *lines]), "utf-8")
+    found = {suite["name"]: suite["rows"] for run in runs for suite in run["suites"]}
+    if rows := [*found.get("models", ()), *found.get("more-models", ())]:
+        machine = runs[-1]["machine"]
+        hardware = f"{machine['cpu']}, {machine['kernels'].upper()}, {machine['threads']} threads."
+        with replacing(PAGE.with_name("models.svg")) as picture:
+            picture.write_text(chart(rows, hardware), "utf-8")
