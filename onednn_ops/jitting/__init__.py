@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from onednn_ops.backends import threads
+
 
 def jit(
     f: Callable[..., Any] | None = None,
@@ -18,6 +20,7 @@ def jit(
     """
     if f is None:
         return partial(jit, precision=precision, keep_fp32=keep_fp32, strict=strict)
-    from onednn_ops.jitting.function import Jitted  # the compiler is slow to import
+    with threads.building:  # a child forked in the middle of an import would wait for it for ever
+        from onednn_ops.jitting.function import Jitted  # the compiler is slow to import
 
     return Jitted(f, precision, keep_fp32, strict)

@@ -118,10 +118,13 @@ def stand_in(x: Any) -> Any:
         wrapper = wraps(x)(partial(_memoised, x))
         vars(wrapper).update(cache_info=x.cache_info, cache_clear=x.cache_clear)
         return wrapper
-    modules = sys.modules
-    return _wrappers(modules.get("scipy.special"), modules.get("onednn_ops.numpy", np)).get(
-        id(x), x
-    )
+    return _wrappers(_imported("scipy.special"), _imported("onednn_ops.numpy") or np).get(id(x), x)
+
+
+def _imported(name: str) -> ModuleType | None:
+    """The module, unless it is absent or another thread is still importing it."""
+    module = sys.modules.get(name)
+    return None if getattr(module and module.__spec__, "_initializing", False) else module
 
 
 def original(x: Any) -> Any:
