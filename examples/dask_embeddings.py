@@ -1,7 +1,7 @@
 """Embeds a corpus with MiniLM on a Dask cluster. It downloads the model once.
 
 The session is pickled to each worker, so the workers need no copy of its file.
-Needs onnx, dask[distributed], huggingface_hub and tokenizers.
+Needs onnx, dask[distributed], huggingface_hub and tokenizers<1.
 """
 
 import itertools

@@ -27,7 +27,8 @@ import onednn_ops as dnn
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.onnx.examples import example_feeds
 
-CLEAR = (ValueError, TypeError, IndexError, NotImplementedError, OSError, MemoryError)
+# ImportError is for an operator that needs an optional package, such as Pillow.
+CLEAR = (ValueError, TypeError, IndexError, NotImplementedError, OSError, MemoryError, ImportError)
 CPU_SECONDS, SPARE_BYTES, MOST_FED = 5, 1 << 30, 1 << 20
 INTS = [0, 1, 2, 3, 4, 5, 7, 65, -1, -2, -3, -9, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -1.0, 0.5, 2.0, 1e-40, 3e38, math.inf, -math.inf, math.nan]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from onednn_ops.backends import library, native
+from onednn_ops.backends.formula import Formula
 from onednn_ops.backends.plan import Builder
 from onednn_ops.backends.primitive import Memory, emit, laid_out, memory
 from onednn_ops.backends.tensor import Tensor
@@ -153,16 +154,13 @@ def layer_norm(
 ) -> Tensor:
     """Along the rows of a matrix, with a dense fp32 weight and bias."""
     flags = (2 if weight else 0) | (4 if bias else 0)  # dnnl_use_scale, dnnl_use_shift
-
-    def build(dtype: DType) -> Tensor:
-        src = plain(b, x, dtype, x.shape)
-        dst = _result(b, src, x) if dtype == F32 else b.empty(x.shape, F32)
-        args = INFERENCE, memory(src), memory(dst), None, eps, flags
-        operands = {"SRC": src, "DST": dst, "SCALE": weight, "SHIFT": bias}
-        emit(b, "layer_normalization_forward", args, operands)
-        return dst
-
-    return in_best_dtype(b, [x], build)
+    # oneDNN centres once, so the rounding of its mean can be large beside the spread.
+    mean = Formula("divide", native.reduce(b, "add", x, (1,)), float(x.shape[1]))
+    y = native.evaluate(b, Formula("subtract", x, mean), x.shape, F32, (0, 1))
+    args = INFERENCE, memory(y), memory(y), None, eps, flags
+    operands = {"SRC": y, "DST": y, "SCALE": weight, "SHIFT": bias}
+    emit(b, "layer_normalization_forward", args, operands)
+    return y
 
 
 def post_ops(residual: Tensor | None, activation: PostOp | None) -> tuple[tuple[object, ...], ...]:

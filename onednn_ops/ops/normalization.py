@@ -173,10 +173,7 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
                     return native.by_rows(
                         b, "norm", t, out.dtype, weight, bias, eps=eps, center=center
                     )
-                # oneDNN centres once, so the rounding of its mean can be large beside the spread.
-                mean = Formula("divide", native.reduce(b, "add", t, (1,)), float(t.shape[1]))
-                centred = native.evaluate(b, Formula("subtract", t, mean), t.shape, F32, (0, 1))
-                y = onednn.layer_norm(b, centred, weight, bias, eps)
+                y = onednn.layer_norm(b, t, weight, bias, eps)
                 return native.convert(b, y, t.shape, out.dtype)
 
             return _along(b, x, axis, rows)
