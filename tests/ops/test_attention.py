@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from support import EPS, F32, FORMS, assert_within, cast, normal
 
 import onednn_ops as dnn
 from onednn_ops.ops.attention import ATTENTION
+
+torch = pytest.importorskip("torch")
 
 
 def attend(device, q, k, v, mask=None, scale=0.25, zero_nan=False, axis=-1, backend=None):

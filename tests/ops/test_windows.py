@@ -4,11 +4,12 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from support import EPS, F32, FORMS, assert_same_bits, assert_within, cast, normal, python, run
-from torch.nn import functional
 
 import onednn_ops as dnn
+
+torch = pytest.importorskip("torch")
+functional = pytest.importorskip("torch.nn").functional
 
 LAYOUTS = ["NCHW", "NHWC"]
 CONVS = {
