@@ -1,5 +1,6 @@
 """The cffi build: our extension, and oneDNN's declarations for loading it at run time."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def extension(*flags: str) -> FFI:
     return ffi
 
 
-native = extension()
+native = extension(*["-O1"] * ("-DQUICK_BUILD" in os.environ.get("CFLAGS", "")))  # see simd.h
 
 dnnl = FFI()
 dnnl.cdef((CSRC / "dnnl_abi.h").read_text())

@@ -5,7 +5,7 @@
 
 #include "kernel.h"
 
-#ifdef __SANITIZE_ADDRESS__ /* checking every unrolled copy takes minutes to compile */
+#ifdef QUICK_BUILD /* slower kernels that compile sooner, for sanitizers and tests of installing */
 #define INLINE static inline
 #define UNROLL
 #else

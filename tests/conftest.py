@@ -23,3 +23,15 @@ def device(request):
 @pytest.fixture(params=[F32, BF16], ids=["fp32", "bf16"])
 def dtype(request):
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-devices", default="", help="leave out their cases, as in numpy,native")
+
+
+def pytest_collection_modifyitems(config, items):
+    skipped = config.getoption("skip_devices").split(",")
+    devices = [
+        item.callspec.params.get("device") if hasattr(item, "callspec") else None for item in items
+    ]
+    items[:] = [item for item, device in zip(items, devices, strict=True) if device not in skipped]
