@@ -85,16 +85,17 @@ def even(size: int, limit: int, multiple: int) -> int:
 @remembered
 def blocking(batches: int, m: int, n: int, k: int, threads: int, packs: bool) -> dict[str, int]:
     """A block of A stays in L2 while panels of B pass through L1."""
-    block_k = even(k, 256 if packs else 768 if m > 6 else 4096, 1)
-    block_m = even(
-        m, max(24, min(384 if packs else 192, (65536 if packs else 49152) // block_k)), 6
-    )
+    # Small tasks even out threads that run at different speeds, but cost more if each packs.
+    if packs:
+        block_k, each = even(k, 256, 1), 4
+        rows, columns = min(384, 65536 // block_k), max(PANEL, min(512, 32768 // block_k))
+    else:
+        block_k, each = even(k, 768 if m > 6 else 4096, 1), 10
+        rows, columns = min(192, 49152 // block_k), 256
+    block_m, block_n = even(m, max(24, rows), 6), even(n, columns, PANEL)
     # When all of B fits in L2, C is better written along its rows.
     rows_outer = k * n <= 1 << 15 and m > max(n, 6)
-    block_n = even(n, max(PANEL, min(512, 32768 // block_k)) if packs else 256, PANEL)
     narrowest = 4 * PANEL if m <= 2 or WIDE_PRODUCTS else PANEL  # the columns of a tile
-    # Small tasks even out threads that run at different speeds, but each may have to pack.
-    each = 4 if packs else 10
     wanted = min(each * threads, batches * max(m, 4) * n * k // TASK_WORK) if threads > 1 else 1
     while batches * ceil_div(m, block_m) * ceil_div(n, block_n) < wanted:
         if block_m > 24 and (rows_outer or block_n <= max(narrowest, PANEL * (1 if packs else 2))):
