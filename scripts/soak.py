@@ -32,7 +32,10 @@ from onednn_ops.base.dtypes import BF16, F32, F64, is_float
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.base.spec import spec_of
 from onednn_ops.core.op import OPERATORS, Op, Sample
-from onednn_ops.testing import forms, numpy_programs, numpy_routes, programs, samples
+from onednn_ops.testing import forms, samples
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from generators import numpy_programs, numpy_routes, programs
 
 SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 130, 257, 1031)
 LARGEST = 40_000  # items in an operand: enough for several threads

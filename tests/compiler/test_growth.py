@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+from generators.programs import assert_agree, compiled
 
 import onednn_ops as dnn
 from onednn_ops.backends import formula
-from onednn_ops.testing.programs import assert_agree, compiled
 
 X = np.random.default_rng(0).uniform(0.999, 1, (2, 3)).astype(np.float32)
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from generators.programs import assert_agree, compiled
 from support import BF16, assert_same_bits, needs_onednn, normal
 
 import onednn_ops as dnn
@@ -15,7 +16,6 @@ from onednn_ops.compiler.graph import Function, Graph
 from onednn_ops.compiler.program import Program, prepare
 from onednn_ops.ops.normalization import CHANNEL_AFFINE
 from onednn_ops.ops.views import UPDATE
-from onednn_ops.testing.programs import assert_agree, compiled
 
 X, W, B = normal((6, 16)), normal((16, 16), seed=1, scale=0.2), normal(16, seed=2)
 IMAGE, FILTERS = normal((2, 8, 6, 6)), normal((8, 8, 3, 3), seed=1, scale=0.05)

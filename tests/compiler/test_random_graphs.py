@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from generators.programs import assert_agree, compiled, random_program
 
 import onednn_ops as dnn
 from onednn_ops.compiler.program import PASSES
-from onednn_ops.testing.programs import assert_agree, compiled, random_program
 
 
 def check(seed, device, disabled=(), shapes_known=True):

@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from generators.numpy_programs import Input, Program, Statement, generate
+from generators.numpy_routes import check, reduced
 
 import onednn_ops as dnn
-from onednn_ops.testing.numpy_programs import Input, Program, Statement, generate
-from onednn_ops.testing.numpy_routes import check, reduced
 
 BATCH = 100
 STARTS = range(0, 300, BATCH)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from generators.programs import assert_agree, compiled
 
 import onednn_ops as dnn
 from onednn_ops.ops.matmul import ACTIVATIONS
-from onednn_ops.testing.programs import assert_agree, compiled
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

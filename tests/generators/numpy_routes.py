@@ -15,8 +15,8 @@ import numpy as np
 from scipy import special
 
 import onednn_ops as dnn
+from generators.numpy_programs import Program
 from onednn_ops.base import trees
-from onednn_ops.testing.numpy_programs import Program
 
 CALLS = 2  # the second finds the program in the cache
 NUDGED_RUNS = 3

@@ -1,0 +1,1 @@
+"""Seeded programs for the tests and for scripts/soak.py."""
