@@ -4,6 +4,7 @@ Each input repeats a small block whose size is no power of two, so an offset tha
 writes the wrong values. The whole set takes minutes and 10 GB: set ONEDNN_OPS_TEST_LARGE=1.
 """
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -26,10 +27,14 @@ full = pytest.mark.skipif(
 )
 
 
-def repeated(dtype, count, gigabytes):
-    """A block, and a stack of it with more than `count` items."""
+def require_memory(gigabytes):
     if free_bytes() < (gigabytes + 1) * 2**30:
         pytest.skip(f"needs {gigabytes} GB of memory")
+
+
+def repeated(dtype, count, gigabytes):
+    """A block, and a stack of it with more than `count` items."""
+    require_memory(gigabytes)
     rng = np.random.default_rng(1)
     block = (rng.integers(256, size=BLOCK) if dtype == U8 else rng.normal(size=BLOCK)).astype(dtype)
     x = np.empty((count // block.size + 3, *BLOCK), dtype)
@@ -176,3 +181,39 @@ def test_one_image(engine):
     del y
     y = run(engine, lambda x: dnn.max_pool(x, 3, 1, 1, layout="NHWC"), image).reshape(x.shape)
     assert_repeats(y[1:-1], windows(tall, -np.inf).max((-1, -2))[BLOCK[0] : -BLOCK[0]])
+
+
+@full
+@pytest.mark.parametrize(
+    ("dtype", "node"),
+    [
+        (F32, "Identity(w)"),
+        (np.dtype(np.float16), "Cast <to = 1> (w)"),
+        (np.dtype(np.int8), "DequantizeLinear(w, one)"),
+    ],
+    ids=["fp32", "fp16", "int8"],
+)
+def test_a_tied_table_of_over_2_gib(tmp_path, dtype, node):
+    """One table embeds the tokens and, transposed, gives the logits."""
+    onnx = pytest.importorskip("onnx")
+    from onednn_ops.onnx import InferenceSession
+
+    gc.collect()  # reference cycles hold the weights of the case before
+    require_memory(6)
+    shape, ids = (256000, 2304), np.array([0, 1234, 233017, 255999])  # the last two past 2 GiB
+    rows = np.random.default_rng(2).integers(-9, 9, (len(ids), shape[1])).astype(F32)
+    table = np.memmap(tmp_path / "w.bin", dtype, "w+", shape=shape)  # sparse: the rest is zeros
+    table[ids] = rows
+    table.flush()
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        g (int64[N] ids) => (y) <float one = {{1}}> {{
+            t = {node}  rows = Gather(t, ids)  turned = Transpose(t)  y = MatMul(rows, turned)
+        }}""")
+    w = model.graph.initializer.add(name="w", dims=shape, data_location=onnx.TensorProto.EXTERNAL)
+    w.data_type = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    w.external_data.add(key="location", value="w.bin")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    expected = np.zeros((len(ids), shape[0]), F32)
+    expected[:, ids] = rows @ rows.T  # whole numbers, so exact
+    (y,) = InferenceSession(tmp_path / "model.onnx").run(None, {"ids": ids})
+    np.testing.assert_array_equal(y, expected, strict=True)

@@ -198,14 +198,14 @@ class Importer:
                 ]
             function, count = reference_function(node, results, scope.opsets), len(node.output)
         if folds := Value not in map(type, args) and not node.op_type.startswith(RANDOM):
-            self.budget.expect(results)
+            self.budget.expect(results, args)
         scope.graph.names = (name,)
         if folds and function.backend == "onnx.reference":
             values = function.code(*args)
         else:
             blaming = replace(function, code=partial(_blaming, label, function.code))
             values = scope.graph.call(blaming, args, count)
-        self.budget.spend(values)
+        self.budget.spend(values, args)
         return [*map(_typed, values, results)]
 
     def inline(

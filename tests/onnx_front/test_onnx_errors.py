@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from building import assert_near, floats, model
+from ml_dtypes import bfloat16, int4
 from onnx import helper
 
 from onednn_ops.onnx import InferenceSession, budget
@@ -229,6 +230,74 @@ def test_stored_weights_raise_the_total_limit(monkeypatch):
     assert_near(negated(budget.BYTES_PER_STORED).run(None, {}), [W])
     with pytest.raises(ValueError, match="in all"):
         negated(budget.BYTES_PER_STORED + 1)
+
+
+TABLE, IDS = floats(64, 32), np.array([0, 63, 5])
+BYTES = (TABLE * 20).astype(np.int8)
+SMALL = {
+    "half": np.float32(0.5),
+    "shape": np.array(TABLE.shape),
+    "start": np.array([1]),
+    "stop": np.array([65]),
+}
+
+
+@pytest.fixture
+def low_limits(monkeypatch):
+    """TABLE is then over both of the fixed limits."""
+    monkeypatch.setattr(budget, "MAX_CONSTANT_BYTES", 1024)
+    monkeypatch.setattr(budget, "MAX_TOTAL_BYTES", 4096)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "stored", "table"),
+    [
+        ("t = Identity(w)", TABLE, TABLE),
+        ("t = Transpose(w)", TABLE.T, TABLE),
+        ("t = Reshape(w, shape)", TABLE.ravel(), TABLE),
+        ("u = Transpose(w)  t = Reshape(u, shape)", TABLE, TABLE.T.reshape(TABLE.shape)),
+        ("t = Slice(w, start, stop)", np.vstack([TABLE[:1], TABLE]), TABLE),
+        ("t = Concat <axis = 0> (w, w)", TABLE, np.vstack([TABLE, TABLE])),
+        ("t = Cast <to = 1> (w)", TABLE.astype(np.float16), TABLE.astype(np.float16)),
+        ("t = Cast <to = 1> (w)", TABLE.astype(bfloat16), TABLE.astype(bfloat16)),
+        ("t = Mul(w, half)", TABLE, TABLE / 2),
+        ("t = DequantizeLinear(w, half)", BYTES, BYTES / 2),
+        ("t = DequantizeLinear(w, half)", (BYTES // 16).astype(int4), BYTES // 16 / 2),
+    ],
+)
+def test_a_stored_table_of_any_size_may_be_moved_and_cast(low_limits, nodes, stored, table):
+    tied = "rows = Gather(t, ids)  turned = Transpose(t)  y = MatMul(rows, turned)"
+    made = model(f"g (int64[N] ids) => (y) {{ {nodes}  {tied} }}", 21, w=stored, **SMALL)
+    table = table.astype(np.float32)
+    assert_near(InferenceSession(made).run(None, {"ids": IDS}), [table[IDS] @ table.T])
+
+
+@pytest.mark.parametrize(("first", "copies"), [("Identity", 0), ("Neg", 1)])
+def test_views_of_weights_cost_nothing(monkeypatch, first, copies):
+    monkeypatch.setattr(budget, "MAX_TOTAL_BYTES", 0)
+    monkeypatch.setattr(budget, "BYTES_PER_STORED", copies)
+    views = ["Transpose(t{})", "Identity(t{})", "Transpose(t{})", "Reshape(t{}, shape)"] * 10
+    nodes = " ".join(f"t{i + 1} = {view.format(i)}" for i, view in enumerate(views))
+    text = f"g () => (y) {{ t0 = {first}(w)  {nodes}  y = Slice(t40, start, stop) }}"
+    session = InferenceSession(model(text, w=TABLE, **SMALL))
+    assert_near(session.run(None, {}), [(-1) ** copies * TABLE[1:]])
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = ConstantOfShape(many)", "y = Expand(w, many)", "y = Tile(w, times)"]
+)
+def test_stored_weights_excuse_no_constant_of_another_order(low_limits, nodes):
+    sizes = {"many": np.array([9, *TABLE.shape]), "times": np.array([9, 1])}
+    with pytest.raises(ValueError, match=r"a constant of shape .* over the limit"):
+        InferenceSession(model(f"g () => (y) {{ {nodes} }}", w=TABLE, **sizes))
+
+
+@pytest.mark.parametrize("first", ["Expand(one, size)", "Tile(one, size)", "ConstantOfShape(size)"])
+def test_views_of_made_up_constants_count_in_full(low_limits, first):
+    nodes = " ".join(f"t{i + 1} = Transpose(t{i})" for i in range(5))
+    text = f"g () => (t5) {{ t0 = {first}  {nodes} }}"
+    with pytest.raises(ValueError, match=r"t4.*in all"):
+        InferenceSession(model(text, one=floats(1, 1), size=np.array([16, 16])))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer reads /proc")
