@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 from onednn_ops.precision import audit
 
 SENTENCES = [

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 from onednn_ops.onnx import InferenceSession
 
 PEOPLE = ["The baker", "A tired nurse", "Our neighbour", "The harbour pilot"]

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.cli.output import progress, table
+from onednn_ops.base.output import progress, table
 
 rng = np.random.default_rng(0)
 

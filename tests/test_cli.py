@@ -17,14 +17,14 @@ import pytest
 
 import onednn_ops as dnn
 from onednn_ops.backends import machine
-from onednn_ops.cli.bench import engines, limits, models
-from onednn_ops.cli.bench.case import NUMPY, OURS, Side
-from onednn_ops.cli.bench.measure import Row, judge, measure
-from onednn_ops.cli.bench.processes import Workers
-from onednn_ops.cli.bench.report import describe
-from onednn_ops.cli.bench.suites import SUITES
+from onednn_ops.base.output import print_json, table
+from onednn_ops.bench import engines, limits, models
+from onednn_ops.bench.case import NUMPY, OURS, Side
+from onednn_ops.bench.measure import Row, judge, measure
+from onednn_ops.bench.processes import Workers
+from onednn_ops.bench.report import describe
+from onednn_ops.bench.suites import SUITES
 from onednn_ops.cli.main import main
-from onednn_ops.cli.output import print_json, table
 from onednn_ops.testing import samples
 
 COMMAND = [sys.executable, "-m", "onednn_ops"]
@@ -36,7 +36,7 @@ WITH_KNOWN_PEAK = [
     "-c",
     "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
     f"from onednn_ops.backends import machine; machine.peak_flops = lambda: {PEAK};"
-    "from onednn_ops.cli.bench import limits; limits.COPY_SIZES = [1 << 20];"
+    "from onednn_ops.bench import limits; limits.COPY_SIZES = [1 << 20];"
     "from onednn_ops.cli.main import main; sys.exit(main())",
 ]
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 
 distributed = pytest.importorskip("distributed")
 

@@ -11,8 +11,8 @@ from support import BF16, F32, FORMS, ONEDNN_ABSOLUTE_ERROR, normal, python
 
 import onednn_ops as dnn
 import onednn_ops.numpy as np
-from onednn_ops.cli.bench.measure import Row, judge
-from onednn_ops.cli.bench.suites import SUITES
+from onednn_ops.bench.measure import Row, judge
+from onednn_ops.bench.suites import SUITES
 
 OURS = {name: f for name in np.__all__ if (f := getattr(np, name)) is not getattr(numpy, name)}
 UNARY = ["exp", "log", "tanh", "sqrt", "abs", "negative", "square", "ascontiguousarray"]

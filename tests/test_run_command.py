@@ -14,8 +14,8 @@ import onnxruntime
 import pytest
 
 import onednn_ops as dnn
+from onednn_ops.base.distance import relative_error
 from onednn_ops.base.files import replacing
-from onednn_ops.cli.divergence import relative_error
 from onednn_ops.cli.main import main
 from onednn_ops.compiler.lowering import Chain, Lowering
 

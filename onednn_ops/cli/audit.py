@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
+from onednn_ops.base import output
 from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.cli import npz, output
 from onednn_ops.compiler.weights import PRECISIONS
 from onednn_ops.precision import audit, page
 from onednn_ops.precision.differences import Agreement, Difference, Metric
@@ -67,7 +67,7 @@ def _settle(args: argparse.Namespace) -> list[str]:
 
 def _read(args: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str]]:
     """The feeds and the names of the outputs."""
-    from onednn_ops.onnx import InferenceSession
+    from onednn_ops.onnx import InferenceSession, npz
 
     session = InferenceSession(args.model)
     feeds = [npz.feeds_for(session, path) for path in args.inputs or [None]]

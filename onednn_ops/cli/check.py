@@ -3,8 +3,9 @@
 import argparse
 from collections import Counter
 
+from onednn_ops.base import output
 from onednn_ops.base.settings import DEVICES
-from onednn_ops.cli import isa, output
+from onednn_ops.cli import isa
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import samples
 from onednn_ops.testing.samples import STATUSES

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import onednn_ops as dnn
-from onednn_ops.cli.output import print_json
+from onednn_ops.base.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onednn_ops.backends.machine import info
-from onednn_ops.cli import output
+from onednn_ops.base import output
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import samples
 from onednn_ops.testing.samples import STATUSES, Outcome

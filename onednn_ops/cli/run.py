@@ -11,9 +11,9 @@ from itertools import accumulate
 from typing import Any
 
 from onednn_ops.base.files import is_descriptor, replacing
+from onednn_ops.base.output import JSON_VERSION, duration, print_json, table
 from onednn_ops.base.settings import DEVICES
-from onednn_ops.cli import divergence, npz
-from onednn_ops.cli.output import JSON_VERSION, duration, print_json, table
+from onednn_ops.cli import divergence
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.weights import PRECISIONS
 
@@ -75,6 +75,8 @@ def _settle(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from onednn_ops.onnx import npz
+
     _settle(args)
     with ExitStack() as files:
         # Entered first, so that a path that cannot be written is met before the work.

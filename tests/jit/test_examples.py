@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onednn_ops.cli.bench.case import OURS
-from onednn_ops.cli.bench.measure import check_result, measure
-from onednn_ops.cli.bench.suites import SUITES, jitted
-from onednn_ops.cli.bench.worker import evidence
+from onednn_ops.bench.case import OURS
+from onednn_ops.bench.measure import check_result, measure
+from onednn_ops.bench.suites import SUITES, jitted
+from onednn_ops.bench.worker import evidence
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

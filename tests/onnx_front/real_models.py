@@ -1,6 +1,6 @@
 """Downloads and exports the models of test_onnx_models.py ahead of time, and prints their paths."""
 
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 
 HEAVY = [(name, exporter) for exporter in models.EXPORTERS for name in models.EXPORTED]
 

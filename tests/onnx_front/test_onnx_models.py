@@ -9,7 +9,7 @@ import pytest
 from building import assert_agrees, floats
 from real_models import HEAVY
 
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 
 LIGHT = ["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50"]
 LIGHT += ["shufflenet", "squeezenet", "vgg19", "zfnet512"]

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper, parser
 
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.precision import editing
 from onednn_ops.precision.export import export_mix

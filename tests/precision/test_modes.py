@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from small_models import LOWEST, drawn, named_model
 
-from onednn_ops.cli.bench import models
+from onednn_ops.bench import models
 from onednn_ops.onnx import InferenceSession
 
 MODES = ["bf16-weights", "bf16"]

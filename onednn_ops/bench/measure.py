@@ -7,10 +7,10 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from onednn_ops.cli.bench.case import OURS, Case, Side, Suite
-from onednn_ops.cli.bench.processes import SideError, Workers
-from onednn_ops.cli.bench.worker import evidence
-from onednn_ops.cli.divergence import relative_error
+from onednn_ops.base.distance import relative_error
+from onednn_ops.bench.case import OURS, Case, Side, Suite
+from onednn_ops.bench.processes import SideError, Workers
+from onednn_ops.bench.worker import evidence
 
 INPUTS = "inputs"  # in place of a side, for a row whose model or reference could not be had
 _TURN_SECONDS = 0.06

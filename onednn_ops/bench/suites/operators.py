@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import (
+from onednn_ops.bench.case import (
     NUMPY,
     OURS,
     Call,

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import NUMPY, OURS, Call, Case, Side, Suite, normal, plain
-from onednn_ops.cli.bench.suites.operators import Array, exact_gelu
+from onednn_ops.bench.case import NUMPY, OURS, Call, Case, Side, Suite, normal, plain
+from onednn_ops.bench.suites.operators import Array, exact_gelu
 
 GELU_ALONE = Side("gelu alone", "onednn_ops")
 

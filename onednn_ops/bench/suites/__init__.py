@@ -3,7 +3,7 @@
 Every worker imports these modules, so they import a peer only inside its set-up functions.
 """
 
-from onednn_ops.cli.bench.suites import cross, jitted, namespace, operators, overheads, whole_models
+from onednn_ops.bench.suites import cross, jitted, namespace, operators, overheads, whole_models
 
 _MODULES = (operators, overheads, namespace, cross, jitted, whole_models)
 SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import OURS, Call, Case, Side
-from onednn_ops.cli.bench.suites import SUITES
-from onednn_ops.cli.bench.suites.whole_models import own_model
+from onednn_ops.bench.case import OURS, Call, Case, Side
+from onednn_ops.bench.suites import SUITES
+from onednn_ops.bench.suites.whole_models import own_model
 
 _PR_SET_PDEATHSIG = 1
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from onednn_ops.cli.bench.case import OURS, Suite
-from onednn_ops.cli.bench.measure import Row, Verdict, judge
-from onednn_ops.cli.output import duration, table
+from onednn_ops.base.output import duration, table
+from onednn_ops.bench.case import OURS, Suite
+from onednn_ops.bench.measure import Row, Verdict, judge
 
 _MOST_KERNELS = 3  # a whole model has too many to list
 

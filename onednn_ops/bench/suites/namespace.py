@@ -8,7 +8,7 @@ import numpy as np
 
 import onednn_ops.numpy as ours
 from onednn_ops.base.dtypes import Array
-from onednn_ops.cli.bench.case import NUMPY, OURS, Case, Setup, Suite, normal
+from onednn_ops.bench.case import NUMPY, OURS, Case, Setup, Suite, normal
 
 Layout = Callable[[int, int], Array]  # from a count of values and a seed
 

@@ -1,23 +1,19 @@
-"""`onednn-ops bench`: our speed beside that of the peers, and whether it meets its targets.
-
-Machines drift, and the idle threads of one library steal cores from the next. So each side has a
-process of its own, the idle ones are stopped, and the sides take turns over several rounds.
-"""
+"""`onednn-ops bench`: our speed beside that of the peers, and whether it meets its targets."""
 
 import argparse
 import sys
 from dataclasses import asdict
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import OURS, Case, Suite
-from onednn_ops.cli.bench.limits import Limits
-from onednn_ops.cli.bench.measure import INPUTS, Row, judge, measure
-from onednn_ops.cli.bench.processes import Workers
-from onednn_ops.cli.bench.report import describe
-from onednn_ops.cli.bench.suites import SUITES
-from onednn_ops.cli.bench.suites.whole_models import own_model
+from onednn_ops.base.output import print_json, progress
+from onednn_ops.bench.case import OURS, Case, Suite
+from onednn_ops.bench.limits import Limits
+from onednn_ops.bench.measure import INPUTS, Row, judge, measure
+from onednn_ops.bench.processes import Workers
+from onednn_ops.bench.report import describe
+from onednn_ops.bench.suites import SUITES
+from onednn_ops.bench.suites.whole_models import own_model
 from onednn_ops.cli.info import machine
-from onednn_ops.cli.output import print_json, progress
 
 MIN_ROUNDS = 5
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import onednn_ops as dnn
 from onednn_ops.base import trees
-from onednn_ops.cli.bench.case import NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
+from onednn_ops.bench.case import NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
 
 EXAMPLES = Path(dnn.__file__).parents[1] / "examples"
 BY_HAND = Side("NumPy by hand", "numpy")

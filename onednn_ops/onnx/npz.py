@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, Array, DType
+from onednn_ops.onnx import types
+from onednn_ops.onnx.examples import example_feeds
 
 
 def feeds_for(session: Any, path: str | None, announce: bool = True) -> dict[str, Any]:
     """The session's inputs from a file; or, without one, made up, which stderr is told."""
-    from onednn_ops.onnx import types
-    from onednn_ops.onnx.examples import example_feeds
-
     if path is None:
         feeds = example_feeds(session)
         if feeds and announce:

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.cli import npz
-from onednn_ops.cli.bench import engines, models
-from onednn_ops.cli.bench.case import OURS, Call, Case, Side, Suite
-from onednn_ops.cli.bench.engines import ENGINES, ONNXRUNTIME, OPENVINO, Feeds, Load
+from onednn_ops.bench import engines, models
+from onednn_ops.bench.case import OURS, Call, Case, Side, Suite
+from onednn_ops.bench.engines import ENGINES, ONNXRUNTIME, OPENVINO, Feeds, Load
 
 Inputs = Callable[[], tuple[Path, list[Feeds]]]  # the model, and the feeds of each run
 
@@ -75,7 +74,7 @@ def _narrow(precision: str, name: str, inputs: Inputs, others: dict[Side, Load])
 
 
 def _from_file(path: Path, inputs: str | None = None, announce: bool = False) -> Any:
-    from onednn_ops.onnx import InferenceSession
+    from onednn_ops.onnx import InferenceSession, npz
 
     return path, [npz.feeds_for(InferenceSession(path), inputs, announce)]
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
-from onednn_ops.cli.bench.case import Side
+from onednn_ops.bench.case import Side
 
 _THREAD_VARIABLES = ["OMP", "OPENBLAS", "MKL", "NUMEXPR"]
 
@@ -18,7 +18,7 @@ import os, sys
 os.setpgid(0, 0)
 sys.path[:] = {path!r}
 import numpy, {side.module}
-from onednn_ops.cli.bench.worker import serve
+from onednn_ops.bench.worker import serve
 serve({side.name!r}, {descriptor})
 """
 

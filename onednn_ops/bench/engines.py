@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import OURS, Side
+from onednn_ops.bench.case import OURS, Side
 
 Feeds = dict[str, Any]
 Model = Callable[[Feeds], list[Any]]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.cli.bench.case import NUMPY, OURS, Case, Suite, normal, plain, shape_name
+from onednn_ops.bench.case import NUMPY, OURS, Case, Suite, normal, plain, shape_name
 
 SHAPE = (100_000, 3)
 
