@@ -25,9 +25,12 @@ def cells(row: dict, sides: list[str]) -> dict[str, str]:
     share, peaks = row["share_of_limit"], row["peak_bytes"]
     notes = [f"{side} failed" for side in row["errors"]]
     notes += [f"{side} not installed" for side in row["missing"]]
+    notes += [] if row.get("counts", True) else ["no target"]
+    rates = {side: f"{1 / seconds:.1f}" for side, seconds in row["seconds"].items() if seconds}
     return {
         "Case": row["name"],
         **{side: duration(row["seconds"].get(side)) for side in sides},
+        **{f"{s}, {row['unit']}/s": rates.get(s, "") for s in sides if row.get("unit")},
         "Speedup": f"{row['speedup']:.2f}" if row["speedup"] else "",
         "Spread": "{:.2f}-{:.2f}".format(*row["speedup_range"]) if row["speedup_range"] else "",
         "Share of limit": f"{share:.0%} of {'FMA' if row['flops'] else 'copy'}" if share else "",

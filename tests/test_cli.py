@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+import timeit
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +20,15 @@ import pytest
 import onednn_ops as dnn
 from onednn_ops.backends import machine
 from onednn_ops.base.output import print_json, table
-from onednn_ops.bench import engines, limits, models
-from onednn_ops.bench.case import NUMPY, OURS, Side
+from onednn_ops.bench import engines, limits, models, networks
+from onednn_ops.bench.case import NUMPY, OURS, Case, Series, Side
 from onednn_ops.bench.measure import Row, judge, measure
 from onednn_ops.bench.processes import Workers
 from onednn_ops.bench.report import describe
 from onednn_ops.bench.suites import SUITES
+from onednn_ops.bench.worker import Runner
 from onednn_ops.cli.main import main
+from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing import samples
 
 COMMAND = [sys.executable, "-m", "onednn_ops"]
@@ -238,6 +242,55 @@ def test_bench_judges_time_and_memory_by_the_worst_row():
     ]
     verdicts = judge(SUITES["startup"], rows)
     assert [(v.value, v.met) for v in verdicts] == [(1.5, True), (1.6, False)]
+
+
+def test_bench_times_a_series_and_leaves_a_row_without_a_target_unjudged():
+    suite = SUITES["loop"]
+    with Workers(1, "auto") as workers:
+        row = measure(workers, suite, suite.cases[1], rounds=1)
+    assert row.errors == {} and row.seconds[OURS.name] > 0
+    assert judge(suite, [row]) == []
+    assert "(no target)" in describe(suite, [row])
+
+
+def test_a_series_gives_its_mean_call_or_its_median_extra(monkeypatch):
+    clock, seen = [0.0], set()
+
+    def call(size):
+        clock[0] += 10 + (0 if size in seen else size)
+        seen.add(size)
+
+    series = Series([partial(call, size) for size in (1, 2, 9)])
+    case = Case("row", list, {OURS: lambda: series}, None)
+    monkeypatch.setitem(SUITES, "made", replace(SUITES["loop"], cases=[case]))
+    monkeypatch.setattr(timeit, "Timer", partial(timeit.Timer, timer=lambda: clock[0]))
+    for extra, seconds in [(False, 14), (True, 2)]:
+        seen.clear()
+        runner = Runner(OURS.name)
+        runner.prepare("made", None, "row")
+        assert runner.time_series(extra) == seconds
+
+
+def test_no_size_comes_twice_in_a_row_of_new_sizes(monkeypatch):
+    monkeypatch.setattr(models, "path", Path)
+    for case in (*SUITES["changing-shapes"].cases, *SUITES["new-length"].cases):
+        _, warm_up, timed = case.inputs()
+        sizes = [tuple(x.shape for x in feeds.values()) for feeds in warm_up + timed]
+        assert warm_up and len(timed) >= 10 and len(set(sizes)) == len(sizes)
+
+
+def test_the_benchmarks_networks_take_other_sizes():
+    feeds = {"image": np.ones((1, 3, 32, 64), np.float32)}
+    assert InferenceSession(networks.unet()).run(None, feeds)[0].shape == (1, 1, 32, 64)
+    assert InferenceSession(networks.detector()).run(None, feeds)[0].shape == (1, 84, 2 + 8 + 32)
+
+
+def test_decoding_is_shown_in_tokens_a_second():
+    row = Row("row", 0, 0, seconds={OURS.name: 0.0125, "onnxruntime": 0.025}, unit="tokens")
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/performance_page.py"))
+    page = script["section"]({"name": "decode", "summary": "", "rows": [asdict(row)]})
+    for text in (describe(SUITES["decode"], [row]), "\n".join(page)):
+        assert "tokens/s" in text and "80.0" in text and "40.0" in text
 
 
 def state_and_parent(pid):

@@ -13,6 +13,16 @@ Setup = Callable[..., Call]  # takes the inputs, is not timed, and returns the c
 
 
 @dataclass(frozen=True)
+class Series:
+    """In place of a call: several that are made in order, each at sizes of its own."""
+
+    calls: Sequence[Call]
+
+    def __call__(self) -> list[object]:
+        return [call() for call in self.calls]
+
+
+@dataclass(frozen=True)
 class Side:
     """One contestant, which runs in a process of its own."""
 
@@ -38,8 +48,11 @@ class Case:
     flops: int | Callable[..., int] = 0  # or a function of the inputs
     bytes_moved: int = 0
     device: str | None = None  # overrides --device
-    # "first" times one call in a new process; "first-extra" takes a later call's time off that.
-    timing: Literal["repeated", "first", "first-extra"] = "repeated"
+    # All but "repeated" get a new process in each round. "first" times one call. Of a `Series`,
+    # "unseen" is the mean call, and "first-extra" the median of a call's time less its repeat's.
+    timing: Literal["repeated", "first", "unseen", "first-extra"] = "repeated"
+    unit: str | None = None  # what each call makes one of, to show so many a second
+    counts: bool = True  # towards the suite's targets
     # All sides in our process, on the same arrays. Between processes, where pages happen to lie
     # moves the time of one and the same NumPy call by more than a small overhead would.
     shared: bool = False

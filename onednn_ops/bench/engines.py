@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import onednn_ops as dnn
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import OURS, Side
 
+Source = Path | bytes
 Feeds = dict[str, Any]
 Model = Callable[[Feeds], list[Any]]
 Load = Callable[..., Model]  # takes the path, and the feeds if they will be the only ones
@@ -20,18 +22,49 @@ ONNXRUNTIME = Side("onnxruntime", "onnxruntime")
 OPENVINO = Side("OpenVINO", "openvino")
 
 
-def ours(path: Path, only: Feeds | None = None, **options: Any) -> Model:
+class Declared(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> Sequence[int | str | None] | None: ...
+
+
+class Session(Protocol):
+    """What our sessions and onnxruntime's have in common."""
+
+    def get_inputs(self) -> Sequence[Declared]: ...
+
+    def run(self, names: Sequence[str] | None, feeds: Feeds, /) -> list[Array]: ...
+
+
+def our_session(source: Source, precision: str = "fp32", device: str | None = None) -> Session:
     from onednn_ops.onnx import InferenceSession
 
-    return partial(InferenceSession(path, **options).run, None)
+    return InferenceSession(source, precision=precision, device=device)
 
 
-def _onnxruntime(path: Path, only: Feeds | None = None) -> Model:
+def onnxruntime_session(source: Source) -> Session:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = dnn.get_num_threads(), 4
-    return partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def reference_session(source: Source) -> Session:
+    """onnxruntime; or the NumPy device, where that is missing or cannot load the model."""
+    with suppress(Exception):  # its own row says why
+        return onnxruntime_session(source)
+    return our_session(source, device="numpy")
+
+
+def ours(source: Source, only: Feeds | None = None, precision: str = "fp32") -> Model:
+    return partial(our_session(source, precision).run, None)
+
+
+def _onnxruntime(source: Source, only: Feeds | None = None) -> Model:
+    return partial(onnxruntime_session(source).run, None)
 
 
 def _openvino(path: Path, only: Feeds | None = None) -> Model:
@@ -71,11 +104,8 @@ def _faster(models: Sequence[Model], feeds: Feeds) -> Model:
 ENGINES: dict[Side, Load] = {OURS: ours, ONNXRUNTIME: _onnxruntime, OPENVINO: _openvino}
 
 
-def reference(path: Path, only: Feeds | None = None) -> Model:
-    """onnxruntime; or the NumPy device, where that is missing or cannot load the model."""
-    with suppress(Exception):  # its own row says why
-        return _onnxruntime(path)
-    return ours(path, device="numpy")
+def reference(source: Source, only: Feeds | None = None) -> Model:
+    return partial(reference_session(source).run, None)
 
 
 def count_flops(path: Path, runs: Sequence[Feeds]) -> int:

@@ -34,6 +34,8 @@ class Row:
     memory_ratio: float | None = None
     limit: float | None = None  # the machine's, in flops or else bytes a second
     share_of_limit: float | None = None
+    unit: str | None = None  # what a time is for one of, such as tokens
+    counts: bool = True  # towards the suite's targets
 
     def set_limit(self, limit: float | None) -> None:
         if limit and (seconds := self.seconds.get(OURS.name)):
@@ -57,7 +59,8 @@ def check_result(case: Case, actual: Any, expected: Any) -> None:
         raise SideError("gave no result")
     if not case.tolerance:
         if actual != expected:
-            raise SideError("wrong result: not the same bits, shape and order as the reference")
+            same = case.unit or "bits, shape and order"
+            raise SideError(f"wrong result: not the same {same} as the reference")
     elif hasattr(expected, "shape") and actual.shape != expected.shape:
         raise SideError(f"wrong result: shape {actual.shape}, expected {expected.shape}")
     elif not (error := relative_error(actual, expected)) <= case.tolerance:
@@ -77,7 +80,7 @@ def _prepare(case: Case, row: Row) -> Any:
 
 
 def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
-    row = Row(case.name, 0, case.bytes_moved)
+    row = Row(case.name, 0, case.bytes_moved, unit=case.unit, counts=case.counts)
     row.missing = [side.name for side in case.sides if not side.installed]
     try:
         expected = _prepare(case, row)
@@ -98,11 +101,22 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
         except SideError as error:
             row.errors[side.name] = str(error)
 
+    is_series = case.timing in ("unseen", "first-extra")
     for number in range(rounds):
+        # All load before any is timed, which leaves the machine less time to drift between turns.
+        for side in list(times) if is_series else ():
+            try:
+                workers.end(side)
+                workers.ask(side, "prepare", *address)
+            except SideError as error:
+                row.errors[side.name] = str(error)
+                del times[side]
         for side in list(reversed(times) if number % 2 else times):
             try:
                 if case.shared:
                     seconds = workers.ask(OURS, "time_side", side.name, _TURN_SECONDS)
+                elif is_series:
+                    seconds = workers.ask(side, "time_series", case.timing == "first-extra")
                 elif case.timing == "repeated":
                     seconds = workers.ask(side, "time", _TURN_SECONDS)
                 else:
@@ -137,6 +151,9 @@ def _counted_extra(suite: Suite, row: Row) -> float | None:
 
 
 def judge(suite: Suite, rows: Sequence[Row]) -> list[Verdict]:
+    rows = [row for row in rows if row.counts]
+    if not rows:
+        return []
     speedups = [row.speedup for row in rows if row.speedup is not None]
     sound = not any(row.errors and row.speedup is None for row in rows)
     verdicts = []

@@ -1,6 +1,5 @@
 """The public models that benchmarks and tests run: where each comes from, and inputs for it."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,15 +8,22 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.bench import exports
 
 EXPORTERS = ("torchscript", "dynamo")
 MINILM = "Xenova/all-MiniLM-L6-v2"
+# Each one's name on the hub, and its file there.
+_DOWNLOADED = {
+    "minilm": (MINILM, "onnx/model.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
 # These have no ONNX file of their own: each one's name on the hub, and its transformers class.
 EXPORTED = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
+ANY_SIZE_RESNET = "resnet-50-any-size"  # resnet-50, with the height and width left open
 
 
 def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
@@ -26,30 +32,30 @@ def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
         import onnx
 
         return Path(onnx.__file__).parent / "backend/test/data/light" / f"{name}.onnx"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onednn_ops/models"
-    target = folder / ("minilm.onnx" if name == "minilm" else f"{name}-{exporter}.onnx")
+    folder = exports.cache()
+    target = folder / (f"{name}.onnx" if name in _DOWNLOADED else f"{name}-{exporter}.onnx")
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             made = Path(scratch, target.name)
-            _download_minilm(made) if name == "minilm" else _export(name, exporter, made)
+            _download(name, made) if name in _DOWNLOADED else _export(name, exporter, made)
             # The model goes last, so that it is never there without its external data.
             for file in sorted(made.parent.iterdir(), key=made.__eq__):
                 file.replace(folder / file.name)
     return target
 
 
-def _download_minilm(target: Path) -> None:
+def _download(name: str, target: Path) -> None:
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), target)
+    shutil.copyfile(hf_hub_download(*_DOWNLOADED[name]), target)
 
 
 def _export(name: str, exporter: str, target: Path) -> None:
     import torch
     import transformers
 
-    repository, kind = EXPORTED[name]
+    repository, kind = EXPORTED["resnet-50" if name == ANY_SIZE_RESNET else name]
     example = feeds(name, batch=2, length=9)
     is_text = "input_ids" in example
     options = {"use_cache": False} if is_text else {}
@@ -63,9 +69,11 @@ def _export(name: str, exporter: str, target: Path) -> None:
             return self.model(**dict(zip(example, inputs, strict=True)), **options).logits
 
     axes = {0: "batch", 1: "sequence"} if is_text else {0: "batch"}
-    dynamic: dict[str, Any] = {"dynamic_shapes": ([axes] * len(example),)}
+    input_axes = axes | {2: "height", 3: "width"} if name == ANY_SIZE_RESNET else axes
+    dynamic: dict[str, Any] = {"dynamic_shapes": ([input_axes] * len(example),)}
     if exporter == "torchscript":
-        dynamic = {"dynamic_axes": dict.fromkeys([*example, "logits"], axes), "opset_version": 17}
+        named = dict.fromkeys(example, input_axes) | {"logits": axes}
+        dynamic = {"dynamic_axes": named, "opset_version": 17}
     torch.onnx.export(
         Logits().eval(),
         ([*map(torch.from_numpy, example.values())],),
@@ -86,3 +94,11 @@ def feeds(name: str, batch: int = 1, length: int = 128, seed: int = 0) -> dict[s
     tokens = rng.integers(1000, 30000, (batch, length))
     text = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     return text | {"token_type_ids": np.zeros_like(tokens)} if name == "minilm" else text
+
+
+def phonemes(count: int) -> dict[str, Array]:
+    """Seeded inputs for the Piper voice. Its noise is off, so that results can be compared."""
+    ids = np.zeros((1, 2 * count + 3), np.int64)  # a pad goes between every two
+    ids[0, ::2] = [1, *np.random.default_rng(count).integers(14, 39, count), 2]  # start, a-z, end
+    scales = np.array([0, 1, 0], np.float32)  # of the sound's noise, durations, and their noise
+    return {"input": ids, "input_lengths": np.array([ids.size]), "scales": scales}

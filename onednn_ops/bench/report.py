@@ -31,8 +31,12 @@ def _rate(row: Row) -> str | None:
 def _cells(row: Row, sides: Sequence[str]) -> dict[str, str | None]:
     kernels = [route["kernel"] for route in row.routes]
     return {
-        "case": row.name,
+        "case": row.name if row.counts else f"{row.name} (no target)",
         **{side: duration(row.seconds.get(side)) for side in sides},
+        **{
+            f"{side} {row.unit}/s": f"{1 / row.seconds[side]:.1f}" if side in row.seconds else None
+            for side in (sides if row.unit else ())
+        },
         "speedup": _speedup(row.speedup),
         "spread": "{:.2f}-{:.2f}".format(*row.speedup_range) if row.speedup_range else None,
         "our rate": _rate(row),
@@ -59,12 +63,12 @@ def _verdict(verdict: Verdict) -> str:
 def describe(suite: Suite, rows: Sequence[Row]) -> str:
     sides = dict.fromkeys(side.name for case in suite.cases for side in case.sides)
     cells = [_cells(row, list(sides)) for row in rows]
-    headers = [header for header in cells[0] if any(line[header] for line in cells)]
+    headers = [header for header in cells[0] if any(line.get(header) for line in cells)]
     part = f" ({len(rows)} of {len(suite.cases)} rows)" if len(rows) < len(suite.cases) else ""
     return "\n".join(
         [
             f"{suite.name}: {suite.summary}{part}",
-            table(headers, [[line[header] for header in headers] for line in cells]),
+            table(headers, [[line.get(header) for header in headers] for line in cells]),
             *(
                 f"FAILED {row.name}, {side}: {why}"
                 for row in rows

@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import signal
+import statistics
 import sys
 import timeit
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.bench.case import OURS, Call, Case, Side
+from onednn_ops.bench.case import OURS, Call, Case, Series, Side
 from onednn_ops.bench.suites import SUITES
 from onednn_ops.bench.suites.whole_models import own_model
 
@@ -25,6 +26,8 @@ def evidence(case: Case, result: Any) -> Any:
     """What is compared of a result. Exact ones can be huge, so a checksum stands for them."""
     if case.tolerance:
         return result if isinstance(result, list) else result.astype(np.float64)
+    if isinstance(result, list):
+        return [evidence(case, item) for item in result]
     checksum = zlib.crc32(result.reshape(-1).view(np.uint8).data)
     return result.shape, result.dtype.name, result.flags.c_contiguous, checksum
 
@@ -45,10 +48,11 @@ class Runner:
         self._timer = timeit.Timer()
         self._seconds = 0.0
         self._others: dict[str, timeit.Timer] = {}
+        self._series: list[timeit.Timer] = []
 
     def _set_up(self, suite_name: str, own: Any, case_name: str) -> tuple[Case, Side, Call]:
         self._loaded.close()
-        self._others = {}
+        self._others, self._series = {}, []
         self._timer, self._seconds = timeit.Timer(), 0.0  # frees the last case's arrays
         suite = own_model(*own) if own else SUITES[suite_name]
         case = next(case for case in suite.cases if case.name == case_name)
@@ -75,11 +79,20 @@ class Runner:
     def first(self, *address: Any) -> tuple[float, int]:
         """In a new process: the seconds of a case's first call, and how far memory has risen."""
         before = _memory("VmRSS")
-        case, _, _ = self._set_up(*address)
-        seconds = self._timer.timeit(1)
-        if case.timing == "first-extra":
-            return seconds - sorted(self._timer.repeat(3, 1))[1], 0
-        return seconds, _memory("VmHWM") - before
+        self._set_up(*address)
+        return self._timer.timeit(1), _memory("VmHWM") - before
+
+    def prepare(self, suite_name: str, own: tuple[str, str | None] | None, case_name: str) -> None:
+        """In a new process: set up a case that gives a `Series`, and make none of its calls."""
+        _, _, series = self._set_up(suite_name, own, case_name)
+        assert isinstance(series, Series)
+        self._series = [timeit.Timer(call) for call in series.calls]
+
+    def time_series(self, extra: bool) -> float:
+        """Seconds per call; or, if `extra`, what a call takes over the same one made again."""
+        if extra:
+            return statistics.median(call.timeit(1) - call.timeit(1) for call in self._series)
+        return statistics.mean(call.timeit(1) for call in self._series)
 
     def time_side(self, name: str, budget: float) -> float:
         """`time`, for any side of a shared case."""

@@ -3,7 +3,16 @@
 Every worker imports these modules, so they import a peer only inside its set-up functions.
 """
 
-from onednn_ops.bench.suites import cross, jitted, namespace, operators, overheads, whole_models
+from onednn_ops.bench.suites import (
+    cross,
+    decoding,
+    jitted,
+    namespace,
+    new_sizes,
+    operators,
+    overheads,
+    whole_models,
+)
 
-_MODULES = (operators, overheads, namespace, cross, jitted, whole_models)
+_MODULES = (operators, overheads, namespace, cross, jitted, whole_models, new_sizes, decoding)
 SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}

@@ -41,12 +41,6 @@ def _load_and_run(load: Load, path: Path, runs: list[Feeds]) -> Call:
     return call
 
 
-def _after_another_length(load: Load, path: Path, runs: list[Feeds]) -> Call:
-    model = load(path)
-    model({name: x[:, :-7].copy() for name, x in runs[0].items()})
-    return partial(model, runs[0])
-
-
 def _case(
     name: str,
     inputs: Inputs,
@@ -175,24 +169,6 @@ SUITES = [
         against=[ONNXRUNTIME],
         most_seconds=2.0,
         memory_ratio=1.5,
-        downloads=True,
-    ),
-    Suite(
-        "new-length",
-        "what the first run at a new input length takes over later ones",
-        [
-            _case(
-                f"new length {label}",
-                inputs,
-                _after_another_length,
-                [ONNXRUNTIME],
-                timing="first-extra",
-                flops=0,
-            )
-            for label, inputs in (_known("minilm", 1, 24), _MINILM, _known("distilgpt2", 1, 24))
-        ],
-        against=[],  # a difference may be zero or less, so a ratio of two says nothing
-        most_seconds=0.025,
         downloads=True,
     ),
 ]

@@ -1,0 +1,92 @@
+"""Small convolutional networks with seeded weights, which take images of any size."""
+
+import numpy as np
+
+from onednn_ops.base.dtypes import Array
+
+MULTIPLE = 32  # of heights and widths, so that enlarged maps fit those that they are joined to
+
+
+class _Network:
+    """Each method adds nodes, and gives the name of their result."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._constants: dict[str, Array] = {}
+        self._channels = {"image": 3}
+        self._rng = np.random.default_rng(0)
+
+    def node(self, op: str, *inputs: str | Array, channels: int = 0) -> str:
+        result, names = f"v{len(self._lines)}", []
+        for i, x in enumerate(inputs):
+            names.append(x if isinstance(x, str) else f"{result}_{i}")
+            if not isinstance(x, str):
+                self._constants[names[-1]] = x
+        self._lines.append(f"{result} = {op}({', '.join(names)})")
+        self._channels[result] = channels or self._channels[names[0]]
+        return result
+
+    def conv(self, x: str, channels: int, size: int = 3, stride: int = 1) -> str:
+        w = self._rng.standard_normal((channels, self._channels[x], size, size), np.float32)
+        w *= (2 / w[0].size) ** 0.5
+        bias = self._rng.standard_normal(channels, np.float32) / 10
+        op = f"Conv<pads = {[size // 2] * 4}, strides = {[stride] * 2}>"
+        return self.node(op, x, w, bias, channels=channels)
+
+    def join(self, coarse: str, fine: str, mode: str) -> str:
+        enlarged = self.node(f'Resize<mode = "{mode}">', coarse, "", np.array([1, 1, 2, 2], "f"))
+        channels = self._channels[coarse] + self._channels[fine]
+        return self.node("Concat<axis = 1>", enlarged, fine, channels=channels)
+
+    def model(self, result: str, axes: str) -> bytes:
+        import onnx
+        import onnx.parser
+
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 9, opset_import: ["": 18]>
+            g (float[batch, 3, height, width] image) => (float[{axes}] {result}) {{
+                {" ".join(self._lines)}
+            }}""")
+        for name, x in self._constants.items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(x, name))
+        return model.SerializeToString()
+
+
+def unet() -> bytes:
+    """Three levels down by pooling, and up again by bilinear enlargement, to a mask."""
+    net = _Network()
+
+    def block(x: str, channels: int) -> str:
+        for _ in range(2):
+            x = net.node("Relu", net.conv(x, channels))
+        return x
+
+    x, skips = "image", {}
+    for channels in (16, 32, 64):
+        skips[channels] = block(x, channels)
+        x = net.node("MaxPool<kernel_shape = [2, 2], strides = [2, 2]>", skips[channels])
+    x = block(x, 128)
+    for channels, skip in reversed(skips.items()):
+        x = block(net.join(x, skip, "linear"), channels)
+    return net.model(net.node("Sigmoid", net.conv(x, 1, size=1)), "batch, 1, height, width")
+
+
+def detector() -> bytes:
+    """A strided backbone with SiLU, a feature pyramid, and the boxes of three scales joined."""
+    net = _Network()
+
+    def unit(x: str, channels: int, size: int = 3, stride: int = 1) -> str:
+        y = net.conv(x, channels, size, stride)
+        return net.node("Mul", y, net.node("Sigmoid", y))
+
+    x, maps = unit("image", 16, stride=2), []
+    for channels in (32, 64, 128, 256):
+        x = unit(x, channels, stride=2)
+        x = net.node("Add", x, unit(unit(x, channels // 2, size=1), channels))
+        maps.append(x)
+    pyramid = [x]
+    for fine, channels in ((maps[2], 128), (maps[1], 64)):
+        joined = net.join(pyramid[-1], fine, "nearest")
+        pyramid.append(unit(unit(joined, channels, size=1), channels))
+    boxes = [net.node("Reshape", net.conv(x, 84, size=1), np.array([0, 84, -1])) for x in pyramid]
+    return net.model(net.node("Concat<axis = 2>", *boxes), "batch, 84, boxes")
