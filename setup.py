@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 from cffi import FFI
 from setuptools import setup
 
@@ -16,13 +17,14 @@ FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-W
 
 def extension(*flags: str) -> FFI:
     ffi = FFI()
-    ffi.cdef((CSRC / "api.h").read_text())
+    for part in ("kernels", "runtime"):
+        ffi.cdef((CSRC / part / "api.h").read_text())
     ffi.set_source(
-        "onednn_ops.backends._native",
-        '#include "kernel.h"',
-        sources=sorted(map(str, CSRC.glob("*.c"))),
-        depends=sorted(map(str, CSRC.glob("*.h"))),
-        include_dirs=[str(CSRC)],
+        "onednn_ops.runtime._native",
+        '#include "kernels/kernel.h"\n#include "runtime/api.h"',
+        sources=sorted(map(str, CSRC.rglob("*.c"))),
+        depends=sorted(map(str, CSRC.rglob("*.h"))),
+        include_dirs=[str(CSRC), np.get_include()],
         extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *OPENMP, *flags],
         extra_link_args=[*OPENMP, *flags],
         libraries=["m"],
@@ -34,7 +36,7 @@ native = extension(*["-O1"] * ("-DQUICK_BUILD" in os.environ.get("CFLAGS", "")))
 
 dnnl = FFI()
 dnnl.cdef((CSRC / "dnnl_abi.h").read_text())
-dnnl.set_source("onednn_ops.backends._dnnl", None)
+dnnl.set_source("onednn_ops.backends.onednn._dnnl", None)
 
 if __name__ == "__main__":
     setup(cffi_modules=["setup.py:native", "setup.py:dnnl"])

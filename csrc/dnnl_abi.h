@@ -17,26 +17,63 @@ typedef struct {
 
 /* Constants */
 enum {
-    dnnl_out_of_memory = 1, dnnl_cpu = 1, DNNL_RUNTIME_SEQ = 1, DNNL_RUNTIME_OMP = 2,
-    dnnl_bf16 = 2, dnnl_f32 = 3, dnnl_u8 = 6, dnnl_format_tag_any = 1, dnnl_forward_inference = 96,
-    dnnl_scratchpad_mode_user = 1, dnnl_fpmath_mode_strict = 0, dnnl_use_scale = 2,
-    dnnl_use_shift = 4, dnnl_query_impl_info_str = 8, dnnl_query_exec_arg_md = 255,
+    dnnl_out_of_memory = 1,
+    dnnl_cpu = 1,
+    DNNL_RUNTIME_SEQ = 1,
+    DNNL_RUNTIME_OMP = 2,
+    dnnl_bf16 = 2,
+    dnnl_f32 = 3,
+    dnnl_u8 = 6,
+    dnnl_format_tag_any = 1,
+    dnnl_forward_inference = 96,
+    dnnl_scratchpad_mode_user = 1,
+    dnnl_fpmath_mode_strict = 0,
+    dnnl_use_scale = 2,
+    dnnl_use_shift = 4,
+    dnnl_query_impl_info_str = 8,
+    dnnl_query_exec_arg_md = 255,
 
-    dnnl_eltwise_relu = 32, dnnl_eltwise_tanh = 33, dnnl_eltwise_elu = 34, dnnl_eltwise_abs = 36,
-    dnnl_eltwise_sqrt = 37, dnnl_eltwise_soft_relu = 39, dnnl_eltwise_logistic = 41,
-    dnnl_eltwise_exp = 42, dnnl_eltwise_gelu_tanh = 43, dnnl_eltwise_swish = 44,
-    dnnl_eltwise_log = 45, dnnl_eltwise_clip = 46, dnnl_eltwise_gelu_erf = 49,
-    dnnl_binary_add = 131056, dnnl_binary_mul = 131057, dnnl_binary_max = 131058,
-    dnnl_binary_min = 131059, dnnl_binary_div = 131060, dnnl_binary_sub = 131061,
-    dnnl_binary_le = 131064, dnnl_binary_lt = 131065, dnnl_binary_eq = 131066,
+    dnnl_eltwise_relu = 32,
+    dnnl_eltwise_tanh = 33,
+    dnnl_eltwise_elu = 34,
+    dnnl_eltwise_abs = 36,
+    dnnl_eltwise_sqrt = 37,
+    dnnl_eltwise_soft_relu = 39,
+    dnnl_eltwise_logistic = 41,
+    dnnl_eltwise_exp = 42,
+    dnnl_eltwise_gelu_tanh = 43,
+    dnnl_eltwise_swish = 44,
+    dnnl_eltwise_log = 45,
+    dnnl_eltwise_clip = 46,
+    dnnl_eltwise_gelu_erf = 49,
+    dnnl_binary_add = 131056,
+    dnnl_binary_mul = 131057,
+    dnnl_binary_max = 131058,
+    dnnl_binary_min = 131059,
+    dnnl_binary_div = 131060,
+    dnnl_binary_sub = 131061,
+    dnnl_binary_le = 131064,
+    dnnl_binary_lt = 131065,
+    dnnl_binary_eq = 131066,
     dnnl_binary_ne = 131067,
-    dnnl_reduction_max = 196594, dnnl_reduction_min = 196595, dnnl_reduction_sum = 196596,
-    dnnl_softmax_accurate = 196608, dnnl_softmax_log = 196609, dnnl_convolution_direct = 1,
-    dnnl_pooling_max = 511, dnnl_pooling_avg_include_padding = 767,
+    dnnl_reduction_max = 196594,
+    dnnl_reduction_min = 196595,
+    dnnl_reduction_sum = 196596,
+    dnnl_softmax_accurate = 196608,
+    dnnl_softmax_log = 196609,
+    dnnl_convolution_direct = 1,
+    dnnl_pooling_max = 511,
+    dnnl_pooling_avg_include_padding = 767,
     dnnl_pooling_avg_exclude_padding = 1023,
 
-    DNNL_ARG_SRC = 1, DNNL_ARG_SRC_1 = 2, DNNL_ARG_DST = 17, DNNL_ARG_WEIGHTS = 33,
-    DNNL_ARG_BIAS = 41, DNNL_ARG_SCALE = 51, DNNL_ARG_SHIFT = 52, DNNL_ARG_SCRATCHPAD = 80,
+    DNNL_ARG_SRC = 1,
+    DNNL_ARG_SRC_1 = 2,
+    DNNL_ARG_DST = 17,
+    DNNL_ARG_WEIGHTS = 33,
+    DNNL_ARG_BIAS = 41,
+    DNNL_ARG_SCALE = 51,
+    DNNL_ARG_SHIFT = 52,
+    DNNL_ARG_SCRATCHPAD = 80,
     DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE = 32768
 };
 
@@ -92,21 +129,27 @@ dnnl_status_t dnnl_primitive_execute(const struct dnnl_primitive *, dnnl_stream_
 
 dnnl_status_t dnnl_reorder_primitive_desc_create(pd_t *, md_in, dnnl_engine_t, md_in, dnnl_engine_t,
                                                  attr_in);
-dnnl_status_t dnnl_eltwise_forward_primitive_desc_create(
-    pd_t *, dnnl_engine_t, dnnl_prop_kind_t, dnnl_alg_kind_t, md_in, md_in, float, float, attr_in);
-dnnl_status_t dnnl_binary_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_alg_kind_t, md_in, md_in,
-                                                md_in, attr_in);
+dnnl_status_t dnnl_eltwise_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                         dnnl_alg_kind_t, md_in, md_in, float,
+                                                         float, attr_in);
+dnnl_status_t dnnl_binary_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_alg_kind_t, md_in,
+                                                md_in, md_in, attr_in);
 dnnl_status_t dnnl_matmul_primitive_desc_create(pd_t *, dnnl_engine_t, md_in, md_in, md_in, md_in,
                                                 attr_in);
-dnnl_status_t dnnl_softmax_forward_primitive_desc_create(
-    pd_t *, dnnl_engine_t, dnnl_prop_kind_t, dnnl_alg_kind_t, md_in, md_in, int, attr_in);
-dnnl_status_t dnnl_layer_normalization_forward_primitive_desc_create(
-    pd_t *, dnnl_engine_t, dnnl_prop_kind_t, md_in, md_in, md_in, float, unsigned, attr_in);
+dnnl_status_t dnnl_softmax_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                         dnnl_alg_kind_t, md_in, md_in, int,
+                                                         attr_in);
+dnnl_status_t dnnl_layer_normalization_forward_primitive_desc_create(pd_t *, dnnl_engine_t,
+                                                                     dnnl_prop_kind_t, md_in, md_in,
+                                                                     md_in, float, unsigned,
+                                                                     attr_in);
 dnnl_status_t dnnl_reduction_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_alg_kind_t, md_in,
                                                    md_in, float, float, attr_in);
-dnnl_status_t dnnl_convolution_forward_primitive_desc_create(
-    pd_t *, dnnl_engine_t, dnnl_prop_kind_t, dnnl_alg_kind_t, md_in, md_in, md_in, md_in, dims_in,
-    dims_in, dims_in, dims_in, attr_in);
-dnnl_status_t dnnl_pooling_forward_primitive_desc_create(
-    pd_t *, dnnl_engine_t, dnnl_prop_kind_t, dnnl_alg_kind_t, md_in, md_in, dims_in, dims_in,
-    dims_in, dims_in, dims_in, attr_in);
+dnnl_status_t dnnl_convolution_forward_primitive_desc_create(pd_t *, dnnl_engine_t,
+                                                             dnnl_prop_kind_t, dnnl_alg_kind_t,
+                                                             md_in, md_in, md_in, md_in, dims_in,
+                                                             dims_in, dims_in, dims_in, attr_in);
+dnnl_status_t dnnl_pooling_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                         dnnl_alg_kind_t, md_in, md_in, dims_in,
+                                                         dims_in, dims_in, dims_in, dims_in,
+                                                         attr_in);

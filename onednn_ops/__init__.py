@@ -1,15 +1,16 @@
 """oneDNN for NumPy: fp32 and bf16 operators that give NumPy's answers, faster."""
 
+from onednn_ops import _released  # noqa: F401  (old pickles need it)
 from onednn_ops.autodiff import grad, vjp
 from onednn_ops.backends.machine import VERSION as __version__  # noqa: F401
 from onednn_ops.backends.machine import info
-from onednn_ops.backends.threads import get_num_threads, set_num_threads
 from onednn_ops.base.dtypes import bfloat16
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.layouts import convert_shape
 from onednn_ops.base.settings import device, record
 from onednn_ops.jitting import jit
-from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call it)
+from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call these two)
+from onednn_ops.ops import rotary as _rotary  # noqa: F401
 from onednn_ops.ops.activations import (
     elu,
     erf,
@@ -42,6 +43,7 @@ from onednn_ops.ops.movement import convert_layout, flatten, nchw_to_nhwc, nhwc_
 from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
 from onednn_ops.ops.pooling import avg_pool, max_pool
 from onednn_ops.ops.reductions import max, mean, min, sum
+from onednn_ops.runtime.threads import get_num_threads, set_num_threads
 from onednn_ops.storage import load, save
 
 __all__ = [

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from onednn_ops.base import trees
-from onednn_ops.base.dtypes import BF16, F32, is_float
+from onednn_ops.base.dtypes import BF16, F32, Array, is_float
 from onednn_ops.base.spec import as_integers, spec_of
-from onednn_ops.core.op import Op
+from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Trace, Tracer
 from onednn_ops.ops.arithmetic import ADD
@@ -78,13 +78,15 @@ class Tape(Trace):
     def value_of(self, x: Any) -> Any:
         return x.value if self.watches(x) else x
 
-    def apply(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any = None) -> Any:
+    def apply(self, op: Op, args: Sequence[Any], attrs: Attrs, out: object = None) -> Any:
         if out is not None:
             raise TypeError(f"{op.name}: out= cannot be differentiated")
+        if op.results > 1:
+            raise TypeError(f"grad: {op.name} has several results, and no gradient")
         if op.grad is None and op.expand:
-            dtype = op.result_spec([*map(spec_of, args)], attrs).dtype
-            y = op.expand(*map(_widened, args), **attrs)
-            return y if y.dtype == dtype else astype(y, dtype)
+            dtype = op.result_specs([*map(spec_of, args)], attrs)[0].dtype
+            wide = cast(Array, op.expand(*map(_widened, args), **attrs))
+            return wide if wide.dtype == dtype else astype(wide, dtype)
         values = [*map(self.value_of, args)]
         y = op(*values, **attrs)
         if y.dtype.kind in "biu":

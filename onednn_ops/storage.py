@@ -76,7 +76,9 @@ def _storable(name: Any, value: Any) -> tuple[str, Array]:
         raise ValueError(f"save: the name {name!r} is not valid Unicode")
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor) and "float8" in (kind := str(value.dtype)):
-        value = as_operand("save", value.view(torch.uint8)).view(kind.removeprefix("torch."))
+        value = np.asarray(as_operand("save", value.view(torch.uint8))).view(
+            kind.removeprefix("torch.")
+        )
     x = np.asarray(as_operand(f"save: {name!r}", value))
     if x.dtype.name not in _DTYPES.values():
         raise TypeError(f"save: {name!r} has dtype {x.dtype}, which safetensors cannot hold")

@@ -10,7 +10,10 @@ HEADER = """\
 
 `python scripts/operator_table.py` writes this page. Every operator has a NumPy reference. The
 error is the most that the device checks allow in fp32 against float64, before a bf16 result is
-rounded.
+rounded. Compiled programs also have `sin`, `cos` and `power`, within 4 ULP.
+
+Integer and boolean arithmetic is exact. Compiled programs run it in native kernels, for signed
+integers, uint8 and uint16; single calls leave it to NumPy unless the device is `native`.
 
 | Function | What it does | Kernels | Error | Forced onto oneDNN |
 |---|---|---|---|---|"""

@@ -118,7 +118,7 @@ def single_call(number: int, device: str, pick: random.Random) -> str | None:
     dtype = pick.choice([F32, F32, BF16])
     args, attrs = samples.operands(drawn, dtype, rng), drawn.attrs
     try:
-        op.result_spec([*map(spec_of, args)], attrs)
+        op.result_specs([*map(spec_of, args)], attrs)
     except ValueError:  # the op wants particular sizes
         args, attrs = samples.operands(sample, dtype, rng), sample.attrs
     if "scale" in attrs:  # as attention is used; large scores would magnify their rounding

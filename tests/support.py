@@ -180,6 +180,15 @@ def run(device, name, *args, backend=None, **attrs):
     return result
 
 
+def run_op(op, *args, device="native", backend=None, kernels=None, **attrs):
+    """Call an operator that has no public function; check which backend and kernels ran."""
+    with dnn.device(device), dnn.record() as calls, np.errstate(all="ignore"):
+        result = op(*args, **attrs)
+    assert [call.backend for call in calls] == [backend or device], calls
+    assert kernels in (None, [name.split(":")[0] for name in calls[0].kernel.split("+")]), calls
+    return result
+
+
 def check(device, name, *args, label="", **attrs):
     """Run an operator on fp32 or bf16 arrays and compare it with its float64 formula."""
     wide = [cast(a, np.float64) if isinstance(a, np.ndarray) else a for a in args]

@@ -21,11 +21,11 @@ def test_the_corpus_is_embedded_on_a_cluster(monkeypatch):
     def count_loads(dask_worker):
         from onednn_ops.onnx import session
 
-        def load(*args, original=session.load):
+        def load(*args, original=session.import_model):
             dask_worker.loads += 1
             return original(*args)
 
-        dask_worker.loads, session.load = 0, load
+        dask_worker.loads, session.import_model = 0, load
 
     def facts(dask_worker):
         import threadpoolctl

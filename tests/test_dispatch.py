@@ -105,7 +105,7 @@ def test_a_bad_default_device_is_named():
 
 @pytest.mark.parametrize("name", ACCELERATED)
 @pytest.mark.parametrize(
-    "x", [np.ones(3), np.ones(3, np.int32), np.ones(0, F32)], ids=["float64", "int32", "empty"]
+    "x", [np.ones(3), np.ones(3, np.uint64), np.ones(0, F32)], ids=["float64", "uint64", "empty"]
 )
 def test_a_refusal_falls_back_with_a_reason_or_raises_when_strict(name, x):
     for _ in range(2):  # the second round meets cached refusals

@@ -13,10 +13,10 @@ from onnx import helper, numpy_helper
 from support import BF16, F32, normal, python
 
 import onednn_ops as dnn
-from onednn_ops.backends.threads import cpu_quota
 from onednn_ops.core.operands import as_operand
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.precision import audit
+from onednn_ops.runtime.threads import cpu_quota
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and CPU affinity")
 X, W, BIAS = normal((64, 256)), normal((256, 512), seed=1), normal((512,), seed=2)
@@ -143,7 +143,7 @@ def test_pickles_load_on_another_cpu_without_the_files(tmp_path):
     (tmp_path / "m").unlink(), (tmp_path / "data").unlink()
     code = f"""
         import pathlib, pickle, numpy as np, onednn_ops as dnn
-        from onednn_ops.backends.extension import ISA
+        from onednn_ops.runtime.extension import ISA
         data = pathlib.Path({str(tmp_path)!r}, "pickle").read_bytes()
         session, w, x, bias, y = pickle.loads(data)
         again = pickle.loads(pickle.dumps(session))

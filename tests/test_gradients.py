@@ -227,7 +227,10 @@ def assert_ran_on(device, calls):
         assert device in {call.backend for call in calls}
         strays = [c for c in calls if c.backend != device and getattr(OPERATORS[c.op], device)]
         # A power compares its exponent with 0, and two Python numbers are NumPy's work.
-        strays = [c for c in strays if not (c.op == "not_equal" and "arithmetic" in c.reason)]
+        numbers = "arithmetic", "Python integer"
+        strays = [
+            c for c in strays if c.op != "not_equal" or all(n not in c.reason for n in numbers)
+        ]
         assert {c.reason for c in strays} <= {"an array is empty", "there is no kernel for it"}
 
 

@@ -4,7 +4,6 @@ Each input repeats a small block whose size is no power of two, so an offset tha
 writes the wrong values. The whole set takes minutes and 10 GB: set ONEDNN_OPS_TEST_LARGE=1.
 """
 
-import gc
 import os
 import re
 from pathlib import Path
@@ -198,7 +197,6 @@ def test_a_tied_table_of_over_2_gib(tmp_path, dtype, node):
     onnx = pytest.importorskip("onnx")
     from onednn_ops.onnx import InferenceSession
 
-    gc.collect()  # reference cycles hold the weights of the case before
     require_memory(6)
     shape, ids = (256000, 2304), np.array([0, 1234, 233017, 255999])  # the last two past 2 GiB
     rows = np.random.default_rng(2).integers(-9, 9, (len(ids), shape[1])).astype(F32)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -75,6 +76,18 @@ def test_profile_may_come_before_the_model(capsys):
     assert "100.0%" in out and "make_d, make_y" in out
 
 
+def test_profile_looks_inside_a_loop_and_gives_the_planning_time(capsys):
+    save(
+        """(float[4] x) => (float[4] y) <int64 n = {3}> { y = Loop(n, "", x) <body =
+        b (int64 i, bool c, float[4] s) => (bool d, float[4] t) {
+            d = Identity(c)  t = Tanh(s) }> }"""
+    )
+    assert run("--profile") == 0
+    assert re.search(r"Loop .*\n.* tanh .*Planning took \d", capsys.readouterr().out, re.DOTALL)
+    assert run("--profile", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["planning_seconds"] > 0
+
+
 def test_precision_and_kept_nodes_reach_the_steps(capsys):
     options = "--precision bf16 --keep-fp32 make_a,make_b --explain --check --json"
     assert run(*options.split()) == 0
@@ -85,10 +98,12 @@ def test_precision_and_kept_nodes_reach_the_steps(capsys):
 def test_check_names_the_first_step_with_a_planted_fault(monkeypatch, capsys):
     emit = Lowering._emit
 
-    def faulty(self, node):
-        emit(self, node)
+    def faulty(self, node, device):
+        emit(self, node, device)
         if "make_b" in node.names and self.device != "numpy":
-            self.b.emit_host(lambda y: np.multiply(y, 1.01, out=y), [self.values[node.outputs[0]]])
+            self.b.emit_host(
+                lambda sizes, y: np.multiply(y, 1.01, out=y), [self.values[node.outputs[0]]]
+            )
 
     monkeypatch.setattr(Lowering, "_emit", faulty)
     assert run("--check", "--device", "native", "--json") == 1

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onednn_ops.backends import extension, library, threads
+from onednn_ops.backends.onednn import library
 from onednn_ops.base import settings
+from onednn_ops.runtime import extension, threads
 
 VERSION = "0.1.0"
 FEATURES = ("sse4", "avx", "fma", "f16c", "amx", "asimd", "sve", "bf16", "i8mm")

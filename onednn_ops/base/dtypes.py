@@ -15,9 +15,12 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 FLOATS = (F32, BF16)
 
 # Python numbers are weak: they take the dtype of the array they meet.
+Number = bool | int | float | complex
 SCALARS = frozenset({bool, int, float, complex})
 
 

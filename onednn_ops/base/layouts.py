@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from onednn_ops.base.cache import remembered
-from onednn_ops.base.spec import Shape, as_integers
+from onednn_ops.base.sizes import Dim, all_same
+from onednn_ops.base.spec import Ints, Shape, as_integers
 
 LETTERS = "NCDHWLTOIG"
 
 
-def layout_axes(name: str, source: str, target: str) -> Shape:
+def layout_axes(name: str, source: str, target: str) -> Ints:
     """The transposition that turns layout `source` into `target`."""
     for layout in (source, target):
         if not isinstance(layout, str):
@@ -20,7 +21,7 @@ def layout_axes(name: str, source: str, target: str) -> Shape:
     return tuple(map(source.index, target))
 
 
-def convert_shape(shape: Sequence[int], source: str, target: str) -> Shape:
+def convert_shape(shape: Sequence[int], source: str, target: str) -> Ints:
     """The shape that an array in layout `source` has in layout `target`."""
     axes = layout_axes("convert_shape", source, target)
     sizes = as_integers("convert_shape", "sizes", shape)
@@ -35,8 +36,9 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 @remembered
-def _dense_strides(shape: Shape, order: Shape | None) -> Shape:
-    strides, step = [0] * len(shape), 1
+def _dense_strides(shape: Shape, order: Ints | None) -> Shape:
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= shape[axis] or 1
@@ -49,11 +51,11 @@ def collapse(shape: Shape, *strides: Shape) -> tuple[Shape, ...]:
 
     At least one axis is left.
     """
-    merged: list[list[int]] = []
+    merged: list[list[Dim]] = []
     for axis in zip(shape, *strides, strict=True):
         if axis[0] == 1:
             continue
-        if merged and merged[-1][1:] == [stride * axis[0] for stride in axis[1:]]:
+        if merged and all_same(merged[-1][1:], [stride * axis[0] for stride in axis[1:]]):
             merged[-1] = [merged[-1][0] * axis[0], *axis[1:]]
         else:
             merged.append(list(axis))

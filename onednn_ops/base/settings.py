@@ -1,7 +1,7 @@
 """The device and the recorders in force, per thread and per async task."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ class Settings:
     device: str = "auto"
     strict: bool = False
     recorders: tuple[list[Call], ...] = ()
+    # Takes every call, even one on plain arrays, while a graph is being built.
+    receiver: Callable[..., object] | None = None
 
     def report(self, op: str, choice: tuple[str, str, str], seconds: float) -> None:
         for calls in self.recorders:

@@ -11,8 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import SCALARS, DType, widened
+from onednn_ops.base.sizes import Dim
 
-Shape = tuple[int, ...]
+Shape = tuple[Dim, ...]
+Ints = tuple[int, ...]  # axes, and sizes that are never symbolic
 
 
 class Spec:
@@ -28,7 +30,7 @@ class Spec:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return math.prod(self.shape)
 
     def __repr__(self) -> str:
@@ -45,6 +47,11 @@ def spec_of(value: Any) -> Any:
 def arithmetic_dtype(specs: Iterable[Spec | None]) -> DType:
     """The dtype in which NumPy, with bf16 widened, would combine these operands."""
     return _combined(*[(s.weak, s.dtype) for s in specs if s])
+
+
+def all_integers(*specs: Spec | None) -> bool:
+    """Booleans count, and so do Python's integers, however they are held."""
+    return all(s.weak in (int, bool) if s.weak else s.dtype.kind in "biu" for s in specs if s)
 
 
 @remembered
@@ -93,7 +100,7 @@ def as_integer(name: str, what: str, value: Any) -> int:
         raise TypeError(f"{name}: {what} must be an integer, got {value!r}") from None
 
 
-def as_integers(name: str, what: str, values: Any) -> Shape:
+def as_integers(name: str, what: str, values: Any) -> Ints:
     """One integer or a sequence of them, as a tuple."""
     try:
         return tuple(map(operator.index, values if np.iterable(values) else (values,)))
@@ -108,14 +115,14 @@ def as_float(name: str, what: str, value: Any) -> float:
         raise TypeError(f"{name}: {what} must be a real number, got {value!r}") from None
 
 
-def distinct_axes(axes: int | Shape, ndim: int) -> Shape:
+def distinct_axes(axes: int | Ints, ndim: int) -> Ints:
     normal = normalize_axis_tuple(axes, ndim, allow_duplicate=True)
     if len(set(normal)) < len(normal):
         raise ValueError(f"axes {axes} name an axis twice")
     return normal
 
 
-def normalize_axes(axis: Axes, ndim: int) -> Shape:
+def normalize_axes(axis: Axes, ndim: int) -> Ints:
     """The chosen axes, non-negative and sorted."""
     if axis is None or (ndim == 0 and axis in (0, -1)):
         return tuple(range(ndim))
@@ -124,7 +131,7 @@ def normalize_axes(axis: Axes, ndim: int) -> Shape:
     return tuple(sorted(distinct_axes(axis, ndim)))
 
 
-def permutation(axes: Shape | None, ndim: int) -> Shape:
+def permutation(axes: Ints | None, ndim: int) -> Ints:
     if axes is None:
         return tuple(reversed(range(ndim)))
     if len(axes) != ndim:
@@ -132,6 +139,6 @@ def permutation(axes: Shape | None, ndim: int) -> Shape:
     return distinct_axes(axes, ndim)
 
 
-def inverse(order: Sequence[int]) -> Shape:
+def inverse(order: Sequence[int]) -> Ints:
     """The permutation that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))

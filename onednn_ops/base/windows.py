@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.spec import Shape, as_integers
+from onednn_ops.base.sizes import Dim, ceil_div, larger, map_sizes, smaller
+from onednn_ops.base.spec import Ints, Shape, as_integers
 
 # A (before, after) pair for each spatial axis, or "same_upper" or "same_lower".
-Pads = tuple[tuple[int, int], ...] | str
+Pads = tuple[tuple[Dim, Dim], ...] | str
 # Whether the channels are last, and the rank that the name is for, if only one.
 LAYOUTS = {
     "NCHW": (False, None),
@@ -43,14 +44,18 @@ class Window(NamedTuple):
     def beyond(self) -> Shape:
         """How far the last window reaches past the input: padding that is read, and overhang."""
         axes = zip(self.size, self.out, self.strides, self.spans, self.before, strict=True)
-        return tuple(max(0, (o - 1) * s + span - p - n) for n, o, s, span, p in axes)
+        return tuple(larger(0, (o - 1) * s + span - p - n) for n, o, s, span, p in axes)
 
     @property
     def padded(self) -> Shape:
         """The size of an input with `before` and `beyond` added."""
         return tuple(map(sum, zip(self.before, self.size, self.beyond, strict=True)))
 
-    def taps(self) -> Iterator[tuple[tuple[int, int, int], ...]]:
+    def fixed(self) -> "Window":
+        """With plain integers, for which a plan has to settle on this one size."""
+        return map_sizes(int, self)
+
+    def taps(self) -> Iterator[tuple[tuple[Dim, Dim, Dim], ...]]:
         """For each item of the kernel, the start, stop and step of what it meets once padded."""
         axes = zip(self.kernel, self.dilations, self.out, self.strides, strict=True)
         return itertools.product(
@@ -67,14 +72,15 @@ class Window(NamedTuple):
             total = np.multiply.outer(total, end - first)
         return total
 
-    def views(self, x: Array, fill: Any) -> Array:
+    def views(self, x: Array, fill: float) -> Array:
         """Every window of a channels-first array, as (N, C, *out, *kernel). Only padding copies."""
         if self.padded != self.size:
             inside: Any = (slice(p, p + n) for p, n in zip(self.before, self.size, strict=True))
             whole = np.full_like(x, fill, shape=x.shape[:2] + self.padded)
             whole[(..., *inside)] = x
             x = whole
-        every = np.lib.stride_tricks.sliding_window_view(x, self.spans, tuple(range(2, x.ndim)))
+        spans = tuple(map(int, self.spans))
+        every = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))
         places = (slice(0, o * s, s) for o, s in zip(self.out, self.strides, strict=True))
         index: Any = (..., *places, *(slice(None, None, d) for d in self.dilations))
         return every[index]
@@ -95,7 +101,7 @@ def resolve(
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if pads in ("same_upper", "same_lower"):
         axes = zip(size, strides, spans, strict=True)
-        totals = [max(0, (n - 1) // s * s + span - n) for n, s, span in axes]
+        totals = [larger(0, (n - 1) // s * s + span - n) for n, s, span in axes]
         halves = [(total + (pads == "same_lower")) // 2 for total in totals]
         pads = tuple((half, total - half) for half, total in zip(halves, totals, strict=True))
     if isinstance(pads, str) or [len(pair) for pair in pads] != [2] * len(size):
@@ -106,31 +112,33 @@ def resolve(
     for n, stride, span, (low, high) in zip(size, strides, spans, pads, strict=True):
         count = (n + low + high - span + (stride - 1) * ceil_mode) // stride + 1
         # In ceil mode the last window is dropped if it would start past the input.
-        out.append(count - (ceil_mode and (count - 1) * stride >= n + low))
-    if min(out) < 1:
+        if ceil_mode and high + stride > span:
+            count = larger(count - 1, smaller(count, ceil_div(n + low, stride)))
+        out.append(count)
+    if any(count < 1 for count in out):
         raise ValueError(f"a window of {tuple(spans)} does not fit in {size} padded by {pads}")
     before, after = zip(*pads, strict=True)
     return Window(size, tuple(out), kernel, strides, dilations, before, after)
 
 
-def first_axes(ndim: int, channels_last: bool) -> Shape:
+def first_axes(ndim: int, channels_last: bool) -> Ints:
     """The permutation that puts an array's channels after its batch axis."""
     return (0, ndim - 1, *range(1, ndim - 1)) if channels_last else tuple(range(ndim))
 
 
-def own_axes(ndim: int, channels_last: bool) -> Shape:
+def own_axes(ndim: int, channels_last: bool) -> Ints:
     """The permutation that undoes `first_axes`."""
     return (0, *range(2, ndim), 1) if channels_last else tuple(range(ndim))
 
 
-def split_shape(shape: Shape, channels_last: bool) -> tuple[int, int, Shape]:
+def split_shape(shape: Shape, channels_last: bool) -> tuple[Dim, Dim, Shape]:
     """The batch, the channels and the spatial shape."""
     if not 3 <= len(shape) <= 5:
         raise ValueError(f"x needs a batch, channels and 1 to 3 spatial axes, got shape {shape}")
     return (shape[0], shape[-1], shape[1:-1]) if channels_last else (shape[0], shape[1], shape[2:])
 
 
-def join_shape(batch: int, channels: int, size: Shape, channels_last: bool) -> Shape:
+def join_shape(batch: Dim, channels: Dim, size: Shape, channels_last: bool) -> Shape:
     return (batch, *size, channels) if channels_last else (batch, channels, *size)
 
 

@@ -5,7 +5,8 @@ import timeit
 import numpy as np
 
 from onednn_ops.backends import machine, native
-from onednn_ops.backends.plan import Builder, Plan
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.plan import Plan
 
 # Bytes read plus bytes written: a size that fits in cache, and one that does not.
 COPY_SIZES = (1 << 20, 1 << 28)
@@ -17,9 +18,9 @@ def copy_rate(bytes_moved: int) -> float:
     source = np.ones(max(bytes_moved // 8, 1), np.float32)
     arrays = [source, np.empty_like(source)]
     b = Builder()
-    plan = Plan(b, [native.copy(b, b.argument(source))])
+    plan = Plan(b, [native.copy(b, b.array(source))])
     number = min(max(_BYTES_A_TIMING // bytes_moved, 1), 1000)
-    seconds = min(timeit.repeat(lambda: plan.run(arrays), number=number, repeat=5))
+    seconds = min(timeit.repeat(lambda: plan.run(*arrays), number=number, repeat=5))
     return 2 * source.nbytes * number / seconds
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from onednn_ops.base import output
 from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.compiler.weights import PRECISIONS
+from onednn_ops.compiler.passes.rounding import PRECISIONS
 from onednn_ops.precision import audit, page
 from onednn_ops.precision.differences import Agreement, Difference, Metric
 from onednn_ops.precision.report import BudgetError, Report

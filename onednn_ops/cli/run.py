@@ -14,8 +14,8 @@ from onednn_ops.base.files import is_descriptor, replacing
 from onednn_ops.base.output import JSON_VERSION, duration, print_json, table
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.cli import divergence
-from onednn_ops.compiler.explain import StepInfo
-from onednn_ops.compiler.weights import PRECISIONS
+from onednn_ops.compiler.explain import Explanation, StepInfo
+from onednn_ops.compiler.passes.rounding import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -106,13 +106,14 @@ def run(args: argparse.Namespace) -> int:
                     "inputs": _listed(feeds),
                     "outputs": _listed(outputs),
                     "steps": steps and [step._asdict() for step in steps],
+                    "planning_seconds": None if steps is None else steps.planning_seconds,
                     "check": check,
                 }
             )
         else:
             parts = [table(["output", "value"], [(n, npz.describe(v)) for n, v in outputs.items()])]
             parts += [str(steps)] if args.explain else []
-            parts += [_profile(steps or ())] if args.profile else []
+            parts += [_profile(steps)] if args.profile and steps is not None else []
             parts += [_verdict(check)] if check else []
             print("\n\n".join(parts))
     return 1 if check and not check["passed"] else 0
@@ -125,7 +126,7 @@ def _session(args: argparse.Namespace, device: str | None) -> Any:
     return InferenceSession(args.model, precision=args.precision, keep_fp32=kept, device=device)
 
 
-def _timed_steps(session: Any, feeds: dict[str, Any]) -> Sequence[StepInfo]:
+def _timed_steps(session: Any, feeds: dict[str, Any]) -> Explanation:
     """The fastest of three runs: a thread that loses its core blurs one step into the next."""
     runs = (session.explain(feeds) for _ in range(3))
     return min(runs, key=lambda steps: sum(step.seconds for step in steps))
@@ -176,7 +177,7 @@ def _verdict(check: dict[str, Any]) -> str:
     )
 
 
-def _profile(steps: Sequence[StepInfo]) -> str:
+def _profile(steps: Explanation) -> str:
     total = sum(step.seconds for step in steps)
 
     def cost(seconds: float) -> list[str | None]:
@@ -195,6 +196,7 @@ def _profile(steps: Sequence[StepInfo]) -> str:
         [
             table(["time", "share", "step", "shape", "backend", "kernel", "node"], each),
             table(["time", "share", "count", "step"], [*sums, [*cost(total), len(steps), "all"]]),
+            f"Planning took {duration(steps.planning_seconds)}, once, and is not counted above.",
         ]
     )
 

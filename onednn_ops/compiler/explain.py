@@ -1,8 +1,10 @@
 """What a program does, step by step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import Shape
 
 
@@ -12,10 +14,13 @@ class StepInfo(NamedTuple):
     nodes: tuple[str, ...]  # of all the source's nodes that it stands for
     backend: str
     kernel: str
-    reason: str  # why it did not run elsewhere
+    reason: str  # why it did not run elsewhere, and what else there is to say
     precision: str
     shape: Shape
     seconds: float = 0.0
+
+    def remarked(self, remark: str) -> "StepInfo":
+        return self._replace(reason="; ".join(filter(None, (self.reason, remark))))
 
 
 class Source(NamedTuple):
@@ -32,14 +37,20 @@ class Watch:
     """Collects the results of one run: of every step, or of `only` the step with this name."""
 
     only: str | None = None
-    seen: list[tuple[Source, Any]] = field(default_factory=list)
-
-    def wants(self, name: str) -> bool:
-        return self.only in (None, name)
+    seen: list[tuple[Source, Array | list[Array]]] = field(default_factory=list)
 
 
 class Explanation(list[StepInfo]):
-    """A list of steps that prints as a table."""
+    """A list of steps that prints as a table.
+
+    `planning_seconds` is what it took to plan them, which later calls do not pay at any size.
+    """
+
+    planning_seconds = 0.0  # an old pickle has none of its own
+
+    def __init__(self, steps: Iterable[StepInfo] = (), planning_seconds: float = 0.0) -> None:
+        super().__init__(steps)
+        self.planning_seconds = planning_seconds
 
     def __str__(self) -> str:
         rows = [["step", "shape", "precision", "backend", "kernel", "nodes"]]
@@ -48,7 +59,8 @@ class Explanation(list[StepInfo]):
             notes = ", ".join(step.nodes) + (f" ({step.reason})" if step.reason else "")
             rows.append([step.op, shape, step.precision, step.backend, step.kernel, notes])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, f"Planning took {self.planning_seconds * 1e3:.1f} ms."])
 
     __repr__ = __str__
 

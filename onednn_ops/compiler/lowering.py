@@ -4,24 +4,29 @@ Layouts are strides: views cost nothing, and each lowering picks the order of it
 result that is rounded to bf16 is stored as bf16, while the graph goes on calling it fp32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from onednn_ops.backends import library, native
-from onednn_ops.backends.formula import Formula, Term
-from onednn_ops.backends.packed import Packed
-from onednn_ops.backends.plan import Builder, constant
-from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, SCALARS, DType, widened
-from onednn_ops.base.errors import Refusal
+from onednn_ops.backends import native
+from onednn_ops.backends.native.formula import Formula, Term
+from onednn_ops.backends.onednn import library
+from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, SCALARS, Array, DType, widened
+from onednn_ops.base.errors import Refusal, named
+from onednn_ops.base.sizes import all_same, sizes_in, with_values
 from onednn_ops.base.spec import Shape, Spec, spec_of
 from onednn_ops.compiler.explain import StepInfo
-from onednn_ops.compiler.graph import Graph, Node, Value
-from onednn_ops.compiler.specialize import blame
+from onednn_ops.compiler.graph import FAULTS, Argument, Graph, Node, Value, blamed
 from onednn_ops.core import reference, routing
+from onednn_ops.core.tracer import Operand
+from onednn_ops.ops.matmul import Activation
+from onednn_ops.ops.rounding import ROUND
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.extension import lib
+from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.tensor import TYPES, Buffer, Tensor, constant
 
 # What one pass of the register machine takes on, well within its limits.
 CHAIN_NODES, CHAIN_LEAVES = 24, 14
@@ -32,30 +37,54 @@ class Chain(NamedTuple):
 
     term: Term
     nodes: tuple[Node, ...]
-    leaves: frozenset[Any]
+    leaves: frozenset[Hashable]
+
+
+def label(nodes: Sequence[Node]) -> str:
+    """What explain() calls a step."""
+    activation = nodes[-1].attrs.get("activation")
+    ending = [activation.op.name] if isinstance(activation, Activation) else []
+    return "+".join([*(node.op.name for node in nodes), *ending])
+
+
+def _absorb_rounds(graph: Graph) -> set[Value]:
+    """Leave each rounding to the store of the step before it. Returns the values stored as bf16."""
+    rounds = [node for node in graph.nodes if node.op is ROUND]
+    uses, absorbed = graph.uses() if rounds else {}, set()
+    for node in rounds:
+        (wide,), (narrow,) = node.inputs, node.outputs
+        if (maker := wide.node) and not maker.op.view and uses[wide] == 1:
+            maker.give([narrow if value is wide else value for value in maker.outputs])
+            absorbed.add(node)
+    graph.nodes = [node for node in graph.nodes if node not in absorbed]
+    return {node.outputs[0] for node in rounds}
 
 
 def _chained(graph: Graph) -> set[Value]:
     """Elementwise results that are read only on the way to one such result of their shape."""
-    ends: dict[Value, Any] = {v: None for v in graph.outputs if type(v) is Value}
+    ends: dict[Value, Node | None] = {v: None for v in graph.outputs if type(v) is Value}
     for node in reversed(graph.nodes):
         result = node.outputs[0]
         end = (ends.get(result) or node) if node.op.formula else None
         for value in node.inputs:
-            fits = end and value.known_shape == result.known_shape
+            fits = end and all_same(value.shape, result.shape)
             ends[value] = end if fits and ends.get(value, end) is end else None
     return {value for value, end in ends.items() if end}
 
 
-def _in_numpy(node: Node, dtypes: list[Any], out: Any, *args: Any) -> None:
-    values = [
-        a if d is None else a.astype(d, copy=False) for a, d in zip(args, dtypes, strict=True)
-    ]
+def _in_numpy(node: Node, sizes: Sequence[int], *arrays: Array) -> None:
+    """The arrays are the node's results, and then those of its operands that are not constants."""
+    outputs, given = arrays[: len(node.outputs)], iter(arrays[len(node.outputs) :])
+    args = [next(given).astype(x.dtype, copy=False) if type(x) is Value else x for x in node.args]
+    attrs = dict(with_values((*node.attrs.items(),), sizes)) if sizes else node.attrs
     try:
         with np.errstate(all="ignore"):
-            out[...] = reference.evaluate(node.op, values, node.attrs)
-    except (TypeError, ValueError, IndexError) as error:
-        raise blame(node, error) from error
+            for out, y in zip(
+                outputs, reference.results(node.op, cast("list[Operand]", args), attrs), strict=True
+            ):
+                out[...] = y
+    except FAULTS as error:
+        raise blamed(node.names, named(node.op.name, error)) from error
 
 
 class Lowering:
@@ -64,70 +93,92 @@ class Lowering:
         self.chain = chain and device in ("auto", "native")
         self.values: dict[Value, Tensor | Chain] = {}
         self.steps: list[tuple[StepInfo, range]] = []
+        self._narrow: set[Value] = set()
 
-    def run(self, graph: Graph) -> None:
+    def run(self, graph: Graph, from_sizes: Collection[Value] = ()) -> None:
+        """What is computed `from_sizes` is the plan's own business, and no device is held to it."""
+        self._narrow |= _absorb_rounds(graph)
         chained = _chained(graph) if self.chain else set()
         for node in graph.nodes:
             result = node.outputs[0]
-            if not result.size:  # inside a function, where nothing folded it
-                self.values[result] = constant(np.empty(result.shape, result.dtype))
+            if not any(y.size for y in node.outputs):
+                self.values |= {y: self.b.empty(y.shape, y.dtype) for y in node.outputs}
             elif node.op.view:
                 self._view(node)
             elif not (self.chain and node.op.formula and self._join(node)):
-                self._emit(node)
+                ours = self.device != "numpy" and (result in from_sizes or node.op is ROUND)
+                self._emit(node, "auto" if ours else self.device)
             elif result not in chained:
                 self.tensor(result)
 
-    def tensor(self, arg: Any, order: Sequence[int] | None = None) -> Any:
-        """An argument as a tensor, emitting its chain if that is still to do."""
-        if type(arg) is not Value:
-            if type(arg) not in SCALARS:
-                return None if arg is None else constant(arg)
-            with np.errstate(over="ignore"):
-                number = constant(np.array(arg.real, F32))
-            number.weak = type(arg)
-            return number
-        found = self.values[arg]
+    def outputs(self, values: Sequence[Argument], any_order: bool) -> list[Tensor]:
+        """The values, each in a buffer of its own."""
+        outputs: dict[Buffer, Tensor] = {}
+        for value in values:
+            assert type(value) is Value
+            tensor = self._declared(value)
+            fits = tensor.fills_arena_buffer and (any_order or tensor.is_dense())
+            if tensor.buffer in outputs or not fits:
+                tensor = native.copy(self.b, tensor)
+            outputs[tensor.buffer] = tensor
+        return [*outputs.values()]
+
+    def tensor(self, value: Value) -> Tensor:
+        """Emits its chain, if that is still to do."""
+        found = self.values[value]
         if isinstance(found, Chain):
             first, nodes = len(self.b.steps), found.nodes
-            tensor = self._evaluate(found.term, arg.shape, _stored(nodes[-1]), order)
+            tensor = self._evaluate(found.term, value.shape, self._stored(value))
             self._note(nodes, first, routing.Choice("native", self.b.kernel_name(first), ""))
-            found = self.values[arg] = tensor
+            found = self.values[value] = tensor
         return found
 
-    def declared(self, arg: Any) -> Any:
-        """The same, widened if it was only stored as bf16."""
-        tensor = self.tensor(arg)
-        if type(arg) is Value and tensor.dtype != arg.dtype:
-            return native.evaluate(self.b, tensor, arg.shape, arg.dtype)
+    def _operand(self, arg: Argument) -> Tensor | None:
+        if isinstance(arg, Value):
+            return self.tensor(arg)
+        if isinstance(arg, np.ndarray | Packed):
+            return constant(arg)
+        if not isinstance(arg, int | float | complex):
+            return None
+        number = constant(np.array(arg.real, F32))
+        number.weak = type(arg)
+        return number
+
+    def _declared(self, value: Value) -> Tensor:
+        """Widened, if it was only stored as bf16."""
+        tensor = self.tensor(value)
+        if tensor.dtype != value.dtype:
+            return native.evaluate(self.b, tensor, value.shape, value.dtype)
         return tensor
 
-    def _evaluate(self, term: Term, shape: Shape, dtype: DType, order: Any = None) -> Tensor:
+    def _stored(self, value: Value) -> DType:
+        return BF16 if value in self._narrow else value.dtype
+
+    def _evaluate(self, term: Term, shape: Shape, dtype: DType) -> Tensor:
         if isinstance(term, Formula) and term.name == "round_bf16" and dtype == BF16:
             term = term.operands[0]  # the store rounds
-        if isinstance(term, Tensor) and (term.shape, term.dtype) == (shape, dtype):
-            return term
         try:
-            return native.evaluate(self.b, term, shape, dtype, order)
+            return native.convert(self.b, term, shape, dtype)
         except Refusal:
             if not isinstance(term, Formula) or Formula not in map(type, term.operands):
                 raise
             parts = [
                 self._evaluate(t, shape, F32) if type(t) is Formula else t for t in term.operands
             ]
-            return native.evaluate(self.b, Formula(term.name, *parts), shape, dtype, order)
+            return native.evaluate(self.b, Formula(term.name, *parts), shape, dtype)
 
     def _join(self, node: Node) -> bool:
         """Extend the operands' chains with an elementwise node, if the register machine has it."""
+        assert node.op.formula
         result, specs = node.outputs[0], [*map(spec_of, node.args)]
-        readable = all(s is None or s.weak or s.dtype in native.TYPES for s in specs)
-        if not readable or result.ndim > native.MAX_DIMS:
+        readable = all(s is None or s.weak or s.dtype in TYPES for s in specs)
+        if not readable or result.ndim > lib.MAX_DIMS:
             return False
         try:
-            routing.require_kernel_dtypes(node.op, spec_of(result), specs)
+            routing.require_float_arithmetic(node.op, spec_of(result), specs)
             chains = [c for v in node.inputs if isinstance(c := self.values[v], Chain)]
             nodes = (*dict.fromkeys(n for c in chains for n in c.nodes), node)
-            leaves = frozenset().union(*(c.leaves for c in chains))
+            leaves = frozenset[Hashable]().union(*(c.leaves for c in chains))
             if len(nodes) > CHAIN_NODES or len(leaves) + len(node.args) > CHAIN_LEAVES:
                 for value in node.inputs:
                     self.tensor(value)
@@ -136,87 +187,87 @@ class Lowering:
             term = node.op.formula(*terms, **node.attrs)
         except Refusal:
             return False
-        if _stored(node) == BF16:
+        if self._stored(result) == BF16:
             term = Formula("round_bf16", term)
         fresh = (t for t in terms if not isinstance(t, Formula))
         self.values[result] = Chain(term, nodes, leaves.union(fresh))
         return True
 
-    def _term(self, arg: Any) -> Any:
+    def _term(self, arg: Argument) -> Term | None:
         if type(arg) is Value:
             found = self.values[arg]
             return found.term if isinstance(found, Chain) else found
         if type(arg) in SCALARS or (type(arg) is np.ndarray and arg.size == 1):
-            with np.errstate(over="ignore"):
-                return np.asarray(arg).astype(F32).item()
-        return self.tensor(arg)
+            return float(np.asarray(arg).astype(F32).item())
+        return self._operand(arg)
 
     def _view(self, node: Node) -> None:
-        x, first = self.tensor(node.args[0]), len(self.b.steps)
-        self.values[node.outputs[0]] = node.op.view(self.b, node.outputs[0], x, **node.attrs)
+        assert node.op.view
+        x, (result,), first = self._operand(node.args[0]), node.outputs, len(self.b.steps)
+        self.values[result] = node.op.view(self.b, spec_of(result), x, **node.attrs)
         if len(self.b.steps) > first:
             choice = routing.Choice("native", self.b.kernel_name(first), "its strides need a copy")
             self._note([node], first, choice)
 
-    def _emit(self, node: Node) -> None:
-        op, result, b = node.op, node.outputs[0], self.b
-        for value in node.inputs:
-            self.tensor(value)
-        first, out = len(b.steps), Spec(result.shape, _stored(node))
-        lowerable = self.device != "numpy" and (op.native or op.onednn)
-        # A copy needs its operands in the dtype of its result.
-        widen = op.moves and any(t and t.dtype != out.dtype for t in map(self.tensor, node.args))
-        tensors = [*map(self.declared if widen else self.tensor, node.args)] if lowerable else []
-        wanted = spec_of(result) if widen else out
-        tensor, choice = routing.lower(
-            op, b, self.device, wanted, tensors, node.attrs, planned=True
-        )
-        if tensor is None and lowerable and op.expand and result.dtype in FLOATS:
+    def _emit(self, node: Node, device: str) -> None:
+        op, b = node.op, self.b
+        given = [*map(self.tensor, node.inputs)]
+        first = len(b.steps)
+        wanted = stored = tuple(Spec(y.shape, self._stored(y)) for y in node.outputs)
+        lowerable = device != "numpy" and (op.native or op.onednn)
+        tensors = [*map(self._operand, node.args)] if lowerable else []
+        # A copy needs its floats in the dtype of its result.
+        if op.moves and any(
+            t and t.dtype in FLOATS and t.dtype != stored[0].dtype for t in tensors
+        ):
+            tensors = [
+                self._declared(x) if type(x) is Value else self._operand(x) for x in node.args
+            ]
+            wanted = tuple(map(spec_of, node.outputs))
+        made, choice = routing.lower(op, b, device, wanted, tensors, node.attrs, planned=True)
+        if not made and lowerable and op.expand and node.outputs[0].dtype in FLOATS:
+            del b.steps[first:]
             self._expand(node)
             return
-        if tensor is None:
-            tensor = b.empty(out.shape, out.dtype)
-            operands = [self.values[a] if type(a) is Value else a for a in node.args]
-            dtypes = [a.dtype if type(a) is Value else None for a in node.args]
-            b.emit_host(partial(_in_numpy, node, dtypes), [tensor, *operands])
-        self.values[result] = native.convert(b, tensor, out.shape, out.dtype)
+        if not made:
+            del b.steps[first:]
+            made = tuple(b.empty(spec.shape, spec.dtype) for spec in stored)
+            b.emit_host(partial(_in_numpy, node), [*made, *given], sizes_in((*node.attrs.items(),)))
+        for value, tensor, spec in zip(node.outputs, made, stored, strict=True):
+            self.values[value] = native.convert(b, tensor, spec.shape, spec.dtype)
         self._note([node], first, choice)
 
     def _expand(self, node: Node) -> None:
         """Lower the op's parts instead, in fp32, and round only the last."""
-        with Graph() as parts:
-            parts.names, args = node.names, []
+        (result,), args = node.outputs, []
+        with Graph().receiving() as parts:
+            parts.names = node.names
             for arg in node.args:
-                if arg is not None and type(arg) not in SCALARS:
-                    tensor, arg = self.tensor(arg), parts.input(widened(arg.dtype), arg.shape)
+                if isinstance(arg, Value | np.ndarray | Packed) and (tensor := self._operand(arg)):
+                    arg = parts.input(widened(arg.dtype), arg.shape)
                     self.values[arg] = tensor
                 args.append(arg)
-            parts.outputs = [last := node.op.expand(*args, **node.attrs)]
-        last.node.rounds = _stored(node) == BF16
+            (last,) = parts.outputs = parts.inline(node.op, args, node.attrs)
+        assert type(last) is Value
+        if self._stored(result) == BF16:
+            self._narrow.add(last)
         self.run(parts)
-        self.values[node.outputs[0]] = self.tensor(last)
+        self.values[result] = self.tensor(last)
 
     def _note(self, nodes: Sequence[Node], first: int, choice: routing.Choice) -> None:
-        last = nodes[-1]
+        last, result = nodes[-1], nodes[-1].outputs[0]
         narrow = any(type(arg) is Packed and arg.dtype == BF16 for arg in last.args)
-        precision = "bf16" if _stored(last) == BF16 else "bf16-weights" if narrow else "fp32"
-        if last.outputs[0].dtype not in (*FLOATS, BOOL):
-            precision = last.outputs[0].dtype.name
+        precision = "bf16" if self._stored(result) == BF16 else "bf16-weights" if narrow else "fp32"
+        if result.dtype not in (*FLOATS, BOOL):
+            precision = result.dtype.name
         elif precision != "fp32":
             operands = [self.values.get(a) if type(a) is Value else a for a in last.args[:2]]
-            in_bf16 = all(getattr(t, "dtype", BF16) == BF16 for t in operands)
+            in_bf16 = all(t.dtype == BF16 for t in operands if isinstance(t, Spec | np.ndarray))
             hardware = library.NATIVE_BF16 and choice.backend == "onednn" and in_bf16
             precision += " (native)" if hardware else " (emulated)"
-        op = "+".join(node.op.name for node in nodes)
-        if activation := last.attrs.get("activation"):
-            op += f"+{activation.op.name}"
-        names = tuple(dict.fromkeys(name for node in nodes for name in node.names))
-        name, shape = (last.names or (op,))[-1], last.outputs[0].shape
-        info = StepInfo(
-            op, name, names, choice.backend, choice.kernel, choice.reason, precision, shape
+        op, names = (
+            label(nodes),
+            tuple(dict.fromkeys(name for node in nodes for name in node.names)),
         )
+        info = StepInfo(op, (last.names or (op,))[-1], names, *choice, precision, result.shape)
         self.steps.append((info, range(first, len(self.b.steps))))
-
-
-def _stored(node: Node) -> DType:
-    return BF16 if node.rounds else node.outputs[0].dtype

@@ -1,55 +1,21 @@
-"""Prepares a graph once, and runs it on any shapes."""
+"""Plans a prepared graph once, and runs it on any shapes."""
 
-import gc
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from operator import is_
-from typing import Any
+import sys
+from collections.abc import Collection
+from dataclasses import replace
 
-import numpy as np
-
-from onednn_ops.backends import threads
-from onednn_ops.backends.plan import Misaligned
-from onednn_ops.base.cache import Cache
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.settings import Settings, checked_device, current
-from onednn_ops.compiler import epilogues, patterns, simplify, weights
-from onednn_ops.compiler.explain import Explanation, StepInfo, Watch
-from onednn_ops.compiler.graph import Graph, Node, Value
-from onednn_ops.compiler.rounding import CALLER, Caller, Rounding
-from onednn_ops.compiler.stage import Stage
-
-ndarray = np.ndarray
-ONCE = {
-    "drop_dead": simplify.drop_dead,
-    "merge_duplicates": simplify.merge_duplicates,
-    "recognise": patterns.recognise,
-    "fold_batch_norm": epilogues.fold_batch_norm,
-    "fuse_epilogues": epilogues.fuse_epilogues,
-    "pack_weights": weights.freeze_weights,
-}
-PASSES = (*ONCE, "fuse_chains", "reuse_buffers")
-
-
-def prepare(graph: Graph, disabled: Collection[str] = ()) -> Graph:
-    """Run the passes that need no shapes, in place."""
-    if unknown := set(disabled) - set(PASSES):
-        raise ValueError(f"unknown passes {sorted(unknown)}; choose from {', '.join(PASSES)}")
-    for name, run in ONCE.items():
-        if name not in disabled:
-            run(graph)
-    return graph
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A stage's many temporaries would soon set off a full collection, which outlasts compiling."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
+from onednn_ops.compiler.calls import Caller, Witness, explanation
+from onednn_ops.compiler.explain import Explanation, Watch
+from onednn_ops.compiler.graph import Graph
+from onednn_ops.compiler.passes.addresses import fragile_nodes
+from onednn_ops.compiler.passes.rounding import Precision
+from onednn_ops.compiler.planning import Start, Target
+from onednn_ops.compiler.routine import Routine
+from onednn_ops.compiler.stage import Junction, Junctions
+from onednn_ops.runtime import extension, threads
+from onednn_ops.runtime.packed import Packed
 
 
 class Program:
@@ -62,153 +28,82 @@ class Program:
         keep_fp32: Collection[str] = (),
         device: str | None = None,
         disabled: Collection[str] = (),
-        any_order: bool = False,
-        exact: Collection[int] | None = None,
         fed_weights: Collection[int] = (),
+        arenas: list[Array] | None = None,
     ) -> None:
-        """With `any_order`, results need not be C-contiguous.
-
-        `exact` gives the positions of the outputs that are not rounded, if that is not all.
-        `fed_weights` gives those of the inputs that the bf16 modes round where they are weights.
-        """
-        self.precision = weights.Precision.checked(precision, keep_fp32)
+        """`fed_weights` are the positions of inputs that the bf16 modes round where they are
+        weights. Programs may share one pool of `arenas`."""
+        self.precision = Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
-        self.disabled, self.any_order = frozenset(disabled), any_order
-        self._copy(graph)
-        unrounded = [v for i, v in enumerate(self.outputs) if exact is None or i in exact]
-        self.rounding = Rounding(self.precision, self.nodes, unrounded)
-        self.fed_weights = {self.inputs[i] for i in fed_weights}
-        makers = ((n.args[0], n.outputs) for n in self.nodes if getattr(n.op, "view", None))
-        for x, views in makers if fed_weights else ():
-            self.fed_weights.update(views if type(x) is Value and x in self.fed_weights else ())
-        self.arenas: list[Any] = []  # programs may share one list
-        self.forget_shapes()
+        self.kept = self.precision.keep_fp32.union(
+            fragile_nodes(graph) if self.precision.narrows else ()
+        )
+        whole = replace(self.precision, keep_fp32=self.kept)
+        outputs = range(len(graph.outputs))
+        self.routine = Routine(graph, whole, frozenset(disabled), outputs, fed_weights)
+        self._caller = Caller([] if arenas is None else arenas)
+        self._junctions = Junctions()
+        self._entries: dict[Target, Junction] = {}
+        self._latest: Junction | None = None
+        self._usual: tuple[Settings, int, Junction] | None = None  # with a thread count
 
-    def forget_shapes(self) -> None:
-        self._stages = Cache(128)
-        self._latest: list[Stage] = []
-        self._single: tuple[Any, ...] = (None, 0, None)  # settings, thread count, the only stage
+    def __del__(self) -> None:
+        heavy = "routine" in vars(self) and any(each.heavy for each in self.routine.nested())
+        vars(self).clear()
+        if heavy and not sys.is_finalizing():
+            extension.lib.ops_return_free_memory()
 
-    def _copy(self, graph: Graph) -> None:
-        """Take nodes and values of our own, so that the graph and its fp32 weights can go."""
-        home = Graph()
-        own: dict[Value, Value] = {}
+    def _entry(self, settings: Settings, watch: Watch | None = None) -> Junction:
+        device, only = self.device or settings.device, watch.only if watch else None
+        target = Target(device, threads.count, settings.strict, watch is not None, only)
+        if target not in self._entries:
+            self._entries[target] = self._junctions.at(Start.of(self.routine, target))
+        self._latest = self._entries[target]
+        return self._latest
 
-        def ours(arg: Any) -> Any:
-            return own.setdefault(arg, Value(home)) if type(arg) is Value else arg
+    def __call__(self, *inputs: object) -> list[Array]:
+        settings, usual, caller = current(), self._usual, self._caller
+        if usual and usual[0] is settings and usual[1] == threads.count:
+            self._latest = entry = usual[2]
+        elif settings.recorders:
+            results = (witness := Witness(caller.arenas)).drive(self._entry(settings), *inputs)
+            for step in witness.explanation():
+                settings.report(step.op, (step.backend, step.kernel, step.reason), step.seconds)
+            return results
+        else:
+            entry = self._entry(settings)
+            self._usual = settings, threads.count, entry
+        return extension.drive(entry, inputs, caller.arenas, caller, False)
 
-        self.inputs = [*map(ours, graph.inputs)]
-        self.nodes: list[Node] = []
-        for node in graph.nodes:
-            copy = Node(node.op, [*map(ours, node.args)], node.attrs, node.names)
-            copy.outputs = [*map(ours, node.outputs)]
-            self.nodes.append(copy)
-        self.outputs = [*map(ours, graph.outputs)]
-        self.last_use = {value: i for i, node in enumerate(self.nodes) for value in node.inputs}
-        self.last_use |= {v: len(self.nodes) for v in self.outputs if type(v) is Value}
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        settings = current()
-        if not settings.recorders:
-            return self._run(inputs, settings)
-        log: list[StepInfo] = []
-        results = self._run(inputs, settings, log)
-        for step in log:
-            settings.report(step.op, (step.backend, step.kernel, step.reason), step.seconds)
-        return results
-
-    def again(self, inputs: list[Any]) -> list[Any]:
-        """A call, for a caller whose inputs always have the same shapes, strides and dtypes."""
-        settings, count, stage = self._single
-        if settings is current() and count == threads.count:
-            try:
-                return stage.run(inputs, self.arenas, settings.device)
-            except Misaligned:
-                pass
-        return self(*inputs)
-
-    def _run(
-        self, live: Sequence[Any], settings: Settings, log: Any = None, watch: Watch | None = None
-    ) -> Any:
-        device = self.device or settings.device
-        stage: Stage | None = None
-        path: list[Stage] = []
-        given = live
-        while True:
-            key: tuple[Any, ...] = (stage, device, threads.count, watch and (watch.only,))
-            usable = []
-            for value in live:
-                if type(value) is ndarray:
-                    if not (value.flags.aligned and value.dtype.isnative):
-                        value = np.array(value, value.dtype.newbyteorder("="))
-                    key += value.shape, value.strides, value.dtype
-                else:
-                    key += (None,)
-                usable.append(value)
-            before, stage = stage, self._stages.get(key)
-            if stage is None:
-                with _collector_paused():
-                    stage = Stage(self, before, usable, device, watch)
-                # A model of many stages still has room for several sets of shapes.
-                self._stages.capacity = max(self._stages.capacity, 8 * len(path))
-                stage = self._stages.put(key, stage)
-            if settings.strict:
-                stage.require(device)
-            path.append(stage)
-            live = stage.run(usable, self.arenas, device, log, watch)
-            if stage.node is None:
-                self._latest = path
-                if not before and log is None and not watch and all(map(is_, usable, given)):
-                    self._single = settings, key[2], stage
-                return live
-
-    def explain(self, *inputs: Any) -> Explanation:
+    def explain(self, *inputs: object) -> Explanation:
         """The timed steps of a run on these inputs; or, with none, those of the latest run."""
-        if self.inputs and not inputs:
+        if self.routine.inputs and not inputs:
             return self.latest_steps()
-        self._run(inputs, current(), steps := Explanation())
-        return steps
+        (witness := Witness(self._caller.arenas)).drive(self._entry(current()), *inputs)
+        return witness.explanation()
 
     def latest_steps(self) -> Explanation:
-        return Explanation(step for stage in self._latest for step in stage.describe())
+        path = self._latest.latest_path() if self._latest else ()
+        return explanation((stage, stage.describe()) for stage in path)
 
-    def observe(self, *inputs: Any) -> dict[str, Any]:
+    def observe(self, *inputs: object) -> dict[str, Array | list[Array]]:
         """Every step's result by its name, in order, with elementwise chains taken apart."""
         self.watched(watch := Watch(), *inputs)
         return {source.name: value for source, value in watch.seen}
 
-    def watched(self, watch: Watch, *inputs: Any) -> list[Any]:
+    def watched(self, watch: Watch, *inputs: object) -> list[Array]:
         """The results of a run, which also shows its steps to `watch`."""
-        return list(self._run(inputs, current(), None, watch))
+        return Witness(self._caller.arenas, watch).drive(self._entry(current(), watch), *inputs)
+
+    def weights(self) -> list[Packed]:
+        """Those of products and convolutions."""
+        return [*{id(w): w for each in self.routine.nested() for w in each.weights()}.values()]
 
     @property
     def weight_bytes(self) -> int:
-        """The memory that matmul and convolution weights take."""
-        return sum(
-            w.nbytes
-            for w in {id(w): w for r in self.rounding.nested() for w in r.weights()}.values()
-        )
+        return sum(w.nbytes for w in self.weights())
 
-
-class Subprogram:
-    """A branch or a loop's body. It runs at the precision of the node that calls it."""
-
-    def __init__(
-        self, graph: Graph, device: str | None, disabled: Collection[str], shared: bool
-    ) -> None:
-        """Unless it is `shared` between programs, the graph and its fp32 weights are let go."""
-        self._graph: Graph | None = graph
-        self._device, self._disabled, self._shared = device, disabled, shared
-        self._built: tuple[Caller, Program] | None = None
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        caller, graph, built = CALLER.get(), self._graph, self._built
-        if graph and not (built and built[0] is caller):
-            mode, kept = caller.precision.mode, caller.precision.keep_fp32
-            exact = caller.exact if caller.selects else ()  # a loop reads its results again
-            program = Program(graph, mode, kept, self._device, self._disabled, exact=exact)
-            built = self._built = caller, program
-            self._graph = graph if self._shared else None
-        assert built
-        caller.callees[self] = built[1].rounding
-        return built[1](*inputs)
+    def saturations(self) -> dict[str, float]:
+        """By node, the constant that was furthest beyond bf16's range."""
+        roundings = (each.rounding for each in self.routine.nested())
+        return {name: value for each in roundings for name, value in each.saturated.items()}

@@ -1,66 +1,77 @@
 """Runs a graph's functions once shapes are known, as far as that takes no values."""
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
 
 from onednn_ops.base.errors import named
-from onednn_ops.compiler.graph import Function, Graph, Node, NotYetKnown, Value
-from onednn_ops.compiler.rounding import Rounding
+from onednn_ops.compiler.graph import (
+    FAULTS,
+    Argument,
+    Graph,
+    Node,
+    NotYetKnown,
+    Value,
+    as_results,
+    blamed,
+    is_foldable,
+)
+from onednn_ops.compiler.items import NotYetComputed
+from onednn_ops.compiler.routine import Routine
 
-SEQUENCES = frozenset([list, dict])
 
-
-class AtRunTime:
+class Unplanned(Enum):
     """Stands for a value that no plan can hold, such as a sequence or an array of strings."""
 
-
-def blame(node: Node, error: Exception) -> Exception:
-    return named(f"node {node.names[-1]!r}", error) if node.names else error
+    VALUE = 0
 
 
-def _replay(graph: Graph, node: Node, args: list[Any]) -> list[Any]:
-    op = node.op
-    if type(op) is Function:
-        if op.opaque:
-            raise NotYetKnown("it runs on arrays")
-        return graph.inline(op, args)
-    if op.expand and not (op.native or op.onednn):  # so that its parts can fuse with others
-        return [op.expand(*args, **node.attrs)]
-    if Value in map(type, args):  # the operands were checked when the node was made
-        return [graph.apply(op, args, node.attrs)]
-    return [op(*args, **node.attrs)]
+Known = dict[Value, Argument | Unplanned]
 
 
-def specialize(
-    nodes: list[Node], start: int, known: dict[Value, Any], graph: Graph, rounding: Rounding
-) -> tuple[int, str]:
-    """Replay nodes into the entered `graph`, adding their results to `known`.
+class Stop(NamedTuple):
+    """Where a stage ends, and why."""
 
-    Returns the index of the first node that has to wait for values, and why.
-    """
-    for index in range(start, len(nodes)):
-        node = nodes[index]
+    place: int
+    why: str = ""
+    resumes: bool = False  # the next stage can plan this node, given the values so far
+
+
+def _replay(graph: Graph, node: Node, given: Sequence[Argument | Unplanned]) -> Sequence[Argument]:
+    op, args = node.op, [arg for arg in given if not isinstance(arg, Unplanned)]
+    if not op.infer and not op.expand:
+        raise NotYetKnown("" if op.flow else "it runs on arrays")
+    if len(args) < len(given):
+        raise NotYetKnown("an operand is not an array of numbers")
+    mark = len(graph.nodes)
+    if not op.infer:
+        results: Sequence[Argument] = graph.inline(op, args, node.attrs)
+    elif is_foldable(op, args, node.attrs):
+        results = as_results(op(*args, **node.attrs))
+    else:  # the operands were checked when the node was made
+        results = graph.call(op, args, node.attrs)
+    if any(not new.op.infer for new in graph.nodes[mark:]):
+        raise NotYetKnown("it runs on arrays")
+    if any(new.outputs[0].dtype.hasobject for new in graph.nodes[mark:]):
+        raise NotYetKnown("its result is not an array of numbers")
+    if any(type(y) in (list, dict) for y in results) and Value in map(type, args):
+        raise NotYetKnown("its result is a sequence")
+    return results
+
+
+def specialize(routine: Routine, start: int, known: Known, graph: Graph) -> Stop:
+    """Replay nodes into the receiving `graph`, adding their results to `known`."""
+    for place in range(start, len(routine.nodes)):
+        node = routine.nodes[place]
         args = [known[arg] if type(arg) is Value else arg for arg in node.args]
-        if id(AtRunTime) in map(id, args):  # == would compare arrays
-            return index, "an operand is not an array of numbers"
         graph.names, mark = node.names, len(graph.nodes)
         try:
             results = _replay(graph, node, args)
         except NotYetKnown as reason:
-            return index, str(reason)
-        except (TypeError, ValueError, IndexError) as error:
-            raise blame(node, error) from error
-        for new in graph.nodes[mark:]:
-            if new.outputs[0].dtype.hasobject:
-                del graph.nodes[mark:]
-                return index, "its result is not an array of numbers"
-        if not SEQUENCES.isdisjoint(map(type, results)) and Value in map(type, args):
             del graph.nodes[mark:]
-            return index, "its result is a sequence"
-        if rounding.precision.narrows:
-            rounding.adopt_constants(node, graph.nodes[mark:])
-        for value, result in zip(node.outputs, results, strict=False):
-            empty = type(result) is Value and 0 in result.shape
-            known[value] = np.empty(result.shape, result.dtype) if empty else result
-    return len(nodes), ""
+            return Stop(place, str(reason), type(reason) is NotYetComputed and place > start)
+        except FAULTS as error:
+            raise blamed(node.names, named(node.op.name, error)) from error
+        routine.adopt_constants(node, graph.nodes[mark:])
+        known.update(zip(node.outputs, results, strict=False))
+    return Stop(len(routine.nodes))

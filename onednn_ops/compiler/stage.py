@@ -1,234 +1,127 @@
-"""A stretch of a graph compiled for one set of shapes.
-
-A stage ends at a node that needs values, not just shapes. That node runs in Python, and the shapes
-of its results choose the next stage. Most models are a single stage.
-"""
+"""Planned stretches, linked as csrc/runtime/driver.c travels them, and kept within a limit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from time import perf_counter
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 
-import numpy as np
+from onednn_ops.base.errors import named
+from onednn_ops.base.sizes import map_sizes
+from onednn_ops.compiler.explain import StepInfo
+from onednn_ops.compiler.graph import FAULTS, blamed
+from onednn_ops.compiler.planning import Planned, Start
+from onednn_ops.runtime.extension import BadIndex, address_of, ffi, lib
 
-from onednn_ops.backends import native
-from onednn_ops.backends.plan import Builder, Plan, is_regular
-from onednn_ops.base.errors import UnsupportedError
-from onednn_ops.base.settings import DEVICES, Call, Settings, using
-from onednn_ops.compiler.epilogues import fuse_epilogues, split_broadcasts
-from onednn_ops.compiler.explain import Source, StepInfo, Watch
-from onednn_ops.compiler.graph import Function, Graph, Node, Value, thawed
-from onednn_ops.compiler.lowering import Lowering
-from onednn_ops.compiler.patterns import recognise
-from onednn_ops.compiler.rounding import CALLER, behind_views
-from onednn_ops.compiler.simplify import drop_dead, merge_duplicates
-from onednn_ops.compiler.specialize import AtRunTime, blame, specialize
-from onednn_ops.core.operands import as_operand
-
-if TYPE_CHECKING:
-    from onednn_ops.compiler.program import Program
-
-ndarray = np.ndarray
-
-
-def _stand_in(graph: Graph, value: Any) -> Any:
-    if type(value) is not ndarray or value.dtype.hasobject or not is_regular(value):
-        return AtRunTime
-    return (
-        graph.input(value.dtype, value.shape) if value.size else np.empty(value.shape, value.dtype)
-    )
-
-
-def _simplify(graph: Graph, program: Program) -> None:
-    """Shapes show what could not be seen before: constants, duplicates and harmless reshapes."""
-    drop_dead(graph)
-    if "merge_duplicates" not in program.disabled:
-        merge_duplicates(graph)
-    if "recognise" not in program.disabled:
-        recognise(graph)
-    if "fuse_epilogues" not in program.disabled:
-        split_broadcasts(graph)
-        fuse_epilogues(graph)
-
-
-def _name(node: Node) -> str:
-    return str((node.names or (node.op.name,))[-1])
-
-
-def _source(node: Node) -> Source:
-    makers = [maker for value in node.inputs if (maker := behind_views(value).node)]
-    activation = node.attrs.get("activation")
-    op = f"{node.op.name}+{activation.op.name}" if activation else node.op.name
-    return Source(op, _name(node), node.names, (*map(_name, makers),))
-
-
-def fresh(value: Any) -> Any:
-    if type(value) is list:
-        return [*map(fresh, value)]
-    return np.array(value, order="C") if type(value) is ndarray else value
+# Stages are few, unless a model needs a size as a plain number; then there is one for each size.
+KEPT_BYTES, LEAST_BYTES, KEPT_PATHS = 64 << 20, 64 << 10, 4
+_SEQUELS = {"branch": lib.BRANCH, "loop": lib.LOOP, None: lib.CALL}
 
 
 class Stage:
-    stop: int  # the index of the node that it ends at
-    constants: dict[Value, Any]
+    def __init__(self, planned: Planned, junctions: Junctions) -> None:
+        self.planned, node, handle = planned, planned.node, planned.plan.handle
+        self.next = planned.next and junctions.at(planned.next)
+        self.bodies = [*map(junctions.at, planned.bodies)]
+        self.nbytes = max(planned.nbytes, LEAST_BYTES)
+        places = handle.inputs + handle.outputs + len(planned.fixed)
+        self._picks = ffi.new("int[]", [i % places for i in planned.picks])
+        fields = {
+            "plan": handle,
+            "sequel": _SEQUELS[node.op.flow] if node else lib.GO_ON if planned.next else lib.RETURN,
+            "pick_count": len(planned.picks),
+            "picks": self._picks,
+            "fixed": id(planned.fixed),
+            "next": 0 if self.next is None else id(self.next),
+        }
+        if node:
+            fields |= {"arguments": len(node.args), "results": len(node.outputs)}
+            fields |= {"carried": node.attrs.get("carried", 0), "bodies": [*map(id, self.bodies)]}
+        self.handle = ffi.new("stage *", fields)
 
-    def __init__(
-        self,
-        program: Program,
-        before: Stage | None,
-        live: Sequence[Any],
-        device: str,
-        watch: Watch | None,
-    ) -> None:
-        """`live` holds the values that the stage before left, or the program's inputs."""
-        sources = before.leaves if before else program.inputs
-        known: dict[Value, Any] = dict(before.constants) if before else {}
-        start = before.stop + 1 if before else 0
-        with Graph() as graph, using(Settings()), np.errstate(all="ignore"):
-            known.update(zip(sources, (_stand_in(graph, value) for value in live), strict=True))
-            self.stop, self.why = specialize(program.nodes, start, known, graph, program.rounding)
-        self.node: Node | None = (
-            program.nodes[self.stop] if self.stop < len(program.nodes) else None
-        )
+    def blamed(self, error: BaseException, in_sequel: bool) -> BaseException:
+        """The error, told with the name of its node."""
+        planned = self.planned
+        if type(error) is BadIndex:
+            step = planned.steps[planned.owners[error.args[2]] or 0]
+            return blamed(step.nodes, named(step.op, error))
+        if in_sequel and planned.node and isinstance(error, FAULTS):
+            told = blamed(planned.node.names, named(planned.node.op.name, error))
+            told.__cause__ = error
+            return told
+        return error
 
-        # What later nodes read is either settled now, or handed on at run time.
-        later = [v for v in known if program.last_use.get(v, -1) > self.stop] if self.node else []
-        self.constants = {v: known[v] for v in later if not _is_dynamic(known[v])}
-        carried = [v for v in later if v not in self.constants]
-        wanted = [*self.node.args, *carried] if self.node else program.outputs
-        self.leaves: list[Value] = [*carried, *self.node.outputs] if self.node else []
-        found = [known[arg] if type(arg) is Value else arg for arg in wanted]
-
-        results = [*dict.fromkeys(v for v in found if type(v) is Value and v.node)]
-        graph.outputs = results
-        _simplify(graph, program)
-        if program.precision.narrows:
-            merged = dict(zip(results, graph.outputs, strict=True))
-            own = [known.get(v) for v in program.rounding.exact]
-            program.rounding.mark(graph, [merged.get(v, v) for v in own if type(v) is Value])
-            fed = [known.get(v) for v in program.fed_weights]
-            program.rounding.round_fed(graph, {v for v in fed if type(v) is Value})
-        self.caller = program.rounding.caller(self.node)
-        steps = [n for n in graph.nodes if not n.op.view and watch.wants(_name(n))] if watch else []
-        self.observed, observed = [*map(_source, steps)], [n.outputs[0] for n in steps]
-        observe = watch is not None and watch.only is None
-        computed, graph.outputs = [*results, *observed], [*graph.outputs, *observed]
-        self._compile(program, graph, [known[v] for v in sources], live, device, observe)
-
-        # Each wanted value is an index into: live, the plan's outputs, then self.fixed.
-        position = {known[v]: i for i, v in enumerate(sources) if type(known[v]) is Value}
-        position |= {v: len(live) + i for i, v in reversed([*enumerate(computed)])}
-        passed = {v: i for i, v in enumerate(sources)}
-        self.fixed: list[Any] = []
-        self.picks = []
-        for arg, value in zip(wanted, found, strict=True):
-            if _is_dynamic(value):
-                self.picks.append(passed[arg] if value is AtRunTime else position[value])
-            else:
-                self.picks.append(len(live) + len(computed) + len(self.fixed))
-                self.fixed.append(thawed(value))
-        self.all_fresh = self.picks == [*range(len(live), len(live) + len(computed))]
-        graph.clear()
-
-    def _compile(
-        self,
-        program: Program,
-        graph: Graph,
-        stand_ins: Sequence[Any],
-        live: Sequence[Any],
-        device: str,
-        observe: bool,
-    ) -> None:
-        b = Builder()
-        lowering = Lowering(b, device, "fuse_chains" not in program.disabled and not observe)
-        for stand_in, value in zip(stand_ins, live, strict=True):
-            tensor = b.argument(value if type(stand_in) is Value else None)
-            if tensor:
-                lowering.values[stand_in] = tensor
-        lowering.run(graph)
-        outputs: dict[Any, Any] = {}  # by buffer
-        for value in graph.outputs:
-            tensor = lowering.declared(value)
-            ordered = self.node or program.any_order or tensor.is_dense()
-            if tensor.buffer in outputs or not (b.owns(tensor) and ordered):
-                tensor = native.copy(b, tensor)
-            outputs[tensor.buffer] = tensor
-        self.plan = Plan(b, [*outputs.values()], reuse="reuse_buffers" not in program.disabled)
-        self.steps = lowering.steps
-
-    def describe(self) -> list[StepInfo]:
-        return [*(step for step, _ in self.steps), *([self._about(self.node)] if self.node else [])]
-
-    def _about(self, node: Node) -> StepInfo:
-        backend, mode = getattr(node.op, "backend", "numpy"), self.caller.precision.mode
-        precision = f"{mode} (emulated)" if mode == "bf16" or self.caller.callees else "fp32"
-        precision = "fp32" if mode == "fp32" else precision
-        return StepInfo(
-            node.op.name, _name(node), node.names, backend, "python", self.why, precision, ()
-        )
-
-    def require(self, device: str) -> None:
-        """The check behind strict=True."""
-        declined = [(s.op, s.reason) for s, _ in self.steps if s.backend == "numpy" != device]
-        if declined and device != "auto":
-            raise UnsupportedError(f"{declined[0][0]}: not on {device}: {declined[0][1]}")
-
-    def run(
-        self,
-        live: Sequence[Any],
-        arenas: list[Any],
-        device: str,
-        log: Any = None,
-        watch: Any = None,
-    ) -> list[Any]:
-        """The next stage's live values, or the program's results. `log` collects timed steps."""
-        plan = self.plan
-        arrays = [*live, *[ndarray(*output) for output in plan.outputs]]
-        seconds = plan.run_with(arrays, arenas, log is not None)
-        if log is not None:
-            log += (s._replace(seconds=sum(seconds[i] for i in span)) for s, span in self.steps)
-        if watch:
-            watch.seen += zip(
-                self.observed, arrays[len(arrays) - len(self.observed) :], strict=True
+    def describe(self, seconds: Sequence[float] = ()) -> list[StepInfo]:
+        """Its steps at the sizes of its latest call, and the node that ends it."""
+        planned, value_of = self.planned, self.planned.plan.latest()
+        totals = [0.0] * len(planned.steps)
+        for row, time in zip(planned.owners, seconds, strict=False):
+            if row is not None:
+                totals[row] += float(time)
+        steps = [
+            step._replace(shape=map_sizes(value_of, step.shape), seconds=total)
+            for step, total in zip(planned.steps, totals, strict=True)
+        ]
+        if node := planned.node:
+            mode, op = planned.routine.rounding.precision.of(node), node.op
+            rounds = mode == "bf16" or (mode != "fp32" and self.bodies)
+            backend = "native" if op.flow and planned.target.device != "numpy" else op.fallback
+            how = (
+                backend,
+                op.flow or "python",
+                planned.why,
+                f"{mode} (emulated)" if rounds else "fp32",
             )
-        if self.all_fresh and not self.node:
-            return arrays[len(live) :]
-        made = set(range(len(live), len(arrays)))
-        arrays += self.fixed
-        if self.node:
-            values, count = [arrays[i] for i in self.picks], len(self.node.args)
-            return values[count:] + self._call(self.node, values[:count], device, log, watch)
-        results = []
-        for i in self.picks:
-            results.append(arrays[i] if i in made else fresh(arrays[i]))
-            made.discard(i)
-        return results
-
-    def _call(self, node: Node, args: list[Any], device: str, log: Any, watch: Any) -> list[Any]:
-        calls: list[Call] = []
-        op, start = node.op, perf_counter()
-        settings = Settings(device, False, () if log is None else (calls,))
-        token = CALLER.set(self.caller)
-        try:
-            with using(settings), np.errstate(all="ignore"):
-                results = op.code(*args) if type(op) is Function else [op(*args, **node.attrs)]
-        except (TypeError, ValueError, IndexError) as error:
-            raise blame(node, error) from error
-        finally:
-            CALLER.reset(token)
-        results = [as_operand(op.name, r) if isinstance(r, np.generic) else r for r in results]
-        results = self.caller.rounded(args, results)
-        if log is not None:
-            step = self._about(node)
-            # A loop whose body left our backends has to say so.
-            backend = next((c.backend for c in calls if c.backend not in DEVICES), step.backend)
-            shape, seconds = getattr(results[0], "shape", ()), perf_counter() - start
-            log.append(step._replace(backend=backend, shape=shape, seconds=seconds))
-        if watch and watch.wants(_name(node)):
-            watch.seen.append((_source(node), results[0] if len(results) == 1 else results))
-        return (results + [None] * len(node.outputs))[: len(node.outputs)]
+            steps.append(StepInfo(op.name, node.name, node.names, *how, ()))
+        inside = planned.routine.inside
+        return [step.remarked(f"inside {inside!r}") for step in steps] if inside else steps
 
 
-def _is_dynamic(value: Any) -> bool:
-    return value is AtRunTime or type(value) is Value
+class Junction(list[tuple[int, Stage]]):
+    """The stages that begin at one start, each after the address of its C struct."""
+
+    def __init__(self, start: Start, junctions: Junctions) -> None:
+        self._start, self._junctions = start, junctions
+
+    def plan(self, inputs: Sequence[object]) -> tuple[int, Stage]:
+        """C calls this when the inputs pass no stage's guards."""
+        stage = Stage(Planned(self._start, inputs), self._junctions)
+        self._junctions.admit(stage, self)
+        if self._start.routine.heavy and not self:
+            lib.ops_return_free_memory()
+        self.append(entry := (address_of(stage.handle), stage))
+        return entry
+
+    def latest_path(self) -> Iterator[Stage]:
+        """The stages of the latest call that came this way."""
+        junction: Junction | None = self
+        while junction:
+            stage = max((stage for _, stage in junction), key=lambda stage: stage.handle.used)
+            yield stage
+            for body in stage.bodies:
+                yield from (
+                    each for each in body.latest_path() if each.handle.used > stage.handle.used
+                )
+            junction = stage.next
+
+
+class Junctions:
+    """Those of one program. It keeps none alive: each belongs to the stages that lead to it."""
+
+    def __init__(self) -> None:
+        self._by_start = weakref.WeakValueDictionary[Hashable, Junction]()
+        self._homes = weakref.WeakKeyDictionary[Stage, weakref.ref[Junction]]()
+        self._largest: dict[Hashable, int] = {}  # for each place, in bytes
+
+    def at(self, start: Start) -> Junction:
+        return self._by_start.setdefault(start.key(), Junction(start, self))
+
+    def admit(self, new: Stage, home: Junction) -> None:
+        """Make room, by forgetting the stages that have gone unused for longest."""
+        place = new.planned.routine, new.planned.place
+        self._largest[place] = max(self._largest.get(place, 0), new.nbytes)
+        room = max(KEPT_BYTES, KEPT_PATHS * sum([*self._largest.values()])) - new.nbytes
+        stages = [stage for reference in self._homes.keyrefs() if (stage := reference())]
+        for stage in sorted(stages, key=lambda stage: -stage.handle.used):
+            if (room := room - stage.nbytes) < 0 and (junction := self._homes[stage]()):
+                junction[:] = [entry for entry in junction if entry[1] is not stage]
+        self._homes[new] = weakref.ref(home)

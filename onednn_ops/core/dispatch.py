@@ -1,31 +1,30 @@
 """The eager path: one cache lookup, one allocation and one C call."""
 
-from __future__ import annotations
-
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import native, threads
-from onednn_ops.backends.extension import ffi, lib
-from onednn_ops.backends.packed import Packed
-from onednn_ops.backends.plan import Builder, Misaligned, Plan, is_regular
+from onednn_ops.backends import native
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.dtypes import F32, SCALARS, Array, bfloat16
+from onednn_ops.base.dtypes import F32, SCALARS, Array, Number, bfloat16
 from onednn_ops.base.errors import UnsupportedError, named
 from onednn_ops.base.settings import PLAIN, current
-from onednn_ops.base.spec import Spec, spec_of
+from onednn_ops.base.spec import spec_of
 from onednn_ops.core import reference, routing
+from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand, check_out
-from onednn_ops.core.tracer import innermost
+from onednn_ops.core.tracer import Operand, innermost
+from onednn_ops.runtime import extension, threads
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.extension import BadIndex, lib
+from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.plan import Misaligned, Plan, is_regular
+from onednn_ops.runtime.tensor import Tensor
 
-if TYPE_CHECKING:
-    from onednn_ops.core.op import Op
-
-ndarray, run_plan, NULL = np.ndarray, lib.ops_run, ffi.NULL
+ndarray, run_plan = np.ndarray, extension.run
 # Plans that hold oneDNN primitives are a hundred times larger than the rest.
 _routes, _primitive_routes = Cache(2048), Cache(128)
 _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
@@ -34,12 +33,15 @@ _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
 class Route:
     """How calls with one signature are run."""
 
-    __slots__ = ("choice", "handle", "has_numbers", "output", "plan", "result")
+    __slots__ = ("address", "choice", "has_numbers", "output", "outputs", "plan", "results")
 
-    def __init__(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], device: str) -> None:
-        self.result: Spec = op.result_spec([*map(spec_of, args)], attrs)
+    def __init__(
+        self, op: Op, args: Sequence[Array | Packed | Number | None], attrs: Attrs, device: str
+    ) -> None:
+        self.results = op.result_specs([*map(spec_of, args)], attrs)
         self.has_numbers = any(type(arg) in SCALARS for arg in args)
-        self.plan = self.handle = None
+        self.plan: Plan | None = None
+        self.address = 0  # of the plan, if the arguments and one output are all that it needs
         if device == "auto" and is_tiny(op, args):
             self.choice = routing.Choice("numpy", "reference", "NumPy is faster on tiny inputs")
             return
@@ -47,38 +49,65 @@ class Route:
             raise Misaligned
         b = Builder()
         tensors = [*map(b.argument, args)]
-        tensor, self.choice = routing.lower(op, b, device, self.result, tensors, attrs)
-        if tensor is not None:
+        made, self.choice = routing.lower(op, b, device, self.results, tensors, attrs)
+        if made:
             # Elementwise results keep their operands' memory order, as NumPy's do.
-            if not b.owns(tensor) or not (op.formula or tensor.is_dense()):
-                tensor = native.copy(b, tensor)
-                self.choice = self.choice._replace(kernel=b.kernel_name())
-            self.plan = Plan(b, [tensor])
-            self.output = self.plan.outputs[0]
-            self.handle = None if self.has_numbers else self.plan.handle
+            fit = [t.fills_arena_buffer and bool(op.formula or t.is_dense()) for t in made]
+            owned = [t if fits else native.copy(b, t) for t, fits in zip(made, fit, strict=True)]
+            self.choice = self.choice._replace(kernel=b.kernel_name())
+            self.plan = Plan(b, owned)
+            self.outputs = [*map(_allocation, self.plan.outputs)]
+            self.output = self.outputs[0]
+            self.address = 0 if self.has_numbers or op.results > 1 else self.plan.address
 
-    def run(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any) -> Any:
-        plan = self.plan
-        target = None if out is None else check_out(op.name, out, self.result)
-        if plan is None:
-            try:
-                result = reference.evaluate(op, args, attrs)
-            except (TypeError, ValueError, IndexError, OverflowError) as error:
-                raise named(op.name, error) from None
-        else:
-            if self.has_numbers:
-                args = [np.array(arg, F32) if type(arg) in SCALARS else arg for arg in args]
-            direct = target is not None and _can_write(plan, target, args)
-            result = target if direct else ndarray(*self.output)  # type: ignore[assignment]
-            plan.run((*args, result))
+    def run(self, op: Op, args: Sequence[Operand], attrs: Attrs, out: Array | None) -> object:
+        target = None if out is None else check_out(op.name, out, self.results[0])
+        try:
+            results = (
+                self._planned(args, target) if self.plan else reference.results(op, args, attrs)
+            )
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
+            raise named(op.name, error) from None
         if target is None:
-            return result
-        if result is not target:
-            np.copyto(target, result, casting="unsafe")
+            return results if op.results > 1 else results[0]
+        if results[0] is not target:
+            np.copyto(target, results[0], casting="unsafe")
         return out
 
+    def _planned(self, args: Sequence[Operand], target: Array | None) -> tuple[Array, ...]:
+        assert self.plan
+        if self.has_numbers:
+            args = [np.array(arg, F32) if type(arg) in SCALARS else arg for arg in args]
+        if target is not None and self._can_write(target, args):
+            results: tuple[Array, ...] = (target,)
+        else:
+            results = tuple([ndarray(*output) for output in self.outputs])
+        self.plan.run(*args, *results)
+        return results
 
-def is_tiny(op: Op, args: Sequence[Any]) -> bool:
+    def _can_write(self, out: Array, args: Sequence[Operand]) -> bool:
+        """Whether the plan can write straight into `out`."""
+        shape, dtype, *layout = self.output
+        fits = out.strides == layout[-1] if layout else out.flags.c_contiguous
+        if (out.shape, out.dtype) != (shape, dtype) or not fits or not out.flags.aligned:
+            return False
+        # One map reads each block before it writes it, so its output may be one of its inputs.
+        in_place = self.plan and self.plan.kernels == [lib.K_MAP]
+        return not any(
+            type(arg) is ndarray and not (in_place and arg is out) and np.may_share_memory(arg, out)
+            for arg in args
+        )
+
+
+def _allocation(tensor: Tensor) -> tuple[Any, ...]:
+    """The arguments of numpy.ndarray for an output."""
+    if tensor.is_dense():
+        return tensor.shape, tensor.dtype
+    strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+    return tensor.shape, tensor.dtype, None, 0, strides
+
+
+def is_tiny(op: Op, args: Sequence[Operand]) -> bool:
     """bf16 never is: its casts are slow in NumPy at any size."""
     return op.tiny >= 0 and all(
         type(arg) in SCALARS
@@ -91,29 +120,20 @@ def _is_usable(op: Op, array: Array) -> bool:
     return is_regular(array) and (op.moves or array.dtype.isnative)
 
 
-def _usable_copy(op: Op, arg: Any) -> Any:
+def _usable_copy(op: Op, arg: Operand) -> Operand:
     if type(arg) is not ndarray or (arg.flags.aligned and _is_usable(op, arg)):
         return arg
     return np.array(arg, arg.dtype if op.moves else arg.dtype.newbyteorder("="))
 
 
-def _can_write(plan: Plan, out: Array, args: Sequence[Any]) -> bool:
-    """Whether the plan can write straight into `out`."""
-    shape, dtype, *layout = plan.outputs[0]
-    fits = out.strides == layout[-1] if layout else out.flags.c_contiguous
-    if (out.shape, out.dtype) != (shape, dtype) or not fits or not out.flags.aligned:
-        return False
-    return not any(
-        type(arg) is ndarray
-        and not (plan.in_place and arg is out)
-        and np.may_share_memory(arg, out)
-        for arg in args
-    )
-
-
-def _view(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
+def _as_written(op: Op, args: Sequence[Operand], attrs: Attrs) -> object:
+    """A view, or a front end's function: there is no route to choose."""
     try:
-        return reference.evaluate(op, args, attrs)
+        if op.view:
+            return reference.evaluate(op, args, attrs)
+        function = op.reference or op.expand
+        assert function
+        return function(*args, **attrs)
     except (TypeError, ValueError, IndexError) as error:
         raise named(op.name, error) from None
 
@@ -125,41 +145,40 @@ def _forget(token: object) -> None:
                 cache.pop(key, None)
 
 
-def _remember(key: tuple[Any, ...], route: Route, args: Sequence[Any]) -> Route:
+def _remember(key: tuple[Hashable, ...], route: Route, args: Sequence[Operand]) -> Route:
     for arg in args:
         # A plan holds its packed weights, so it has to go when they do.
         if type(arg) is Packed and arg not in _watched:
             _watched.add(arg)
             weakref.finalize(arg, _forget, arg.token).atexit = False
-    heavy = route.plan and route.plan.has_primitives
+    heavy = route.plan and lib.K_ONEDNN in route.plan.kernels
     return (_primitive_routes if heavy else _routes).put(key, route)
 
 
-def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
+def call(op: Op, *args: Any, out: Array | None = None, **attrs: Hashable) -> Any:
     """Op.__call__. The common cases are spelled out here, since each function call costs 0.1 us."""
     settings = current()
-    if settings is PLAIN and out is None:
-        tiny = op.tiny
+    if settings is PLAIN and out is None and (tiny := op.tiny) >= 0:
         for arg in args:  # is_tiny
             if type(arg) is ndarray:
                 if arg.size > tiny or arg.dtype.type is bfloat16:
                     break
-            elif type(arg) not in SCALARS or tiny < 0 or not op.formula:
+            elif type(arg) not in SCALARS or not op.formula:
                 break
         else:
             try:
                 result = op.reference(*args, **attrs) if attrs else op.reference(*args)  # type: ignore[misc]
-                return result if type(result) is ndarray else np.asarray(result)
+                return result if type(result) in (ndarray, tuple) else np.asarray(result)
             except (TypeError, ValueError, IndexError, OverflowError):
                 pass  # the long way gives the error in our words
+    elif settings.receiver:
+        return settings.receiver(op, args, attrs, out)
 
     key: tuple[Any, ...] = (op, settings.device, threads.count)
     if attrs:
         key += (*attrs.items(),)
-    addresses = []
     for arg in args:
         kind = type(arg)
-        addresses.append(id(arg))
         if kind is ndarray:
             key += arg.shape, arg.strides, arg.dtype
         elif kind is Packed:
@@ -174,19 +193,21 @@ def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
             converted = [as_operand(op.name, arg, bool(op.formula)) for arg in args]
             return call(op, *converted, out=out, **attrs)
     route = _routes.get(key) or _primitive_routes.get(key)
-    if route and route.handle and out is None and not settings.recorders:
+    if route and route.address and out is None and not settings.recorders:
         result = ndarray(*route.output)
-        addresses.append(id(result))
-        if not run_plan(route.handle, addresses, 0, NULL):
-            return result
+        try:
+            if run_plan(route.address, *args, result):
+                return result
+        except BadIndex as error:
+            raise named(op.name, error) from None
 
     if out is not None and (trace := innermost(op.name, [out])):
         return trace.apply(op, args, attrs, out)
-    if op.view:
-        return _view(op, args, attrs)
+    if op.view or not op.infer:
+        return _as_written(op, args, attrs)
     try:
         if route is None:
-            if args[0] is None:
+            if args and args[0] is None:
                 raise TypeError(f"{op.name}: expected an array, got None")
             route = _remember(key, Route(op, args, attrs, settings.device), args)
         if settings.strict and settings.device not in ("auto", route.choice.backend):
@@ -199,3 +220,6 @@ def call(op: Op, *args: Any, out: Any = None, **attrs: Any) -> Any:
         return result
     except Misaligned:
         return call(op, *(_usable_copy(op, arg) for arg in args), out=out, **attrs)
+
+
+Op.call = Op.__call__ = call

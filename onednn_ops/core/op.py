@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
-from onednn_ops.base.dtypes import F32, DType
+from onednn_ops.backends.native.formula import Term
+from onednn_ops.backends.onednn import PostOp
+from onednn_ops.base.dtypes import F32, Array, DType, Number
 from onednn_ops.base.errors import named
-from onednn_ops.base.spec import Spec
-from onednn_ops.core import dispatch
+from onednn_ops.base.spec import Ints, Spec
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
+
+Attrs = Mapping[str, Hashable]
+# (cotangent, result, *operands, **attrs) -> an operand's cotangent, before broadcasting is undone.
+Pullback = Callable[..., Array]
 
 OPERATORS: dict[str, Op] = {}
+# For `auto`, where the kernel is there to keep Python out of planned programs.
+NUMPY_FIRST = ("numpy", "native")
+
+
+class Lowering(Protocol):
+    """(builder, result, *tensors, **attrs) -> the result, unless it raises Refusal.
+
+    For an op with several results, the specs that it takes and the tensors it gives are tuples.
+    """
+
+    def __call__(self, b: Builder, /, *args: Any, **attrs: Any) -> Tensor | tuple[Tensor, ...]: ...
 
 
 class Sample:
-    """A call to check: a shape, a Python number or None for each operand, and the attributes."""
+    """A call to check: a shape, an array, a number or None for each operand, and the attributes."""
 
-    def __init__(self, *operands: Any, positive: bool = False, **attrs: Any) -> None:
+    def __init__(
+        self, *operands: Ints | Array | Number | None, positive: bool = False, **attrs: Hashable
+    ) -> None:
         self.operands, self.positive, self.attrs = operands, positive, attrs
 
 
@@ -31,62 +51,93 @@ class Tolerance(NamedTuple):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Op:
-    """Operands are positional and may be None; attributes are hashable keywords."""
+    """Operands are positional and may be None; attributes are hashable keywords.
+
+    Sizes, in shapes and among the attributes, may be symbolic: see base/sizes.py. A front end's
+    own functions are ops too, with no `infer`. A graph replaces such a one with what it `expand`s
+    to once shapes are known; failing that, it ends a stage and is called on arrays.
+    """
 
     name: str
-    # (*specs, **attrs) -> Spec. Validates, raising what NumPy would.
-    infer: Callable[..., Spec]
-    # (*arrays, **attrs) -> array. bf16 arrives widened, unless the op `moves` data.
-    reference: Callable[..., Any] | None = None
+    # (*specs, **attrs) -> Spec, or a tuple of them. Validates, raising what NumPy would.
+    infer: Callable[..., Spec | tuple[Spec, ...]] | None = None
+    # (*arrays, **attrs) -> array, or a tuple. bf16 arrives widened, unless the op `moves` data.
+    reference: Callable[..., object] | None = None
     # The same function written in other ops. It is the reference if there is none.
-    expand: Callable[..., Any] | None = None
+    expand: Callable[..., object] | None = None
+    results: int = 1
 
-    # Lowerings: (builder, result spec, *tensors, **attrs) -> Tensor, or raise Refusal.
-    native: Callable[..., Any] | None = None
-    onednn: Callable[..., Any] | None = None
+    native: Lowering | None = None
+    onednn: Lowering | None = None
     # The backends that `auto` tries in turn, or a function of (*tensors, **attrs) that gives them.
     auto: Sequence[str] | Callable[..., Sequence[str]] = ("native", "onednn")
     # On `auto`, NumPy is faster while no operand has more items than this.
     tiny: int = -1
+    # What to report when the reference runs.
+    fallback: str = "numpy"
 
-    # Elementwise ops only: (*terms, **attrs) -> the same function for the register machine.
-    formula: Callable[..., Any] | None = None
+    # Elementwise ops only: (*terms, **attrs) -> the same function for the fp32 machine, or a
+    # Refusal. It applies only to calls that pass `routing.require_float_arithmetic`.
+    formula: Callable[..., Term] | None = None
     # (**attrs) -> the oneDNN post-op that computes it, if that keeps NaN and accuracy.
-    post_op: Callable[..., Any] | None = None
+    post_op: Callable[..., PostOp] | None = None
     # Values are moved or cast as they are, in any dtype, with no rounding of bf16.
     moves: bool = False
     # The lowering of an op that only changes shape and strides; it belongs to no device.
-    view: Callable[..., Any] | None = None
+    view: Callable[..., Tensor] | None = None
+    # The same function on arrays of objects that are integers or symbolic sizes. With it, a graph
+    # does arithmetic on shapes as it is planned.
+    on_sizes: Callable[..., object] | None = None
     # The operands that are packed, and rounded in bf16 modes, where a graph has them as constants.
     weights: Sequence[int] = ()
+    # The operands that give sizes or indices though they may be floats, and those that are angles.
+    # Rounding what they are computed from would do harm out of all proportion.
+    addresses: Sequence[int] = ()
+    angles: Sequence[int] = ()
+    # Each call gives other results, so none is folded or merged with another.
+    varies: bool = False
+    # It is one of those in compiler/control.py, which C runs.
+    flow: Literal["branch", "loop"] | None = None
     # The dtypes that the lowerings compute in.
     arithmetic: Sequence[DType] = (F32,)
+    # The native lowering also takes calls whose operands and result are all integers or booleans.
+    integral: bool = False
 
-    # For each operand, (cotangent, result, *operands, **attrs) -> its cotangent before broadcasting
-    # is undone, or None; or one such function with the operand's index first. Without it, an op
-    # is differentiated through `expand`.
-    grad: Any = None
+    # For each operand its pullback, or None; or one function with the operand's index first.
+    # Without it, an op is differentiated through `expand`.
+    grad: Sequence[Pullback | None] | Pullback | None = None
 
     samples: Sequence[Sample] = ()
     tolerance: Tolerance = field(default_factory=Tolerance)
     onednn_tolerance: Tolerance | None = None
 
+    # The dispatcher makes these two its own `call`. Public functions use this name for it, which
+    # Python enters 0.3 us sooner than `__call__`. Tracers come out where they go in.
+    call: ClassVar[Callable[..., Array]]
+    __call__: ClassVar[Callable[..., Array]]
+
     def __post_init__(self) -> None:
-        OPERATORS[self.name] = self
+        if self.infer:
+            OPERATORS[self.name] = self
 
-    # Public functions use `call`, which Python enters 0.3 us sooner than `__call__`.
-    call = __call__ = dispatch.call
-
-    def result_spec(self, specs: Sequence[Spec | None], attrs: dict[str, Any]) -> Spec:
+    def result_specs(self, specs: Sequence[Spec | None], attrs: Attrs) -> tuple[Spec, ...]:
+        assert self.infer
         try:
-            return self.infer(*specs, **attrs)
+            inferred = self.infer(*specs, **attrs)
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise named(self.name, error) from None
+        return inferred if isinstance(inferred, tuple) else (inferred,)
+
+    def spec(self, *specs: Spec | None, **attrs: Hashable) -> Spec:
+        """That of the only result, for an op whose own `infer` builds on this one."""
+        inferred = self.infer and self.infer(*specs, **attrs)
+        assert isinstance(inferred, Spec)
+        return inferred
 
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _find, (self.name,)
 
 

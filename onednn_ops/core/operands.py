@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.packed import Packed
 from onednn_ops.base.dtypes import BF16, SCALARS, Array, is_float, widened
 from onednn_ops.base.errors import named
+from onednn_ops.base.sizes import Size
 from onednn_ops.base.spec import Spec, broadcast_shapes
-from onednn_ops.core.tracer import Tracer
+from onednn_ops.core.tracer import Operand, Tracer
+from onednn_ops.runtime.packed import Packed
 
 # From dlpack.h: where the type's code lies in each kind of capsule, and two such codes.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -23,10 +24,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def as_operand(name: str, value: Any, keep_numbers: bool = False) -> Any:
+def as_operand(name: str, value: Any, keep_numbers: bool = False) -> Operand:
     """A plain array, if possible without a copy; or a tracer, packed weights, None or a number."""
     if value is None or isinstance(value, Packed | Tracer):
         return value
+    if type(value) is Size:
+        value = int(value)
     if keep_numbers and type(value) in SCALARS:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):

@@ -2,56 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.packed import Packed
 from onednn_ops.base.dtypes import BF16, F32, Array, DType, bfloat16, rounds_to_bf16, widened
 from onednn_ops.base.settings import Settings, using
 from onednn_ops.base.spec import Spec, broadcast_shapes
-
-if TYPE_CHECKING:
-    from onednn_ops.core.op import Op
+from onednn_ops.core.op import Attrs, Op
+from onednn_ops.core.tracer import Operand
+from onednn_ops.runtime.packed import Packed
 
 CHUNK = 1 << 16
 
 
-def evaluate(op: Op, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
-    function = op.reference or partial(_expanded, op)
-    for arg in args:
-        if type(arg) is Packed:
-            return evaluate(op, [a.array() if type(a) is Packed else a for a in args], attrs)
-        if type(arg) is np.ndarray and arg.dtype.type is bfloat16 and not op.moves:
-            return _with_bf16(op, function, args, attrs)
-    return np.asarray(function(*args, **attrs))
+def evaluate(op: Op, args: Sequence[Operand], attrs: Attrs) -> Array:
+    """The result of an op that has one."""
+    return results(op, args, attrs)[0]
 
 
-def _with_bf16(op: Op, function: Any, args: Sequence[Any], attrs: dict[str, Any]) -> Array:
+def results(op: Op, args: Sequence[Operand], attrs: Attrs) -> tuple[Array, ...]:
+    function = partial(op.reference or partial(_expanded, op), **attrs)
     args = [arg.array() if type(arg) is Packed else arg for arg in args]
-    narrow = rounds_to_bf16([arg.dtype for arg in args if type(arg) is np.ndarray])
+    dtypes = [arg.dtype for arg in args if type(arg) is np.ndarray]
+    if op.moves or not any(dtype.type is bfloat16 for dtype in dtypes):
+        return _arrays(function(*args))
+    narrow = rounds_to_bf16(dtypes)
 
-    def widely(*values: Any) -> Array:
-        wide = [
-            v.astype(widened(v.dtype), copy=False) if hasattr(v, "dtype") else v for v in values
-        ]
-        result = np.asarray(function(*wide, **attrs))
-        del wide
+    def widely(*values: Operand) -> tuple[Array, ...]:
+        wide = (
+            v.astype(widened(v.dtype), copy=False) if type(v) is np.ndarray else v for v in values
+        )
+        made = _arrays(function(*wide))
         with np.errstate(all="ignore"):
-            return result.astype(BF16) if narrow and result.dtype == F32 else result
+            return tuple(y.astype(BF16) if narrow and y.dtype == F32 else y for y in made)
 
-    return in_chunks(widely, *args) if op.formula else widely(*args)
+    return (in_chunks(lambda *pieces: widely(*pieces)[0], *args),) if op.formula else widely(*args)
 
 
-def _expanded(op: Op, *args: Any, **attrs: Any) -> Any:
+def _arrays(made: object) -> tuple[Array, ...]:
+    return tuple(map(np.asarray, made)) if type(made) is tuple else (np.asarray(made),)
+
+
+def _expanded(op: Op, *args: Operand, **attrs: Hashable) -> object:
     assert op.expand
     with using(Settings("numpy")):
         return op.expand(*args, **attrs)
 
 
-def in_chunks(function: Callable[..., Array], *args: Any) -> Array:
+def in_chunks(function: Callable[..., Array], *args: Operand) -> Array:
     """Apply an elementwise function a piece at a time, so that its wide temporaries stay small."""
     arrays = [arg for arg in args if type(arg) is np.ndarray]
     if not arrays or Spec(broadcast_shapes(*(a.shape for a in arrays)), F32).size <= CHUNK:

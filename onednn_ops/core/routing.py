@@ -1,29 +1,26 @@
 """Chooses a backend for an operator and lowers it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from onednn_ops.backends import primitive
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends.onednn import primitive
 from onednn_ops.base.dtypes import BF16, BOOL
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Spec, arithmetic_dtype
-
-if TYPE_CHECKING:
-    from onednn_ops.core.op import Op
+from onednn_ops.base.spec import Spec, all_integers, arithmetic_dtype
+from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 class Choice(NamedTuple):
     backend: str
     kernel: str
-    reason: str  # why the routes before it were declined
+    reason: str  # why the routes before it were declined, and what else there is to say
 
 
-def require_kernel_dtypes(op: Op, result: Spec, operands: Sequence[Spec | None]) -> None:
-    if not result.size or not all(spec.size for spec in operands if spec):
+def require_float_arithmetic(op: Op, result: Spec, operands: Sequence[Spec | None]) -> None:
+    """Refuse a call that is not one for the fp32 kernels, and so for `op.formula`."""
+    if not result.size or not (op.moves or all(spec.size for spec in operands if spec)):
         raise Refusal("an array is empty")
     if op.moves:
         return
@@ -34,43 +31,55 @@ def require_kernel_dtypes(op: Op, result: Spec, operands: Sequence[Spec | None])
         raise Refusal("the arithmetic is not in fp32 or bf16")
 
 
+def _is_integral(op: Op, result: Spec, operands: Sequence[Spec | None]) -> bool:
+    specs = [result, *filter(None, operands)]
+    return op.integral and all_integers(*specs) and all(spec.size for spec in specs)
+
+
 def lower(
     op: Op,
     b: Builder,
     device: str,
-    result: Spec,
-    tensors: Sequence[Any],
-    attrs: dict[str, Any],
+    results: tuple[Spec, ...],
+    tensors: Sequence[Tensor | None],
+    attrs: Attrs,
     planned: bool = False,
-) -> tuple[Tensor | None, Choice]:
-    """Add the op's steps to the builder. The tensor is None if NumPy is to do the work.
+) -> tuple[tuple[Tensor, ...], Choice]:
+    """Add the op's steps to the builder. There are no tensors if NumPy is to do the work.
 
     Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python and a copy.
     """
     if device == "numpy":
-        return None, Choice("numpy", "reference", "")
+        return (), Choice("numpy", "reference", "")
+    integral = _is_integral(op, results[0], tensors)
     try:
         if not op.native and not op.onednn:
             raise Refusal(f"{op.name} has no kernel")
-        require_kernel_dtypes(op, result, tensors)
+        if not integral:
+            require_float_arithmetic(op, results[0], tensors)
     except Refusal as refusal:
-        return None, Choice("numpy", "reference", str(refusal))
+        return (), Choice("numpy", "reference", str(refusal))
     reasons = []
-    preferred = op.auto(*tensors, **attrs) if callable(op.auto) else op.auto
+    auto = NUMPY_FIRST if integral else op.auto
+    preferred = auto(*tensors, **attrs) if callable(auto) else auto
     for backend in preferred if device == "auto" else (device,):
         if backend == "numpy":
             if planned:
                 continue
             reasons.append("NumPy is at least as fast here")
             break
-        first = len(b.steps)
+        first, remarks = len(b.steps), len(b.remarks)
         try:
             if backend == "onednn":
                 primitive.require_library()
-            if getattr(op, backend) is None:
+                require_float_arithmetic(op, results[0], tensors)
+            lowering = op.onednn if backend == "onednn" else op.native
+            if lowering is None:
                 raise Refusal(f"{op.name} has no {backend} route")
-            tensor = b.attempt(getattr(op, backend), b, result, *tensors, **attrs)
-            return tensor, Choice(backend, b.kernel_name(first), "; ".join(reasons))
+            wanted = results if op.results > 1 else results[0]
+            made = b.attempt(lowering, b, wanted, *tensors, **attrs)
+            choice = Choice(backend, b.kernel_name(first), "; ".join(reasons + b.remarks[remarks:]))
+            return made if isinstance(made, tuple) else (made,), choice
         except Refusal as refusal:
             reasons.append(str(refusal))
-    return None, Choice("numpy", "reference", "; ".join(reasons))
+    return (), Choice("numpy", "reference", "; ".join(reasons))

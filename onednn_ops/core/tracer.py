@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from onednn_ops.core.op import Op
+from onednn_ops.base.dtypes import Array, DType, Number
+from onednn_ops.base.spec import Shape
+from onednn_ops.core.op import Attrs, Op
+from onednn_ops.runtime.packed import Packed
 
 _depth = ContextVar("onednn_ops_traces", default=0)
 Self = TypeVar("Self", bound="Trace")
@@ -27,17 +29,23 @@ class Trace:
         self.level = 0
         _depth.reset(self._token)
 
-    def apply(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any = None) -> Any:
+    def apply(self, op: Op, args: Sequence[Operand], attrs: Attrs, out: object = None) -> object:
         raise NotImplementedError
 
 
 class Tracer:
     __slots__ = ()
     trace: Trace
+    shape: Shape
+    dtype: DType
     weak: type | None = None  # as in Spec
 
 
-def innermost(name: str, values: Sequence[Any]) -> Trace | None:
+# What an operator takes, once `as_operand` has converted it.
+Operand = Array | Packed | Tracer | Number | None
+
+
+def innermost(name: str, values: Sequence[object]) -> Trace | None:
     """The trace that a call on these values belongs to, if any."""
     found = None
     for value in values:

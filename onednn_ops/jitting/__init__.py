@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from onednn_ops.backends import threads
+from onednn_ops.runtime import threads
 
 
 def jit(

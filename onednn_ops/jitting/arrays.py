@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onednn_ops.base import trees
-from onednn_ops.core.tracer import Tracer
+from onednn_ops.core.tracer import Trace, Tracer
 from onednn_ops.tracing.array import TracedArray
-
-if TYPE_CHECKING:
-    from onednn_ops.jitting.recording import Recording
 
 # Methods that take the parameters of NumPy's function of the same name.
 LIKE_FUNCTIONS = "sum mean max min var std dot take squeeze swapaxes ravel nonzero repeat"
@@ -27,13 +25,31 @@ PURE = (
 )
 
 
+class Recorder(Trace, ABC):
+    """What these tracers ask of the trace that they belong to."""
+
+    thread: int | None
+    pinned: dict[str, float]
+
+    @abstractmethod
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], rule: Any = None
+    ) -> Any: ...
+
+    @abstractmethod
+    def mutate(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def fail(self, why: str) -> None: ...
+
+
 class Traced(TracedArray):
     """An array or a NumPy scalar. A view has a `parent`, and is read through it."""
 
     __hash__ = None  # type: ignore[assignment]
-    recording: Recording
+    recording: Recorder
 
-    def __init__(self, trace: Recording, value: Any, symbol: Any = None) -> None:
+    def __init__(self, trace: Recorder, value: Any, symbol: Any = None) -> None:
         vars(self).update(recording=trace, value=value)
         self.value: Any
         self.symbol = symbol  # in the graph; a root without one or a `source` is a constant
@@ -191,7 +207,7 @@ class Number(Traced):
 
     weak = float
 
-    def __init__(self, trace: Recording, value: float, code: str, parts: dict[str, float]) -> None:
+    def __init__(self, trace: Recorder, value: float, code: str, parts: dict[str, float]) -> None:
         super().__init__(trace, value)
         self.code, self.parts = code, parts  # for the guard: an expression, and its variables
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from onednn_ops.base import trees
 from onednn_ops.base.spec import inverse
-from onednn_ops.compiler.graph import Function
-from onednn_ops.compiler.program import Program, prepare
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.program import Program
 from onednn_ops.jitting.arrays import Number, Traced
 from onednn_ops.jitting.reach import Path, Reach, is_value
 from onednn_ops.jitting.recording import Recording
@@ -82,7 +82,7 @@ class Compiled:
         # A NumPy step whose result is not used may be there for the error that it raises.
         uses = self.graph.uses()
         for node in self.graph.nodes:
-            if type(node.op) is Function and not any(uses[value] for value in node.outputs):
+            if not node.op.infer and not any(uses[value] for value in node.outputs):
                 self.graph.outputs.append(node.outputs[0])
         joined = ", ".join(results)
         self._lines.append(
@@ -115,7 +115,7 @@ class Compiled:
 
     def build(self, precision: str, keep_fp32: Collection[str]) -> None:
         self.program = Program(prepare(self.graph), precision, keep_fp32, fed_weights=self.weights)
-        self.graph.clear()
+        self.graph.nodes.clear()  # and with them the fp32 weights
         self.outputs.clear()
 
     def _extra(self, expression: str) -> str:

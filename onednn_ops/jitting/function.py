@@ -14,7 +14,7 @@ from onednn_ops.base import trees
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.compiler.explain import Explanation
-from onednn_ops.compiler.weights import Precision
+from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.arrays import Traced
@@ -86,7 +86,7 @@ class Jitted:
         else:
             count = compiled.count
             try:
-                outputs = compiled.program.again(values[:count])
+                outputs = compiled.program(*values[:count])
             except (Diverged, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 # Nothing is written yet. The function raises NumPy's own error, or handles it.
                 if type(error) is Diverged:

@@ -24,10 +24,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onednn_ops.backends.packed import Packed
 from onednn_ops.base.dtypes import BF16
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting import bytecode
+from onednn_ops.runtime.packed import Packed
 
 LIBRARIES = {"numpy", "scipy", "ml_dtypes", "torch", "jax", "onednn_ops", "pytest", "_pytest"}
 VALUES = (bool, int, float, complex, str, bytes, range, slice, np.number, np.bool_, np.dtype)

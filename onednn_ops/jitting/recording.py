@@ -24,10 +24,9 @@ from onednn_ops.base.dtypes import F32, F64, SCALARS
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import current, using
 from onednn_ops.compiler.graph import Graph, Value
-from onednn_ops.core.op import Op
-from onednn_ops.core.tracer import Trace
+from onednn_ops.core.op import Attrs, Op
 from onednn_ops.jitting import steps
-from onednn_ops.jitting.arrays import Number, Traced
+from onednn_ops.jitting.arrays import Number, Recorder, Traced
 from onednn_ops.jitting.reach import is_library, is_numeric
 from onednn_ops.ops.views import BROADCAST
 
@@ -45,7 +44,7 @@ def plain(x: Any) -> Any:
     return x.value if isinstance(x, Traced) else x
 
 
-class Recording(Trace):
+class Recording(Recorder):
     def __init__(self, graph: Graph, home: Place, strict: bool) -> None:
         self.graph, self.home, self.strict = graph, home, strict
         self.thread: int | None = threading.get_ident()
@@ -158,7 +157,7 @@ class Recording(Trace):
             self.raised, self.failure = error, self.failure or (self.place(), "it handles an error")
             raise
 
-    def apply(self, op: Op, args: Sequence[Any], attrs: dict[str, Any], out: Any = None) -> Any:
+    def apply(self, op: Op, args: Sequence[Any], attrs: Attrs, out: Any = None) -> Any:
         def call(*operands: Any, out: Any = None) -> Any:
             return op(*operands, out=out, **attrs)
 

@@ -9,7 +9,8 @@ import numpy as np
 from onednn_ops.base import trees
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import inverse, permutation
-from onednn_ops.compiler.graph import Function, Graph, NotYetKnown, Value
+from onednn_ops.compiler.graph import Graph, NotYetKnown, Value
+from onednn_ops.core.op import Op
 from onednn_ops.jitting.arrays import Traced, method
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.elementwise import UFUNC
@@ -110,7 +111,7 @@ def in_numpy(
     name, expected = getattr(function, "__name__", "numpy"), _specs(results, ragged)
     where = graph.names
 
-    def code(*arrays: Any) -> list[Any]:
+    def code(*arrays: Any) -> tuple[Any, ...]:
         leaves = list(fixed)
         for i, array in zip(places, arrays, strict=True):
             leaves[i] = array[()] if scalars[i] else array
@@ -118,10 +119,13 @@ def in_numpy(
         made = [*map(np.asarray, trees.flatten(function(*args, **kwargs))[0])]
         if _specs(made, ragged) != expected:
             raise Diverged(where[-1], f"the shape or dtype that {name} gives depends on data")
-        return made
+        return tuple(made)
 
-    step = Function(name, code, opaque=True)
-    outputs = list(graph.call(step, [symbols[i] for i in places], len(results)))
+    step = graph.node(
+        Op(name, reference=code, results=len(results)), [symbols[i] for i in places], {}
+    )
+    graph.nodes.append(step)
+    outputs = [*step.outputs]
     for value, result in zip(outputs, results, strict=True):
         value.known_dtype, value.known_ndim = result.dtype, result.ndim
         value.known_shape = None if ragged and result.ndim else result.shape

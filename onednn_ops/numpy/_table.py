@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import threads
 from onednn_ops.base.spec import Shape
 from onednn_ops.numpy._calls import NEVER, SLOW, Route
 from onednn_ops.numpy._standin import StandIn
+from onednn_ops.runtime import threads
 
 ndarray = np.ndarray
 LONG = 64  # along a shorter innermost axis, loops cost more than the arithmetic in them
@@ -134,7 +134,7 @@ def _is_large_product(subscripts: str, *shapes: Shape) -> bool:
 def _lengths(term: str, shape: Shape) -> dict[str, int]:
     before, _, after = term.partition("...")
     pairs = zip(before, shape, strict=False), zip(after[::-1], shape[::-1], strict=False)
-    return {label: n for pair in pairs for label, n in pair}
+    return {label: int(n) for pair in pairs for label, n in pair}
 
 
 def _summed(always: bool, subscripts: Any, a: Any, b: Any, optimize: Any = False) -> bool:

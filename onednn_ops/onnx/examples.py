@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 from onnx import TypeProto
 
 from onednn_ops.onnx import types
 
-if TYPE_CHECKING:
-    from onednn_ops.onnx.session import InferenceSession
-
 TOKENS, PIXELS, SAMPLES = 16, 224, 16000
 
 
-def example_feeds(session: InferenceSession, seed: int = 0) -> dict[str, Any]:
+class HasInputs(Protocol):
+    @property
+    def _types(self) -> Mapping[str, TypeProto]: ...
+
+
+def example_feeds(session: HasInputs, seed: int = 0) -> dict[str, Any]:
     """One sample for each input, guessed from names: ones for masks, small integers for ids."""
     rng, sizes = np.random.default_rng(seed), dict[str, int]()
     return {name: _example(name.lower(), kind, sizes, rng) for name, kind in session._types.items()}

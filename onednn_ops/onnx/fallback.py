@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onednn_ops.compiler.graph import Function
+from onednn_ops.core.op import Op
 from onednn_ops.onnx.structure import domain_of
 from onednn_ops.onnx.types import dtype_of
 
@@ -15,9 +15,9 @@ from onednn_ops.onnx.types import dtype_of
 MAX_COUNT = 1 << 24
 
 
-def reference_function(
+def reference_op(
     node: onnx.NodeProto, kinds: Sequence[onnx.TypeProto], opsets: dict[str, int]
-) -> Function:
+) -> Op:
     """`kinds` are the outputs' types, which onnx.reference does not always keep to."""
     from onnx.reference import ReferenceEvaluator  # slow to import
 
@@ -39,7 +39,7 @@ def reference_function(
         raise ValueError(f"onnx.reference refuses its attributes: {error!r}") from error
     dtypes = [dtype_of(kind) for kind in kinds]
 
-    def code(*args: Any) -> list[Any]:
+    def code(*args: Any) -> tuple[Any, ...]:
         feeds = {name: arg for name, arg in zip(inputs, args, strict=True) if name}
         try:
             results = iter(evaluator.run(None, feeds))
@@ -48,9 +48,9 @@ def reference_function(
         except Exception as error:  # it checks little, so bad input fails in any way
             raise ValueError(f"onnx.reference failed: {error!r}") from error
         pairs = zip(wanted, dtypes, strict=True)
-        return [_typed(next(results), dtype) if used else None for used, dtype in pairs]
+        return tuple(_typed(next(results), dtype) if used else None for used, dtype in pairs)
 
-    return Function(node.op_type, code, opaque=True, backend="onnx.reference")
+    return Op(node.op_type, reference=code, results=len(wanted), fallback="onnx.reference")
 
 
 def _typed(result: Any, dtype: Any) -> Any:

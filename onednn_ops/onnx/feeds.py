@@ -49,7 +49,7 @@ class Input:
             if not isinstance(feed, Mapping):
                 raise TypeError(f"{self.label} must be a dict, got {type(feed).__name__}")
             return dict(feed)
-        x = feed if type(feed) is np.ndarray else as_operand(self.label, feed)
+        x = feed if type(feed) is np.ndarray else np.asarray(as_operand(self.label, feed))
         if self.dtype is not None and x.dtype != self.dtype:
             # Python's numbers have no width of their own, and NumPy has many kinds of string.
             loose = not hasattr(feed, "dtype") and not self.dtype.hasobject

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,18 +13,17 @@ import onnx
 from onnx import NodeProto, TypeProto
 
 from onednn_ops.base.errors import named
-from onednn_ops.compiler.graph import Function, Graph, Value
+from onednn_ops.compiler.graph import FAULTS, Graph, Value, as_results, blamed
+from onednn_ops.core.op import Op
 from onednn_ops.onnx import loader, structure, types
 from onednn_ops.onnx.budget import Budget
 from onednn_ops.onnx.converters import find_converter
 from onednn_ops.onnx.converters.control import Body, output_types
-from onednn_ops.onnx.fallback import reference_function
+from onednn_ops.onnx.converters.registry import in_range
+from onednn_ops.onnx.fallback import reference_op
 from onednn_ops.onnx.schemas import check_inputs, checked_schema
 
-# Makes the graph of a branch or a loop's body callable.
-Compile = Callable[[Graph], Callable[..., Sequence[Any]]]
 RANDOM = ("Random", "Multinomial", "Bernoulli")
-FAULTS = (TypeError, ValueError, IndexError, MemoryError, NotImplementedError)
 
 
 class Imported(NamedTuple):
@@ -58,7 +56,7 @@ class Scope:
         return self.values[name] if name else Typed(None)
 
 
-def import_model(source: loader.Source, compile: Compile, fed: Collection[str] = ()) -> Imported:
+def import_model(source: loader.Source, fed: Collection[str] = ()) -> Imported:
     """Inputs that have an initializer become constants, except those named in `fed`."""
     model, raw = loader.read_model(source)
     opsets, newest = structure.opsets_of(model.opset_import), onnx.defs.onnx_opset_version()
@@ -66,12 +64,12 @@ def import_model(source: loader.Source, compile: Compile, fed: Collection[str] =
         raise NotImplementedError(
             f"the model has opset {opsets['']}, and onnx {onnx.__version__} ends at {newest}"
         )
-    importer = Importer(model, source.parent if isinstance(source, Path) else None, compile)
+    importer = Importer(model, source.parent if isinstance(source, Path) else None)
     structure.check_nodes(model.graph.node, importer.functions)
     stored = {tensor.name for tensor in model.graph.initializer}.difference(fed)
     declared = {info.name: types.declared(info) for info in model.graph.input}
     inputs = {name: kind for name, kind in declared.items() if name not in stored}
-    with Graph() as graph, np.errstate(all="ignore"):
+    with Graph().receiving() as graph, np.errstate(all="ignore"):
         values = {name: _input(graph, kind) for name, kind in inputs.items()}
         results = importer.add_graph(model.graph, Scope(graph, values, opsets), fed, raw)
         graph.outputs, graph.names = [result.value for result in results], ()
@@ -98,7 +96,9 @@ def _output_types(proto: onnx.GraphProto, results: list[Typed]) -> list[TypeProt
 
 
 def _input(graph: Graph, kind: TypeProto) -> Typed:
-    return _typed(graph.input(), kind)
+    value, dims = graph.input(), types.dims_of(kind)
+    value.expected = None if dims is None else tuple(dims)
+    return _typed(value, kind)
 
 
 def _typed(value: Any, kind: TypeProto = types.UNKNOWN) -> Typed:
@@ -112,18 +112,9 @@ def _typed(value: Any, kind: TypeProto = types.UNKNOWN) -> Typed:
     return Typed(value, kind)
 
 
-def _blaming(label: str, code: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return code(*args)
-    except FAULTS as error:
-        raise named(label, error) from None
-    except (ArithmeticError, onnx.shape_inference.InferenceError) as error:
-        raise ValueError(f"{label}: an attribute or size is out of range: {error}") from None
-
-
 class Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None, compile: Compile) -> None:
-        self.folder, self.compile = folder, compile
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self.folder = folder
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.names: Counter[str] = Counter()
         self.budget = Budget()
@@ -154,8 +145,11 @@ class Importer:
     ) -> list[Typed]:
         for node in structure.in_order(nodes):
             name = scope.owner or self.unique_name(node, scope.prefix)
-            label = f"node {name!r}: {node.op_type}"
-            results = _blaming(label, self.add_node, node, name, label, scope)
+            try:
+                with in_range():
+                    results = self.add_node(node, name, scope)
+            except FAULTS as error:
+                raise blamed([name], named(node.op_type, error)) from None
             scope.values.update(zip(node.output, results, strict=False))
         return [scope[name] for name in outputs]
 
@@ -167,7 +161,7 @@ class Importer:
         self.names[name] = 1
         return name
 
-    def add_node(self, node: NodeProto, name: str, label: str, scope: Scope) -> list[Typed]:
+    def add_node(self, node: NodeProto, name: str, scope: Scope) -> list[Typed]:
         inputs = [scope[x] for x in node.input]
         if local := self.functions.get((node.domain, node.op_type, node.overload)):
             return self.inline(local, node, inputs, replace(scope, prefix=f"{name}/"))
@@ -182,9 +176,9 @@ class Importer:
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
         function = find_converter(schema, attrs, count)
         if function and graphs:
-            return self.add_control_flow(function, node, name, label, inputs, scope)
-        if function and not args and not function.opaque:
-            (constant,) = function.code()
+            return self.add_control_flow(function, node, name, inputs, scope)
+        if function and function.expand and node.op_type == "Constant":
+            (constant,) = as_results(function.expand())
             self.count_stored(constant, scope, sparse="sparse_value" in attrs)
             return [_typed(constant)]
         results = types.infer(schema, node, args, kinds, scope.opsets)
@@ -196,15 +190,14 @@ class Importer:
                     x if x.kind.WhichOneof("value") else _typed(x.value, kind)
                     for x, kind in zip(inlined, results, strict=False)
                 ]
-            function, count = reference_function(node, results, scope.opsets), len(node.output)
+            function = reference_op(node, results, scope.opsets)
         if folds := Value not in map(type, args) and not node.op_type.startswith(RANDOM):
             self.budget.expect(results, args)
         scope.graph.names = (name,)
-        if folds and function.backend == "onnx.reference":
-            values = function.code(*args)
+        if folds and function.reference and function.fallback == "onnx.reference":
+            values: Sequence[Any] = as_results(function.reference(*args))
         else:
-            blaming = replace(function, code=partial(_blaming, label, function.code))
-            values = scope.graph.call(blaming, args, count)
+            values = scope.graph.call(function, args, {})
         self.budget.spend(values, args)
         return [*map(_typed, values, results)]
 
@@ -224,33 +217,20 @@ class Importer:
         return [inner[name if wanted else ""] for name, wanted in pairs]
 
     def add_control_flow(
-        self,
-        function: Function,
-        node: NodeProto,
-        name: str,
-        label: str,
-        inputs: list[Typed],
-        scope: Scope,
+        self, op: Op, node: NodeProto, name: str, inputs: list[Typed], scope: Scope
     ) -> list[Typed]:
         graphs, outer = structure.subgraphs(node), {x: scope[x] for x in structure.captures(node)}
         if node.op_type == "If" and type(condition := inputs[0].value) is np.ndarray:
             branch = graphs["then_branch" if condition.item() else "else_branch"]
             return self.add_graph(branch, replace(scope, values=outer))
         bodies = {key: self.body(graph, inputs, outer, scope) for key, graph in graphs.items()}
-        code, own = function.code, len(inputs)
-
-        def run(*args: Any) -> Any:
-            bound = {key: body._replace(captured=args[own:]) for key, body in bodies.items()}
-            return _blaming(label, partial(code, **bound), *args[:own])
-
-        args = [x.value for x in inputs] + [
-            x.value for x in outer.values() if type(x.value) is Value
-        ]
+        kinds = min((output_types(node.op_type, body) for body in bodies.values()), key=len)
+        if len(kinds) < len(node.output):
+            raise ValueError(
+                f"it has {len(node.output)} outputs, but its subgraph gives {len(kinds)}"
+            )
         scope.graph.names = (name,)
-        values = scope.graph.call(Function(node.op_type, run, opaque=True), args, len(node.output))
-        kinds = output_types(node.op_type, next(iter(bodies.values())))
-        if len(kinds) < len(values):
-            raise ValueError(f"it has {len(values)} outputs, but its subgraph gives {len(kinds)}")
+        values = scope.graph.inline(op, [x.value for x in inputs], bodies)
         return [*map(_typed, values, kinds)]
 
     def body(
@@ -259,7 +239,7 @@ class Importer:
         """Its inputs are its own, then the values that it captures. Constants stay constants."""
         stored = {tensor.name for tensor in proto.initializer}
         own = [info for info in proto.input if info.name not in stored]
-        with Graph() as graph:
+        with Graph().receiving() as graph:
             values = {}
             for info, x in zip(own, ([Typed(None)] * len(own) + given)[len(given) :], strict=True):
                 # Shapes may change from trip to trip, whatever is declared.
@@ -271,4 +251,5 @@ class Importer:
             }
             results = self.add_graph(proto, replace(scope, graph=graph, values=captured | values))
             graph.outputs, graph.names = [result.value for result in results], ()
-        return Body(self.compile(graph), len(own), _output_types(proto, results))
+        handed = tuple(x.value for x in outer.values() if type(x.value) is Value)
+        return Body(graph, handed, _output_types(proto, results))

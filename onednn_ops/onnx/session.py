@@ -6,44 +6,21 @@ import copyreg
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from onednn_ops.backends.threads import set_num_threads
 from onednn_ops.base.cache import Cache
-from onednn_ops.compiler.graph import Function, Graph
-from onednn_ops.compiler.program import PASSES, Program, Subprogram, prepare
+from onednn_ops.compiler.explain import Explanation
+from onednn_ops.compiler.passes import PASSES, prepare
+from onednn_ops.compiler.program import Program
 from onednn_ops.onnx.examples import example_feeds
 from onednn_ops.onnx.feeds import Input, NodeArg
 from onednn_ops.onnx.importer import Imported, import_model
-from onednn_ops.onnx.loader import Carried, Source, Stamps, as_source, contents, unchanged
+from onednn_ops.onnx.loader import Carried, Stamps, as_source, contents, unchanged
+from onednn_ops.runtime.threads import set_num_threads
 
 PROVIDER = "CPUExecutionProvider"
 PICKLE_VERSION = 1
-
-
-def load(
-    source: Source,
-    fed: Collection[str] = (),
-    device: str | None = None,
-    disabled: Collection[str] = (),
-    shared: bool = False,
-) -> Imported:
-    """The model before any pass; `shared` if programs of several precisions will run it."""
-
-    def marked(graph: Graph) -> Graph:
-        for node in graph.nodes:
-            if type(node.op) is Function and node.op.name == "If":
-                node.op = replace(node.op, selects=True)
-        return graph
-
-    def subprogram(graph: Graph) -> Subprogram:
-        return Subprogram(prepare(marked(graph), disabled), device, disabled, shared)
-
-    model = import_model(source, subprogram, fed)
-    marked(model.graph)
-    return model
 
 
 def _unpickled(state: dict[str, Any]) -> tuple[Any, ...]:
@@ -125,7 +102,7 @@ class InferenceSession:
     def _import(self, fed: Collection[str] = ()) -> Imported:
         """The model read afresh: a graph that no pass has touched."""
         with unchanged(self._stamps):
-            return load(self._source, fed, self._device, self._disabled)
+            return import_model(self._source, fed)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
@@ -167,7 +144,7 @@ class InferenceSession:
         self._latest = program
         return [results[self._places[name]] for name in output_names] if output_names else results
 
-    def explain(self, feeds: Mapping[str, Any] | None = None) -> Any:
+    def explain(self, feeds: Mapping[str, Any] | None = None) -> Explanation:
         """Each step, with its nodes, backend and kernel: for `feeds`, or else for the latest run.
 
         Before any run, inputs are made up.

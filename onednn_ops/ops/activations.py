@@ -1,11 +1,12 @@
 """Activations and transcendental functions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.formula import Formula, keep_nan, less, select, times
+from onednn_ops.backends.native.formula import Formula, keep_nan, less, select, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core.op import Op, Tolerance
@@ -34,15 +35,15 @@ RELU = unary(
 )
 
 
-def _by_sign(x: Any, positive: Any, other: Any) -> Any:
+def _by_sign(x: Array, positive: Array, other: Array) -> Array:
     return ADD(MASK(positive, LESS(0, x)), MASK(other, LESS_EQUAL(x, 0)))
 
 
-def _bell(x: Any, width: float, height: float) -> Any:
+def _bell(x: Array, width: float, height: float) -> Array:
     return MULTIPLY(EXP(product(x, x, -1 / width)), height)
 
 
-def _logistic_slope(x: Any) -> Any:
+def _logistic_slope(x: Array) -> Array:
     """y * (1 - y) would lose the upper tail, and more where y was rounded to bf16."""
     return MULTIPLY(SIGMOID(x), SIGMOID(MULTIPLY(x, -1)))
 
@@ -83,7 +84,7 @@ ELU = unary(
 )
 
 
-def _each(function: Any, x: Array) -> Array:
+def _each(function: Callable[[float], float], x: Array) -> Array:
     """NumPy has no erf, and the C library's is exact to fp64."""
     return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
@@ -114,7 +115,7 @@ def _gelu(x: Array, approximate: str) -> Array:
     return x * (0.5 * _each(math.erfc, x * -math.sqrt(0.5)))
 
 
-def _gelu_grad(g: Any, y: Any, x: Any, approximate: str) -> Any:
+def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         scale, squared = math.sqrt(8 / math.pi), MULTIPLY(x, x)
         inner, slope = (ADD(MULTIPLY(squared, n * 0.044715 * scale), scale) for n in (1, 3))

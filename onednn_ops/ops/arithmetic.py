@@ -6,27 +6,29 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import Formula, Term, keep_nan
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan, select, times
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.sizes import larger, same, smaller
 from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.op import NUMPY_FIRST, Op, Pullback, Sample, Tolerance
 from onednn_ops.ops.elementwise import binary, elementwise, numpy_only, onednn_when_plain, unary
 from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 ROUNDED = Tolerance(ulps=0.5)
+FEW_ULPS = Tolerance(ulps=4)
 
 
-def unchanged(g: Any, *rest: Any, **attrs: Any) -> Any:
+def unchanged(g: Array, *rest: object, **attrs: object) -> Array:
     return g
 
 
-def product(*factors: Any) -> Any:
-    return reduce(MULTIPLY, factors)
+def product(first: Array, *factors: Array | float) -> Array:
+    return reduce(MULTIPLY, factors, first)
 
 
-def _share(g: Any, low: Any, high: Any) -> Any:
+def _share(g: Array, low: Array, high: Array) -> Array:
     """g where low < high, and half of it in a tie."""
     return ADD(MASK(g, LESS(low, high)), MASK(MULTIPLY(g, 0.5), EQUAL(low, high)))
 
@@ -76,6 +78,7 @@ DIVIDE: Op = binary(
     "divide",
     np.divide,
     "div",
+    integral=False,
     tolerance=ROUNDED,
     grad=(lambda g, y, a, b: DIVIDE(g, b), lambda g, y, a, b: product(g, DIVIDE(y, b), -1)),
 )
@@ -90,6 +93,7 @@ MAXIMUM = binary(
     "maximum",
     np.maximum,
     "max",
+    on_sizes=np.frompyfunc(larger, 2, 1),
     drops_nan=True,
     grad=(lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)),
 )
@@ -104,6 +108,7 @@ MINIMUM = binary(
     "minimum",
     np.minimum,
     "min",
+    on_sizes=np.frompyfunc(smaller, 2, 1),
     drops_nan=True,
     grad=(lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)),
 )
@@ -118,6 +123,8 @@ ABS = unary(
     "abs",
     np.abs,
     "abs",
+    on_sizes=np.abs,
+    integral=True,
     tiny=8192,
     grad=(lambda g, y, x: SUBTRACT(MASK(g, LESS(0, x)), MASK(g, LESS(x, 0))),),
 )
@@ -145,8 +152,10 @@ def clip(x: Any, min: Any = None, max: Any = None, *, out: Array | None = None) 
     return CLIP.call(x, min, max, out=out)
 
 
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    return np.array(x) if low is None and high is None else np.asarray(x).clip(low, high)
+def _clip(x: Array, low: Array | None, high: Array | None) -> Array:
+    if low is not None:
+        return np.asarray(x).clip(low, high)
+    return np.array(x) if high is None else np.asarray(x).clip(None, high)
 
 
 def _clip_formula(x: Term, low: Term | None, high: Term | None) -> Term:
@@ -164,7 +173,9 @@ def _clip_onednn(
     return native.evaluate(b, mended, out.shape, out.dtype)
 
 
-def _clip_grad(i: int, g: Any, y: Any, x: Any, low: Any, high: Any) -> Any:
+def _clip_grad(
+    i: int, g: Array, y: Array, x: Array, low: Array | None, high: Array | None
+) -> Array:
     """As in PyTorch, x takes all of it where it equals a bound."""
     if i == 0:
         g = g if low is None else MASK(g, LESS_EQUAL(low, x))
@@ -180,6 +191,8 @@ CLIP = elementwise(
     _clip,
     _clip_formula,
     required=1,
+    on_sizes=_clip,
+    integral=True,
     onednn=_clip_onednn,
     tiny=2048,
     grad=_clip_grad,
@@ -195,23 +208,56 @@ CLIP = elementwise(
 NEGATIVE = unary(
     "negative",
     np.negative,
+    on_sizes=np.negative,
+    integral=True,
     formula=lambda x: Formula("negate", x),
     tiny=8192,
     grad=(lambda g, y, x: MULTIPLY(g, -1),),
 )
-SIN = numpy_only(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
-COS: Op = numpy_only(np.cos, lambda g, y, x: product(g, SIN(x), -1))
+
+
+def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
+    return unary(
+        ufunc.__name__,
+        ufunc,
+        auto=NUMPY_FIRST,
+        tiny=8192,
+        angles=(0,),
+        grad=(grad,),
+        tolerance=FEW_ULPS,
+    )
+
+
+SIN = _periodic(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
+COS: Op = _periodic(np.cos, lambda g, y, x: product(g, SIN(x), -1))
 LOG1P = numpy_only(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
 EXPM1 = numpy_only(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
 
 
-def _log(x: Any) -> Any:
+def _log(x: Array | float) -> Array | float:
     """A Python number stays one, or it would promote an fp32 gradient to fp64."""
     return np.log(x) if hasattr(x, "dtype") else np.log(x).item()
 
 
-POWER: Op = numpy_only(
+def _power_formula(x: Term, p: Term) -> Term:
+    """NumPy takes a lone exponent of 0.5 for a square root, which differs at -0 and -inf."""
+    power, root = Formula("power", x, p), Formula("sqrt", x)
+    if isinstance(p, float):
+        return {0.5: root, 2.0: times(x, x)}.get(p, power)
+    lone = isinstance(p, Tensor) and same(p.size, 1)
+    return select(Formula("equal", p, 0.5), root, power) if lone else power
+
+
+POWER: Op = elementwise(
+    "power",
     np.power,
-    lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),
-    lambda g, y, x, p: MASK(product(g, y, _log(x)), NOT_EQUAL(x, 0)),
+    _power_formula,
+    auto=NUMPY_FIRST,
+    tiny=8192,
+    grad=(
+        lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),
+        lambda g, y, x, p: MASK(product(g, y, _log(x)), NOT_EQUAL(x, 0)),
+    ),
+    samples=[Sample((33, 67), (67,), positive=True), *(Sample((9, 17), p) for p in (0.5, 3, -1.5))],
+    tolerance=FEW_ULPS,
 )

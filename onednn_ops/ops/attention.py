@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import gemm
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends import native
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, broadcast_shapes, normalize_axes
 from onednn_ops.core.op import Op, Sample, Tolerance
@@ -14,18 +13,20 @@ from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.logic import EQUAL, MASK, WHERE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import SOFTMAX
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 def _expand(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
     scale: float,
     axis: Axes,
     zero_nan: bool,
     replaces: bool = False,
-) -> Any:
+) -> Array:
     scores = MULTIPLY(MATMUL(q, k), scale)
     if mask is not None:
         scores = WHERE(EQUAL(mask, 0), scores, mask) if replaces else ADD(scores, mask)
@@ -33,13 +34,20 @@ def _expand(
     return MATMUL(MASK(weights, EQUAL(weights, weights)) if zero_nan else weights, v)
 
 
-def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, axis: Axes, **attrs: Any) -> Spec:
-    scores = MATMUL.infer(q, k)
-    return MATMUL.infer(SOFTMAX.infer(ADD.infer(scores, mask) if mask else scores, axis=axis), v)
+def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, axis: Axes, **attrs: object) -> Spec:
+    scores = MATMUL.spec(q, k)
+    return MATMUL.spec(SOFTMAX.spec(ADD.spec(scores, mask) if mask else scores, axis=axis), v)
 
 
 def _native(
-    b: Builder, out: Spec, q: Tensor, k: Tensor, v: Tensor, mask: Any, axis: Axes, **attrs: Any
+    b: Builder,
+    out: Spec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    axis: Axes,
+    **attrs: Any,
 ) -> Tensor:
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise Refusal("an operand is a vector")
@@ -48,7 +56,7 @@ def _native(
         raise Refusal("the softmax is not over the keys")
     if mask and broadcast_shapes(scores, mask.shape) != scores:
         raise Refusal("the mask has more items than the scores")
-    return gemm.attention(b, out, q, k, v, mask, **attrs)
+    return native.products.attention(b, out, q, k, v, mask, **attrs)
 
 
 _PLAIN: dict[str, Any] = {"scale": 0.1, "axis": -1, "zero_nan": False}

@@ -6,17 +6,17 @@ import ml_dtypes
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import Formula, Term, clamp, less, select
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float, widened
+from onednn_ops.backends.native.formula import Formula, Term, clamp, less, select
+from onednn_ops.base.dtypes import BOOL, F32, F64, FLOATS, Array, DType, is_float, widened
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import Op, Sample
+from onednn_ops.base.spec import Spec, all_integers
+from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
 from onednn_ops.core.reference import in_chunks
 from onednn_ops.ops.arithmetic import ABS
 from onednn_ops.ops.elementwise import SHAPES
 from onednn_ops.ops.logic import LESS_EQUAL, MASK
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 def astype(x: Any, dtype: Any, saturate: bool = False) -> Array:
@@ -48,7 +48,7 @@ def _saturated(x: Array, dtype: DType) -> Array:
     return np.where(wide >= high, dtype.type(high), np.where(wide <= low, dtype.type(low), inside))
 
 
-def _reference(x: Any, dtype: DType, saturate: bool = False) -> Array:
+def _reference(x: Array, dtype: DType, saturate: bool = False) -> Array:
     x = np.asarray(x)
     if not saturate or dtype.kind == "b":
         return x.astype(dtype)
@@ -57,11 +57,12 @@ def _reference(x: Any, dtype: DType, saturate: bool = False) -> Array:
 
 
 def _formula(x: Term, dtype: DType, saturate: bool = False) -> Term:
-    if dtype not in FLOATS:
-        raise Refusal(f"no kernel writes {dtype}")
-    # From these, a second rounding could differ from NumPy's single one.
-    if dtype == BF16 and isinstance(x, Tensor) and x.dtype != F32 and x.dtype.itemsize > 2:
-        raise Refusal(f"no kernel rounds {x.dtype} to bf16 in one step")
+    if dtype not in (*FLOATS, BOOL):
+        raise Refusal(f"the fp32 machine does not write {dtype}")
+    if dtype != F32 and isinstance(x, Tensor) and x.dtype == F64:
+        raise Refusal(f"no kernel rounds {x.dtype} to {dtype} in one step")
+    if dtype == BOOL:
+        return Formula("not_equal", x, 0.0)
     largest = float(ml_dtypes.finfo(dtype).max)
     return clamp(x, -largest, largest) if saturate else x
 
@@ -72,7 +73,13 @@ def _native(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = Fal
     if x.dtype == dtype and not saturate:
         return native.copy(b, x, x.order)
     x = native.in_native_byte_order(b, x)
+    if not saturate and (dtype.kind in "iu" or (dtype == F64 and all_integers(x))):
+        return native.evaluate_integers(b, x, out.shape, dtype)
     return native.evaluate(b, _formula(x, dtype, saturate), out.shape, dtype)
+
+
+def _auto(x: Tensor, dtype: DType, saturate: bool = False) -> tuple[str, ...]:
+    return ("native",) if dtype in (*FLOATS, x.dtype) else NUMPY_FIRST
 
 
 def _onednn(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = False) -> Tensor:
@@ -86,7 +93,7 @@ def _onednn(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = Fal
     return native.evaluate(b, _formula(exact, dtype, saturate), out.shape, dtype)
 
 
-def _grad(g: Any, y: Any, x: Any, dtype: DType, saturate: bool = False) -> Any:
+def _grad(g: Array, y: Array, x: Array, dtype: DType, saturate: bool = False) -> Array:
     if saturate:
         g = MASK(g, LESS_EQUAL(ABS(x), float(ml_dtypes.finfo(dtype).max)))
     return g if g.dtype == widened(x.dtype) else astype(g, widened(x.dtype))
@@ -98,9 +105,10 @@ ASTYPE = Op(
     _reference,
     native=_native,
     onednn=_onednn,
-    auto=("native",),
+    auto=_auto,
     tiny=1024,
     formula=_formula,
+    on_sizes=lambda x, dtype, saturate=False: x,
     moves=True,
     grad=(_grad,),
     samples=[

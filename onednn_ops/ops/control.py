@@ -34,7 +34,7 @@ def loop(
     values = [_array("carried value", value) for value in carried]
     count, trip = len(values), 0
     rows: list[list[Array]] = []
-    while (not has_condition or _item("condition", condition, "b", "bool")) and trip < limit:
+    while (not has_condition or is_going(condition)) and trip < limit:
         results = body(np.array(trip, np.int64), condition, *values)
         if not isinstance(results, tuple | list) or len(results) <= count:
             got = len(results) if isinstance(results, tuple | list) else type(results).__name__
@@ -45,14 +45,30 @@ def loop(
         values = [_array("carried value", value) for value in results[1 : 1 + count]]
         # Copied, since a body may write its next result into the same array.
         rows.append([_array("scanned value", value).copy() for value in results[1 + count :]])
-        _check_like_first(rows)
+        _check_like_first(rows[0], rows[-1], trip)
         trip += 1
-    if rows:
-        stacked = [np.array(column, column[0].dtype) for column in zip(*rows, strict=True)]
-    else:
-        specs = scans() if callable(scans) else scans
-        stacked = [np.empty((0, *spec.shape), spec.dtype) for spec in specs]
-    return (*(value.copy() for value in values), *stacked)
+    specs = scans if callable(scans) else lambda: scans
+    columns = stacked([*zip(*rows, strict=True)], specs if not rows else tuple)
+    return (*(value.copy() for value in values), *columns)
+
+
+def is_going(condition: object) -> bool:
+    return bool(_item("condition", condition, "b", "bool"))
+
+
+def stacked(columns: Sequence[Sequence[Array]], specs: Callable[[], Sequence[Spec]]) -> list[Array]:
+    """Each scan's values along a new first axis. After no trips there are no columns."""
+    if not columns:
+        return [np.empty((0, *spec.shape), spec.dtype) for spec in specs()]
+    columns = [
+        [x if type(x) is np.ndarray else _array("scanned value", x) for x in column]
+        for column in columns
+    ]
+    first = [column[0] for column in columns]
+    if any(len({(x.shape, x.dtype) for x in column}) > 1 for column in columns):
+        for trip, row in enumerate(zip(*columns, strict=True)):
+            _check_like_first(first, row, trip)
+    return [np.array(column, column[0].dtype) for column in columns]
 
 
 def _array(role: str, value: Any) -> Array:
@@ -76,8 +92,8 @@ def _item(role: str, value: Any, kinds: str, wanted: str) -> Any:
     return array.item()
 
 
-def _check_like_first(rows: list[list[Array]]) -> None:
-    first, last = ([(x.shape, x.dtype) for x in rows[i]] for i in (0, -1))
-    if first != last:
-        was, now = (", ".join(f"{d}{list(s)}" for s, d in row) or "none" for row in (first, last))
-        raise ValueError(f"loop: the scanned values were {was}, but {now} on trip {len(rows) - 1}")
+def _check_like_first(first: Sequence[Array], row: Sequence[Array], trip: int) -> None:
+    kinds = [[(x.shape, x.dtype) for x in each] for each in (first, row)]
+    if kinds[0] != kinds[1]:
+        was, now = (", ".join(f"{d}{list(s)}" for s, d in each) or "none" for each in kinds)
+        raise ValueError(f"loop: the scanned values were {was}, but {now} on trip {trip}")

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import native_windows, onednn_windows
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends import native, onednn
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Shape, Spec, as_integer
+from onednn_ops.base.sizes import is_fixed
+from onednn_ops.base.spec import Ints, Shape, Spec, as_integer
 from onednn_ops.base.windows import Pads, Window, first_axes, own_axes
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample
@@ -30,6 +29,8 @@ from onednn_ops.ops.matmul import (
 )
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import INDEX, PERMUTE, RESHAPE, UPDATE, Key
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 # The reference lays out about this many items of its windows at a time.
 PATCH_ITEMS = 1 << 19
@@ -161,19 +162,21 @@ def _onednn(
     activation: Activation | None,
 ) -> Tensor:
     post_op = activation and activation.post_op()
-    y = onednn_windows.conv(b, x, w, bias, residual, window, groups, post_op)
+    y = onednn.windows.conv(b, x, w, bias, residual, window, groups, post_op)
     return finish_onednn(b, out, y, activation)
 
 
 def _native(b: Builder, out: Spec, *args: Any, activation: Activation | None) -> Tensor:
-    return native_windows.conv(b, out, *args, epilogue=activation and activation.formula)
+    return native.windows.conv(b, out, *args, epilogue=activation and activation.formula)
 
 
-def _auto(x: Tensor, w: Tensor, *addends: Any, groups: int, **attrs: Any) -> tuple[str, ...]:
+def _auto(
+    x: Tensor, w: Tensor, *addends: Tensor | None, groups: int, **attrs: object
+) -> tuple[str, ...]:
     depthwise = w.shape[:2] == (groups, 1)
-    if groups > 1 and not depthwise and w.shape[0] // groups <= 8:  # half a panel would be idle
-        return "onednn", "native"
-    return product_backends(x, w)
+    changing = not is_fixed(*x.shape[1:])  # batches come in few sizes
+    narrow = groups > 1 and not depthwise and w.shape[0] // groups <= 8  # half a panel would idle
+    return ("onednn", "native") if narrow and not changing else product_backends(x, w, changing)
 
 
 def inside(window: Window) -> Key:
@@ -181,12 +184,12 @@ def inside(window: Window) -> Key:
     return (..., *((p, p + n, 1) for p, n in zip(window.before, window.size, strict=True)))
 
 
-def embedded(x: Any, size: Shape, key: Key, fill: float = 0) -> Any:
+def embedded(x: Array, size: Shape, key: Key, fill: float = 0) -> Array:
     """An array of that spatial size, with `x` at `key` and `fill` elsewhere."""
     return UPDATE(np.broadcast_to(x.dtype.type(fill), x.shape[:2] + size), x, key=key)
 
 
-def transposed_conv(g: Any, w: Any, window: Window, groups: int) -> Any:
+def transposed_conv(g: Array, w: Array, window: Window, groups: int) -> Array:
     """Send each item of `g` back through `w` to the inputs in its window. Channels first."""
     rank, (outputs, inputs, *kernel) = len(window.size), w.shape
     flipped = INDEX(w, key=(..., *[(None, None, -1)] * rank))
@@ -194,7 +197,7 @@ def transposed_conv(g: Any, w: Any, window: Window, groups: int) -> Any:
     swapped = PERMUTE(split, axes=(0, 2, 1, *range(3, 3 + rank)))
     filters = RESHAPE(swapped, shape=(groups * inputs, outputs // groups, *kernel))
     axes = [*zip(window.spans, window.out, window.strides, window.padded, strict=True)]
-    places = (..., *((span - 1, span + (o - 1) * s, s) for span, o, s, _ in axes))
+    places: Key = (..., *((span - 1, span + (o - 1) * s, s) for span, o, s, _ in axes))
     spread = embedded(g, tuple(n + span - 1 for span, _, _, n in axes), places)
     geometry = {"strides": (1,) * rank, "pads": ((0, 0),) * rank, "dilations": window.dilations}
     whole = CONV(
@@ -203,11 +206,11 @@ def transposed_conv(g: Any, w: Any, window: Window, groups: int) -> Any:
     return INDEX(whole, key=inside(window))
 
 
-def _weight_grad(g: Any, x: Any, w: Any, window: Window, groups: int) -> Any:
+def _weight_grad(g: Array, x: Array, w: Array, window: Window, groups: int) -> Array:
     """One matrix product for each item of the kernel."""
     places = g.shape[0] * math.prod(window.out)
 
-    def by_group(a: Any) -> Any:
+    def by_group(a: Array) -> Array:
         swapped = PERMUTE(a, axes=(1, 0, *range(2, a.ndim)))
         return RESHAPE(swapped, shape=(groups, a.shape[1] // groups, places))
 
@@ -217,7 +220,7 @@ def _weight_grad(g: Any, x: Any, w: Any, window: Window, groups: int) -> Any:
     return RESHAPE(CONCATENATE(*parts, axis=2), shape=w.shape)
 
 
-def _grad(i: int, g: Any, y: Any, *operands: Any, activation: Any, **attrs: Any) -> Any:
+def _grad(i: int, g: Array, y: Array, *operands: Array, activation: Any, **attrs: Any) -> Array:
     if activation:
         rule = activation.op.grad
         rule = partial(rule, 0) if callable(rule) else rule[0]
@@ -235,7 +238,9 @@ def _grad(i: int, g: Any, y: Any, *operands: Any, activation: Any, **attrs: Any)
     return PERMUTE(transposed_conv(g, w, window, groups), axes=own_axes(x.ndim, channels_last))
 
 
-def _sample(x: Shape, w: Shape, bias: Any = None, residual: Any = None, **attrs: Any) -> Sample:
+def _sample(
+    x: Ints, w: Ints, bias: Ints | None = None, residual: Ints | None = None, **attrs: Any
+) -> Sample:
     ones, none = (1,) * (len(x) - 2), ((0, 0),) * (len(x) - 2)
     plain: dict[str, Any] = {"groups": 1, "channels_last": False, "activation": None}
     geometry: dict[str, Any] = {"strides": ones, "pads": none, "dilations": ones}

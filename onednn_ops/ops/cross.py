@@ -6,13 +6,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import F32, F64, Array, widened
-from onednn_ops.base.spec import Shape, Spec, as_integer, broadcast_shapes, inverse
+from onednn_ops.base.spec import Ints, Spec, as_integer, broadcast_shapes, inverse
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.views import PERMUTE
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 def cross(a: Any, b: Any, axis: int = -1) -> Array:
@@ -20,7 +20,7 @@ def cross(a: Any, b: Any, axis: int = -1) -> Array:
     return CROSS(a, b, axis=as_integer("cross", "axis", axis))
 
 
-def _vectors_last(ndim: int, axis: int) -> Shape:
+def _vectors_last(ndim: int, axis: int) -> Ints:
     axis = normalize_axis_index(axis, ndim)
     return (*range(axis), *range(axis + 1, ndim), axis)
 
@@ -48,7 +48,7 @@ def _native(b: Builder, out: Spec, *operands: Tensor, axis: int) -> Tensor:
     return native.convert(b, y, shape, out.dtype).permute(inverse(order))
 
 
-def _grad(i: int, g: Any, y: Any, a: Any, b: Any, axis: int) -> Any:
+def _grad(i: int, g: Array, y: Array, a: Array, b: Array, axis: int) -> Array:
     """The part for a broadcast operand is given with its extra axes first, to be summed away."""
     own, other = (a, b) if i == 0 else (b, a)
     g, other = (PERMUTE(x, axes=_vectors_last(x.ndim, axis)) for x in (g, other))

@@ -1,5 +1,6 @@
 """What elementwise operators share: inference, the native lowering, and factories."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import Formula, Term, keep_nan
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import F32, Array, floating
+from onednn_ops.backends.native import ufuncs
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan
+from onednn_ops.base.dtypes import BOOL, F32, Array, Number, floating
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Spec, broadcast_shapes
-from onednn_ops.core.op import Op, Sample
+from onednn_ops.base.sizes import Dim, Undecided, is_fixed
+from onednn_ops.base.spec import Ints, Spec, all_integers, broadcast_shapes
+from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op, Pullback, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 SHAPES = [(), (1,), (7,), (3, 1, 5), (33, 67), (2, 3, 50, 130)]
-PAIRS = [
+PAIRS: list[tuple[Ints, Ints | float]] = [
     ((), ()),
     ((5, 1, 9), ()),
     ((2, 1), (1, 3)),
@@ -31,61 +34,68 @@ PAIRS = [
 
 def elementwise(
     name: str,
-    reference: Callable[..., Any],
+    reference: Callable[..., object],
     formula: Callable[..., Term] | None = None,
     required: int | None = None,
+    on_integers: Callable[..., Term] | None = None,
     **rest: Any,
 ) -> Op:
     """An op whose operands broadcast. By default its formula is the opcode of its name.
 
-    Operands after the first `required` may be None.
+    Operands after the first `required` may be None. An `integral` op has the same formula for
+    integers, unless `on_integers` gives another.
     """
     terms = formula or partial(Formula, name)
 
-    def infer(*specs: Spec, **attrs: Any) -> Spec:
+    def infer(*specs: Spec, **attrs: object) -> Spec:
         if None in specs[:required]:
             raise TypeError("expected an array, got None")
         shape = broadcast_shapes(*(spec.shape for spec in specs if spec))
         return Spec(shape, result_dtype(reference, *specs, **attrs))
 
-    def lower(b: Builder, out: Spec, *tensors: Tensor, **attrs: Any) -> Tensor:
+    def lower(b: Builder, out: Spec, *tensors: Tensor, **attrs: object) -> Tensor:
+        if all_integers(out, *tensors):
+            term = (on_integers or terms)(*tensors, **attrs)
+            return native.evaluate_integers(b, term, out.shape, out.dtype)
         return native.evaluate(b, terms(*tensors, **attrs), out.shape, out.dtype)
 
     return Op(name, infer, reference, native=lower, formula=terms, **rest)
 
 
-def numpy_only(ufunc: np.ufunc, *grad: Callable[..., Any]) -> Op:
+def numpy_only(ufunc: np.ufunc, *grad: Pullback, **rest: Any) -> Op:
     """An elementwise op that has a gradient but no kernel yet."""
-    return elementwise(ufunc.__name__, ufunc, _no_formula, grad=grad, tiny=8192)
+    return elementwise(ufunc.__name__, ufunc, _no_formula, grad=grad, tiny=8192, **rest)
 
 
 def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
     """For ops that oneDNN gets right: it is as fast as we are, unless it needs copies or casts."""
     shape = tensors[0].shape
     plain = all(t.dtype == F32 and t.shape == shape and t.is_dense() for t in tensors)
-    return ("onednn", "native") if plain and tensors[0].size >= 1 << 18 else ("native", "onednn")
+    # With changing sizes it would need a new primitive for each.
+    large = is_fixed(*shape) and tensors[0].size >= 1 << 18
+    return ("onednn", "native") if plain and large else ("native", "onednn")
 
 
 def unary(
     name: str,
-    reference: Callable[..., Any],
+    reference: Callable[..., object],
     algorithm: Callable[..., onednn.PostOp] | str | None = None,
     guard: Callable[..., Term] | None = None,
     positive: bool = False,
-    variants: tuple[dict[str, Any], ...] = ({},),
+    variants: tuple[Attrs, ...] = ({},),
     **rest: Any,
 ) -> Op:
     """`algorithm` is oneDNN's, and `guard` mends its result, given the input and that result."""
     post_op = (lambda: (algorithm, 0.0, 0.0)) if isinstance(algorithm, str) else algorithm
 
-    def lower(b: Builder, out: Spec, x: Tensor, **attrs: Any) -> Tensor:
+    def lower(b: Builder, out: Spec, x: Tensor, **attrs: object) -> Tensor:
         assert post_op
         y = onednn.eltwise(b, x, *post_op(**attrs))
         return native.convert(b, guard(x, y, **attrs) if guard else y, out.shape, out.dtype)
 
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
-    routes: dict[str, Any] = {"onednn": post_op and lower, "post_op": None if guard else post_op}
-    return elementwise(name, reference, samples=samples, **routes, **rest)
+    rest |= {"onednn": post_op and lower, "post_op": None if guard else post_op}
+    return elementwise(name, reference, samples=samples, **rest)
 
 
 def binary(
@@ -101,13 +111,15 @@ def binary(
     samples = [Sample(*pair) for pair in PAIRS]
     if algorithm and not drops_nan:
         rest.setdefault("auto", onednn_when_plain)
+    rest.setdefault("on_sizes", ufunc)
+    rest.setdefault("integral", True)
     return elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
 
 
 def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
     """Make a formula a reference: worked in fp64, in silence, and typed as numpy.exp's result."""
 
-    def reference(x: Any, **attrs: Any) -> Array:
+    def reference(x: Array | Number, **attrs: object) -> Array:
         def piece(values: Array) -> Array:
             with np.errstate(all="ignore"):
                 wide = values.astype(np.result_type(dtype, np.float64))
@@ -119,9 +131,45 @@ def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
     return reference
 
 
-def _no_formula(*terms: Term, **attrs: Any) -> Term:
+def _no_formula(*terms: Term, **attrs: object) -> Term:
     raise Refusal("there is no kernel for it")
 
 
+def _truncated_remainder(a: Dim, b: Dim) -> Dim:
+    return a % abs(b) if a >= 0 else -(-a % abs(b))
+
+
+_ON_SIZES: dict[np.ufunc, Callable[..., object]] = {
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.fmod: _truncated_remainder,
+    np.logical_and: lambda a, b: bool(a and b),
+    np.logical_or: lambda a, b: bool(a or b),
+    np.logical_not: operator.not_,
+}
+
+
+def _ufunc_on_sizes(*args: Array, ufunc: np.ufunc) -> object:
+    if ufunc not in _ON_SIZES:
+        raise Undecided
+    return np.frompyfunc(_ON_SIZES[ufunc], len(args), 1)(*args)
+
+
 # Any other of NumPy's ufuncs, so that a graph knows the shape of its result.
-UFUNC = elementwise("ufunc", lambda *args, ufunc: ufunc(*args), _no_formula, tiny=8192)
+UFUNC = elementwise(
+    "ufunc",
+    lambda *args, ufunc: ufunc(*args),
+    partial(ufuncs.formula, ufuncs.ON_FLOATS),
+    on_integers=partial(ufuncs.formula, ufuncs.ON_INTEGERS),
+    integral=True,
+    arithmetic=(F32, BOOL),
+    auto=NUMPY_FIRST,
+    tiny=8192,
+    on_sizes=_ufunc_on_sizes,
+    samples=[
+        Sample(*[shape] * ufunc.nin, ufunc=ufunc)
+        for ufunc in ufuncs.ON_FLOATS
+        for shape in [(), (9, 67)]
+        if "f" in "".join(ufunc.types)
+    ],
+)

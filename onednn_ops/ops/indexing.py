@@ -1,23 +1,25 @@
 """Joining arrays, and picking from them by arrays of indices."""
 
-from typing import Any
+import math
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import Array
-from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import Op, Sample
+from onednn_ops.base.dtypes import INT64, Array, widened
+from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
+from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
+from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
 from onednn_ops.ops.views import INDEX
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 def _joined(*parts: Spec, axis: int) -> Spec:
     first = parts[0]
     axis = normalize_axis_index(axis, first.ndim)
-    if len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+    others = [(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in parts]
+    if any(own != others[0] for own in others):
         raise ValueError(f"cannot join shapes {[p.shape for p in parts]} along axis {axis}")
     shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
     return Spec(shape, np.result_type(*{p.dtype for p in parts}))
@@ -28,7 +30,7 @@ def _concatenate_native(b: Builder, out: Spec, *parts: Tensor, axis: int) -> Ten
     return native.join(b, parts, out.shape, axis % out.ndim)
 
 
-def _concatenate_grad(i: int, g: Any, y: Any, *parts: Any, axis: int) -> Any:
+def _concatenate_grad(i: int, g: Array, y: Array, *parts: Array, axis: int) -> Array:
     start = sum(part.shape[axis] for part in parts[:i])
     whole = ((None, None, None),) * (axis % g.ndim)
     return INDEX(g, key=(*whole, (start, start + parts[i].shape[axis], None)))
@@ -39,6 +41,7 @@ CONCATENATE = Op(
     _joined,
     lambda *parts, axis: np.concatenate(parts, axis),
     native=_concatenate_native,
+    on_sizes=lambda *parts, axis: np.concatenate(parts, axis),
     tiny=8192,
     grad=_concatenate_grad,
     moves=True,
@@ -46,17 +49,40 @@ CONCATENATE = Op(
 )
 
 
-def _taken(x: Spec, indices: Spec, axis: int) -> Spec:
+def _require_integers(indices: Spec | Array) -> None:
     if indices.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, got {indices.dtype}")
+
+
+def _wrapped(indices: Array, length: int) -> Array:
+    """As int64 counted from the start, once they are known to be in range."""
+    bad = indices[(indices < -length) | (indices >= length)]
+    if bad.size:
+        raise IndexError(f"index {bad[0]} is out of bounds for an axis of size {length}")
+    wide = indices.astype(INT64)
+    return np.where(wide < 0, wide + length, wide)
+
+
+def _taken(x: Spec, indices: Spec, axis: int) -> Spec:
+    _require_integers(indices)
     axis = normalize_axis_index(axis, x.ndim)
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _take_sizes(x: Array, indices: Array, axis: int) -> Array:
+    # Indices that are fed take too many values for each to have a plan.
+    if not is_fixed(*indices.flat):
+        raise Undecided
+    return x.take(indices.astype(np.int64), axis)
 
 
 TAKE = Op(
     "take",
     _taken,
     lambda x, indices, axis: x.take(indices, axis),
+    native=lambda b, out, x, indices, axis: native.take(b, x, indices, axis % x.ndim, out.shape),
+    auto=NUMPY_FIRST,
+    on_sizes=_take_sizes,
     tiny=1 << 62,
     grad=(lambda g, y, x, indices, axis: ADD_AT(g, indices, axis=axis, shape=x.shape), None),
     moves=True,
@@ -76,4 +102,126 @@ ADD_AT: Op = Op(
     lambda values, indices, axis, shape: Spec(shape, values.dtype),
     _add_at,
     grad=(lambda g, y, values, indices, axis, shape: TAKE(g, indices, axis=axis), None),
+)
+
+
+def _flat_spec(*indices: Spec, sizes: Shape) -> Spec:
+    if not indices or len(indices) != len(sizes):
+        raise ValueError(f"got {len(indices)} arrays of indices for sizes {sizes}")
+    if any(n < 0 for n in sizes) or not within(math.prod(n or 1 for n in sizes), LARGEST_SIZE):
+        raise ValueError(f"no array has the sizes {sizes}")
+    for index in indices:
+        _require_integers(index)
+    return Spec(broadcast_shapes(*(index.shape for index in indices)), INT64)
+
+
+def _flat_index(*indices: Array, sizes: Ints) -> Array:
+    flat = np.zeros((), INT64)
+    for index, size in zip(np.broadcast_arrays(*indices), sizes, strict=True):
+        flat = flat * size + _wrapped(index, size)
+    return flat
+
+
+# Where the items that the arrays of indices pick lie in a C-order array of `sizes`.
+FLAT_INDEX = Op(
+    "flat_index",
+    _flat_spec,
+    _flat_index,
+    native=lambda b, out, *indices, sizes: native.flat_index(b, indices, sizes, out.shape),
+    integral=True,
+    samples=[
+        Sample(np.array(-1), sizes=(3,)),
+        Sample(np.array([[0], [-2]]), np.array([4, -5, 1], np.int32), np.array(6), sizes=(2, 5, 7)),
+    ],
+)
+
+_COMBINE: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _scattered(x: Spec, indices: Spec, updates: Spec, reduction: str = "none") -> Spec:
+    _require_integers(indices)
+    if reduction != "none" and reduction not in _COMBINE:
+        raise ValueError(f"reduction must be none, add, mul, max or min, got {reduction!r}")
+    normalize_axis_index(0, x.ndim)
+    if updates.shape != (wanted := indices.shape + x.shape[1:]):
+        raise ValueError(f"updates must have shape {wanted}, got {updates.shape}")
+    return Spec(x.shape, x.dtype)
+
+
+def _scatter(x: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
+    places = _wrapped(indices, len(x)).ravel()
+    rows = updates.reshape(places.size, *x.shape[1:]).astype(x.dtype, copy=False)
+    if reduction == "none":
+        y = x.copy()
+        y[places] = rows
+        return y
+    y = x.astype(widened(x.dtype), order="C")
+    _COMBINE[reduction].at(y, places, rows.astype(y.dtype, copy=False))
+    return y.astype(x.dtype, copy=False)
+
+
+def _scatter_native(
+    b: Builder, out: Spec, x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none"
+) -> Tensor:
+    native.require_dtype(x.dtype, updates)
+    name = reduction if reduction == "none" else _COMBINE[reduction].__name__
+    return native.scatter(b, x, indices, updates, name)
+
+
+# A copy of x with x[indices] = updates, or combined with them, one index after another.
+SCATTER = Op(
+    "scatter",
+    _scattered,
+    _scatter,
+    native=_scatter_native,
+    moves=True,
+    samples=[
+        Sample((7, *row), np.array([[0, 6], [-1, 2]]), (2, 2, *row), reduction=reduction)
+        for row in [(), (3, 5)]
+        for reduction in ("none", *_COMBINE)
+    ],
+)
+
+
+def _top_specs(x: Spec, k: Dim, axis: int, largest: bool) -> tuple[Spec, Spec]:
+    axis = normalize_axis_index(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"k={k} is out of range for an axis of {x.shape[axis]}")
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    return Spec(shape, x.dtype), Spec(shape, INT64)
+
+
+def _top_k(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    rows = np.moveaxis(x, axis, -1)
+    keys = rows if not largest else ~rows if rows.dtype.kind in "biu" else -rows
+    order = _smallest(keys, k).astype(INT64, copy=False)
+    values = np.take_along_axis(rows, order, -1)
+    return np.moveaxis(values, -1, axis), np.moveaxis(order, -1, axis)
+
+
+def _smallest(keys: Array, k: int) -> Array:
+    if 0 < 4 * k < keys.shape[-1]:  # a full sort would mostly be wasted
+        chosen = keys <= np.partition(keys, k - 1)[..., k - 1 : k]
+        if (chosen.sum(-1) == k).all():  # else there is a tie or a NaN at the edge
+            places = np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], k)
+            order = np.argsort(np.take_along_axis(keys, places, -1), stable=True)
+            return np.take_along_axis(places, order, -1)
+    return np.argsort(keys, stable=True)[..., :k]
+
+
+# The k largest or smallest values, sorted, and their indices. Equal values keep their order.
+TOP_K = Op(
+    "top_k",
+    _top_specs,
+    _top_k,
+    results=2,
+    samples=[
+        Sample((5, 40), k=3, axis=-1, largest=True),
+        Sample((6, 2, 3), k=6, axis=0, largest=False),
+    ],
 )

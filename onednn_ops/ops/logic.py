@@ -1,16 +1,16 @@
 """Comparisons and selection."""
 
-from typing import Any
-
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import select
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends.native.formula import select
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import Op, Sample
+from onednn_ops.core.tracer import Operand
 from onednn_ops.ops.elementwise import binary, elementwise
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 # oneDNN's "greater" is true for NaN, so there is no such op: swap the operands of these.
 LESS = binary("less", np.less, "lt")
@@ -19,11 +19,11 @@ EQUAL = binary("equal", np.equal, "eq")
 NOT_EQUAL = binary("not_equal", np.not_equal, "ne")
 
 
-def greater(a: Any, b: Any) -> Any:
+def greater(a: Operand, b: Operand) -> Array:
     return LESS(b, a)
 
 
-def greater_equal(a: Any, b: Any) -> Any:
+def greater_equal(a: Operand, b: Operand) -> Array:
     return LESS_EQUAL(b, a)
 
 
@@ -38,6 +38,7 @@ MASK: Op = elementwise(
     lambda x, keep: np.where(keep, x, 0),
     lambda x, keep: select(keep, x, 0.0),
     onednn=_mask_onednn,
+    integral=True,
     tiny=1024,
     grad=(lambda g, y, x, keep: MASK(g, keep), None),
     samples=[Sample((9, 14), np.arange(14) % 3 == 0)],
@@ -47,6 +48,8 @@ WHERE: Op = elementwise(
     "where",
     np.where,
     select,
+    on_sizes=np.where,
+    integral=True,
     tiny=1024,
     grad=(
         None,

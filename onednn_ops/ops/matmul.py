@@ -1,23 +1,28 @@
 """Matrix products, plain and fused."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onednn_ops.backends import extension, gemm, library, native, onednn
-from onednn_ops.backends.formula import Term
-from onednn_ops.backends.packed import Packed
-from onednn_ops.backends.plan import Builder, constant
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.native import panels
+from onednn_ops.backends.native.formula import Term, times
+from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import Dim, is_fixed
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops import activations, arithmetic
 from onednn_ops.ops.views import RESHAPE, swap_last
+from onednn_ops.runtime import extension
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.tensor import Tensor, constant
 
 DOTTED = Tolerance(ulps=32, scaled=True)
 
@@ -26,10 +31,10 @@ class Activation(NamedTuple):
     """An elementwise op with all but its first operand fixed: the end of a fused product."""
 
     op: Op
-    constants: tuple[Any, ...] = ()
-    attrs: tuple[tuple[str, Any], ...] = ()
+    constants: tuple[float | None, ...] = ()
+    attrs: tuple[tuple[str, Hashable], ...] = ()
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         return self.op(x, *self.constants, **dict(self.attrs))
 
     def formula(self, x: Term) -> Term:
@@ -41,7 +46,7 @@ class Activation(NamedTuple):
         return self.op.post_op(**dict(self.attrs)) if self.op.post_op else None
 
     def spec(self, x: Spec) -> Spec:
-        return self.op.infer(x, *map(spec_of, self.constants), **dict(self.attrs))
+        return self.op.spec(x, *map(spec_of, self.constants), **dict(self.attrs))
 
 
 ACTIVATIONS = {
@@ -58,15 +63,19 @@ ACTIVATIONS = {
 }
 
 
-def with_epilogue(y: Any, bias: Any, residual: Any, activation: Activation | None) -> Any:
+def with_epilogue(
+    y: Array, bias: Array | None, residual: Array | None, activation: Activation | None
+) -> Array:
     for addend in (bias, residual):
         y = y if addend is None else arithmetic.ADD(y, addend)
     return activation(y) if activation else y
 
 
-def epilogue_spec(y: Spec, bias: Spec | None, residual: Spec | None, activation: Any) -> Spec:
+def epilogue_spec(
+    y: Spec, bias: Spec | None, residual: Spec | None, activation: Activation | None
+) -> Spec:
     for addend in (bias, residual):
-        y = arithmetic.ADD.infer(y, addend) if addend else y
+        y = arithmetic.ADD.spec(y, addend) if addend else y
     return activation.spec(y) if activation else y
 
 
@@ -117,9 +126,11 @@ def _native(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     x, w, shape, bias, residual = _as_matrices(b, out, x, w, bias, residual)
-    y = gemm.product(b, x, w, shape, out.dtype, bias, residual, activation and activation.formula)
+    epilogue, gate = activation and activation.formula, gate and native.reshape(b, gate, shape)
+    y = native.products.product(b, x, w, shape, out.dtype, bias, residual, epilogue, gate)
     return native.reshape(b, y, out.shape)
 
 
@@ -133,9 +144,10 @@ def _onednn(
     activation: Activation | None = None,
 ) -> Tensor:
     x, w, shape, bias, residual = _as_matrices(b, out, x, w, bias, residual)
-    axis = -2 if x.size > w.size else -1
+    # The larger operand is the one to cut, should it need widening.
+    axis = -2 if BF16 in (x.dtype, w.dtype) and x.size > w.size else -1
 
-    def piece(start: int, length: int) -> Tensor:
+    def piece(start: Dim, length: Dim) -> Tensor:
         def cut(t: Any) -> Any:
             return t and t.narrow(t.ndim + axis, start, length)
 
@@ -151,18 +163,23 @@ def _onednn(
     return native.reshape(b, y, out.shape)
 
 
-def product_backends(x: Spec, w: Spec) -> tuple[str, ...]:
-    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such."""
+def product_backends(x: Tensor, w: Tensor, changing: bool = False) -> tuple[str, ...]:
+    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such;
+    and where sizes are `changing`, since oneDNN generates code for each."""
     narrow_weights = w.dtype == BF16 and not (library.NATIVE_BF16 and x.dtype == BF16)
-    if extension.ISA == "avx2" and (not library.WIDE_VECTORS or narrow_weights):
+    ours = not library.WIDE_VECTORS or narrow_weights or changing or panels.halves(w.packed)
+    if extension.ISA == "avx2" and ours:
         return "native", "onednn"
     return "onednn", "native"
 
 
-def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[str, ...]:
+def _auto(
+    x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
+) -> tuple[str, ...]:
     fused = activation or any(addends)
-    backends = product_backends(x, w)
-    if x.dtype == w.dtype == F32 and not w.packed and not fused:
+    changing = not is_fixed(x.size, w.size)
+    backends = product_backends(x, w, changing)
+    if x.dtype == w.dtype == F32 and not w.packed and not fused and not changing:
         rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
         # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
         if (
@@ -177,7 +194,7 @@ def _auto(x: Tensor, w: Tensor, *addends: Any, activation: Any = None) -> tuple[
     return backends
 
 
-def _grad(i: int, g: Any, y: Any, x: Any, w: Any) -> Any:
+def _grad(i: int, g: Array, y: Array, x: Array, w: Array) -> Array:
     left = RESHAPE(x, shape=(1, x.size)) if x.ndim == 1 else x
     right = RESHAPE(w, shape=(w.size, 1)) if w.ndim == 1 else w
     if right.ndim == 2:  # one product over all the rows, instead of a stack to be summed
@@ -228,7 +245,7 @@ def linear(
 
 
 def _linear_spec(
-    x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, activation: Any
+    x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, activation: Activation | None
 ) -> Spec:
     if w and w.ndim != 2:
         raise ValueError(f"w must have shape (K, N), got {w.shape}")
@@ -253,6 +270,49 @@ LINEAR = Op(
 )
 
 
+def _gated_spec(
+    x: Spec, w: Spec, bias: Spec | None, gate: Spec, activation: Activation | None
+) -> Spec:
+    y = _linear_spec(x, w, bias, None, activation)
+    if gate.shape != y.shape:
+        raise ValueError(f"the gate must have the product's shape {y.shape}, got {gate.shape}")
+    return arithmetic.MULTIPLY.spec(y, gate)
+
+
+def _gated_onednn(
+    b: Builder,
+    out: Spec,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    gate: Tensor,
+    activation: Activation | None,
+) -> Tensor:
+    y = _onednn(b, Spec(out.shape, F32), x, w, bias, None, activation)
+    return native.evaluate(b, times(y, gate), out.shape, out.dtype)
+
+
+# activation(x @ w + bias) * gate: the middle of a gated feed-forward layer.
+GATED_LINEAR = Op(
+    "gated_linear",
+    _gated_spec,
+    expand=lambda x, w, bias, gate, activation: arithmetic.MULTIPLY(
+        LINEAR(x, w, bias, None, activation=activation), gate
+    ),
+    native=lambda b, out, x, w, bias, gate, activation: _native(
+        b, out, x, w, bias, None, activation, gate
+    ),
+    onednn=_gated_onednn,
+    auto=_auto,
+    weights=(1,),
+    samples=[
+        Sample((1, 40), (40, 80), None, (1, 80), activation=ACTIVATIONS["silu"]),
+        Sample((2, 7, 33), (33, 19), (19,), (2, 7, 19), activation=ACTIVATIONS["elu"]),
+    ],
+    tolerance=DOTTED,
+)
+
+
 def pack(w: Any) -> Packed:
     """A frozen copy of a matrix, laid out for speed, to pass to `matmul` or `linear`."""
     if type(w) is Packed:
@@ -261,7 +321,8 @@ def pack(w: Any) -> Packed:
     if type(array) is not np.ndarray or not array.ndim:
         raise ValueError(f"pack: expected a matrix, got {w!r}")
     packed = Packed(np.array(array, array.dtype.newbyteorder("="), order="C"))
-    ours = product_backends(packed, packed)[0] == "native"
-    if ours and packed.dtype in FLOATS and packed.ndim == 2 and packed.size:
-        gemm.panels_of(Builder(), constant(packed))
+    tensor = constant(packed)
+    is_matrix = packed.dtype in FLOATS and packed.ndim == 2 and packed.size
+    if is_matrix and product_backends(tensor, tensor)[0] == "native":
+        panels.panels_of(Builder(), tensor)
     return packed

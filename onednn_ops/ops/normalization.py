@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import Formula, keep_nan
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends.native.formula import Formula, keep_nan
 from onednn_ops.base.dtypes import F32, Array, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
@@ -27,6 +25,8 @@ from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.reductions import MEAN, SUM
 from onednn_ops.ops.views import RESHAPE
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 
 def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor]) -> Tensor:
@@ -62,7 +62,9 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
         return Spec(x.shape, result_dtype(reference, x, axis=0))
 
     def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
-        return _along(b, x, axis, lambda t: native.by_rows(b, "softmax", t, out.dtype, log=log))
+        return _along(
+            b, x, axis, lambda t: native.by_rows(b, "softmax", t, out.dtype, {"log": log})
+        )
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
         def rows(t: Tensor) -> Tensor:
@@ -78,8 +80,9 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
     cases = [((1,), 0), ((5, 3), -1), ((24, 1), 1), ((9, 1000), -1), ((4, 19, 6), 1)]
     samples = [Sample(shape, axis=axis) for shape, axis in cases]
-    routes: dict[str, Any] = {"native": lower_native, "onednn": lower_onednn}
-    return Op(name, infer, reference, samples=samples, **(routes | rest))
+    return Op(
+        name, infer, reference, native=lower_native, onednn=lower_onednn, samples=samples, **rest
+    )
 
 
 def softmax(x: Any, axis: Any = -1) -> Array:
@@ -87,7 +90,7 @@ def softmax(x: Any, axis: Any = -1) -> Array:
     return SOFTMAX.call(x, axis=as_axes("softmax", axis))
 
 
-def _softmax_grad(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+def _softmax_grad(g: Array, y: Array, x: Array, axis: Axes) -> Array:
     return MULTIPLY(y, SUBTRACT(g, SUM(MULTIPLY(g, y), axis=axis, keepdims=True)))
 
 
@@ -101,7 +104,7 @@ def log_softmax(x: Any, axis: Any = -1) -> Array:
     return LOG_SOFTMAX.call(x, axis=as_axes("log_softmax", axis))
 
 
-def _log_softmax_grad(g: Any, y: Any, x: Any, axis: Axes) -> Any:
+def _log_softmax_grad(g: Array, y: Array, x: Array, axis: Axes) -> Array:
     return SUBTRACT(g, MULTIPLY(SOFTMAX(x, axis=axis), SUM(g, axis=axis, keepdims=True)))
 
 
@@ -122,7 +125,9 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 def _norm(name: str, center: bool, **rest: Any) -> Op:
     """With `widens`, x may broadcast to the weight or bias, as in the arithmetic it came from."""
 
-    def reference(x: Array, weight: Any, bias: Any, eps: float, axis: Axes, **_: Any) -> Array:
+    def reference(
+        x: Array, weight: Array | None, bias: Array | None, eps: float, axis: Axes, **_: object
+    ) -> Array:
         affine = [a for a in (weight, bias) if a is not None]
         dtype = np.result_type(floating(x.dtype), *affine)
         y, axes = np.array(x, np.result_type(dtype, F32)), normalize_axes(axis, x.ndim)
@@ -160,7 +165,13 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 
     def lowering(backend: str) -> Callable[..., Tensor]:
         def lower(
-            b: Builder, out: Spec, x: Tensor, *affine: Any, eps: float, axis: Axes, **_: Any
+            b: Builder,
+            out: Spec,
+            x: Tensor,
+            *affine: Tensor | None,
+            eps: float,
+            axis: Axes,
+            **_: object,
         ) -> Tensor:
             axes = normalize_axes(axis, x.ndim)
             own = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
@@ -170,8 +181,9 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 
             def rows(t: Tensor) -> Tensor:
                 if backend == "native":
+                    options = {"eps": eps, "center": center}
                     return native.by_rows(
-                        b, "norm", t, out.dtype, weight, bias, eps=eps, center=center
+                        b, "norm", t, out.dtype, options, weight=weight, bias=bias
                     )
                 y = onednn.layer_norm(b, t, weight, bias, eps)
                 return native.convert(b, y, t.shape, out.dtype)
@@ -180,8 +192,17 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 
         return lower
 
-    def grad(i: int, g: Any, y: Any, x: Any, weight: Any, bias: Any, eps: float, axis: Axes) -> Any:
-        def centred(values: Any) -> Any:
+    def grad(
+        i: int,
+        g: Array,
+        y: Array,
+        x: Array,
+        weight: Array | None,
+        bias: Array | None,
+        eps: float,
+        axis: Axes,
+    ) -> Array:
+        def centred(values: Array) -> Array:
             return SUBTRACT(values, MEAN(values, axis=axis, keepdims=True)) if center else values
 
         if i == 2:
@@ -212,7 +233,7 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 LAYER_NORM = _norm("layer_norm", center=True)
 
 
-def _per_channel(x: Any, scale: Any, shift: Any) -> Any:
+def _per_channel(x: Array, scale: Array, shift: Array) -> Array:
     scale, shift = (RESHAPE(v, shape=(-1, *[1] * (x.ndim - 2))) for v in (scale, shift))
     return ADD(MULTIPLY(x, scale), shift)
 

@@ -1,29 +1,28 @@
 """Maxima and means of sliding windows over one to three axes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import native, native_windows, onednn_windows
-from onednn_ops.backends.formula import times
-from onednn_ops.backends.plan import Builder, constant
-from onednn_ops.backends.tensor import Tensor
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.native.formula import times
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import BF16, F32, F64, Array, DType, is_float
-from onednn_ops.base.spec import Shape, Spec
+from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
-from onednn_ops.core.op import Op, Sample
+from onednn_ops.core.op import Attrs, Lowering, Op, Pullback, Sample
 from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.arithmetic import ADD, DIVIDE
 from onednn_ops.ops.convolution import embedded, inside, transposed_conv
 from onednn_ops.ops.logic import EQUAL, MASK, WHERE
 from onednn_ops.ops.reductions import SUMMED, mend_extreme
 from onednn_ops.ops.views import INDEX, PERMUTE, UPDATE
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor, constant
 
-Function = Callable[..., Any]
-CASES: list[tuple[Shape, Shape, Shape, dict[str, Any]]] = [  # x, kernel, strides and the rest
+CASES: list[tuple[Ints, Ints, Ints, Attrs]] = [  # x, kernel, strides and the rest
     ((1, 4, 1, 1), (1, 1), (1, 1), {}),
     ((2, 3, 20), (3,), (2,), {"ceil_mode": True, "pads": ((1, 1),)}),
     ((1, 11, 12, 19), (3, 3), (2, 2), {"pads": "same_upper", "channels_last": True}),
@@ -35,10 +34,10 @@ CASES: list[tuple[Shape, Shape, Shape, dict[str, Any]]] = [  # x, kernel, stride
 def _pooling(
     name: str,
     dtype: Callable[[DType], DType],
-    reference: Function,
-    grad: Function,
-    onednn: Function,
-    native: Function,
+    reference: Callable[..., Array],
+    grad: Pullback,
+    onednn: Callable[..., Tensor],
+    native: Callable[..., Tensor],
     **rest: Any,
 ) -> Op:
     """The functions see channels-first shapes, a `Window`, and any attribute beyond those."""
@@ -60,7 +59,7 @@ def _pooling(
         wanted = dtype(np.dtype(x.dtype.type))
         return np.ascontiguousarray(y.transpose(own_axes(x.ndim, channels_last)), wanted)
 
-    def lowering(backend: Function) -> Function:
+    def lowering(backend: Callable[..., Tensor]) -> Lowering:
         def lower(b: Builder, out: Spec, x: Tensor, channels_last: bool, **attrs: Any) -> Tensor:
             x = x.permute(first_axes(x.ndim, channels_last))
             window = place(x.shape[2:], attrs)
@@ -69,20 +68,20 @@ def _pooling(
 
         return lower
 
-    def pull_back(g: Any, y: Any, x: Any, channels_last: bool, **attrs: Any) -> Any:
+    def pull_back(g: Array, y: Array, x: Array, channels_last: bool, **attrs: Any) -> Array:
         g, y, x = (PERMUTE(a, axes=first_axes(a.ndim, channels_last)) for a in (g, y, x))
         part = grad(g, y, x, place(x.shape[2:], attrs), **attrs)
         return PERMUTE(part, axes=own_axes(x.ndim, channels_last))
 
-    routes: dict[str, Any] = {"onednn": lowering(onednn), "native": lowering(native)}
-    return Op(name, infer, evaluate, grad=(pull_back,), **routes, **rest)
+    rest |= {"native": lowering(native), "onednn": lowering(onednn)}
+    return Op(name, infer, evaluate, grad=(pull_back,), **rest)
 
 
-def _samples(**extra: Any) -> list[Sample]:
-    def sample(x: Shape, kernel: Shape, strides: Shape, rest: dict[str, Any]) -> Sample:
+def _samples(**extra: Hashable) -> list[Sample]:
+    def sample(x: Ints, kernel: Ints, strides: Ints, rest: Attrs) -> Sample:
         attrs = {"pads": ((0, 0),) * len(kernel), "dilations": (1,) * len(kernel), **extra}
         attrs |= {"ceil_mode": False, "channels_last": False, **rest}
-        return Sample(x, kernel=kernel, strides=strides, **attrs)
+        return Sample(x, kernel=kernel, strides=strides, positive=False, **attrs)
 
     return [sample(*case) for case in CASES]
 
@@ -94,7 +93,7 @@ def _call(op: Op, x: Any, kernel: Any, stride: Any, padding: Any, layout: str, *
     return op.call(x, **windows.attributes(op.name, x, layout, padding, **sizes), **flags)
 
 
-def _reduced(ufunc: np.ufunc, x: Array, window: Window, fill: Any, dtype: DType) -> Array:
+def _reduced(ufunc: np.ufunc, x: Array, window: Window, fill: float, dtype: DType) -> Array:
     views = window.views(x, fill)
     if math.prod(window.kernel) > 64:
         return ufunc.reduce(views, tuple(range(x.ndim, views.ndim)), dtype)
@@ -128,16 +127,16 @@ def _max_reference(x: Array, window: Window) -> Array:
 
 
 def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
-    x = onednn_windows.channels_last(b, x, x.dtype)
+    x = onednn.windows.channels_last(b, x, x.dtype)
 
     def total(flags: Tensor) -> Tensor:
-        return onednn_windows.pool(b, flags, window, "avg_exclude_padding")
+        return onednn.windows.pool(b, flags, window, "avg_exclude_padding")
 
-    mended = mend_extreme(b, x, onednn_windows.pool(b, x, window, "max"), -math.inf, total)
+    mended = mend_extreme(b, x, onednn.windows.pool(b, x, window, "max"), -math.inf, total)
     return native.convert(b, mended, out.shape, out.dtype)
 
 
-def _max_grad(g: Any, y: Any, x: Any, window: Window) -> Any:
+def _max_grad(g: Array, y: Array, x: Array, window: Window) -> Array:
     """The first of a window's largest items takes it all, as in PyTorch."""
     x = embedded(x, window.padded, inside(window), math.nan)  # so that padding equals nothing
     total = np.broadcast_to(g.dtype.type(0), x.shape)
@@ -155,7 +154,7 @@ MAX_POOL = _pooling(
     _max_reference,
     _max_grad,
     _max_onednn,
-    native_windows.pool,
+    native.windows.pool,
     samples=_samples(),
 )
 
@@ -187,18 +186,19 @@ def _avg_onednn(b: Builder, out: Spec, x: Tensor, window: Window, count_padding:
     # oneDNN would count ceil mode's overhang as padding, so its mean of real items is scaled.
     scaled = count_padding and any(window.before + window.after)
     may_round = out.dtype == BF16 and not scaled
-    y = onednn_windows.pool(b, x, window, "avg_exclude_padding", may_round)
+    y = onednn.windows.pool(b, x, window, "avg_exclude_padding", may_round)
     if not scaled:
         return native.convert(b, y, out.shape, out.dtype)
-    share = constant((window.counts(False) / window.counts(True)).astype(F32))
+    counts = window.fixed().counts
+    share = constant((counts(False) / counts(True)).astype(F32))
     return native.evaluate(b, times(y, share), out.shape, out.dtype, y.order)
 
 
 def _avg_native(b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool) -> Tensor:
-    return native_windows.pool(b, out, x, window, window.counts(count_padding))
+    return native.windows.pool(b, out, x, window, count_padding)
 
 
-def _avg_grad(g: Any, y: Any, x: Any, window: Window, count_padding: bool) -> Any:
+def _avg_grad(g: Array, y: Array, x: Array, window: Window, count_padding: bool) -> Array:
     counts, channels = np.maximum(window.counts(count_padding), 1), x.shape[1]
     ones = np.ones((channels, 1, *window.kernel), g.dtype)
     return (

@@ -5,22 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.formula import Formula, Term, keep_nan, select
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
-from onednn_ops.base.dtypes import Array
-from onednn_ops.base.spec import Axes, Spec, Trailing, as_axes, normalize_axes
-from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan, select
+from onednn_ops.base.dtypes import F32, INT64, Array
+from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, all_integers, as_axes, normalize_axes
+from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
 from onednn_ops.ops.logic import EQUAL, MASK
-from onednn_ops.ops.views import BROADCAST, RESHAPE
+from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 TINY = 512
 SUMMED = Tolerance(ulps=32, scaled=True)
-CASES: list[tuple[tuple[int, ...], Axes]] = [
+CASES: list[tuple[Ints, Axes]] = [
     ((), None),
     ((5, 1), 1),
     ((7, 33), -1),
@@ -40,26 +41,30 @@ def mend_extreme(
     return keep_nan(seen, select(seen, result, empty))
 
 
-def _spread(g: Any, x: Any, axis: Axes) -> Any:
+def _spread(g: Array, x: Array, axis: Axes) -> Array:
     """The result's values at every item that went into them."""
     axes = normalize_axes(axis, x.ndim)
     kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
     return BROADCAST(RESHAPE(g, shape=kept), shape=x.shape)
 
 
-def _mean_grad(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _mean_grad(g: Array, y: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
     return _spread(DIVIDE(g, x.size // y.size) if x.size else g, x, axis)
 
 
-def _extreme_grad(g: Any, y: Any, x: Any, axis: Axes, keepdims: bool) -> Any:
+def _extreme_grad(g: Array, y: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
     """Ties share it evenly."""
     chosen = EQUAL(x, _spread(y, x, axis))
     ties = SUM(MASK(np.ones((), g.dtype), chosen), axis=axis, keepdims=keepdims)
     return MASK(_spread(DIVIDE(g, ties), x, axis), chosen)
 
 
-def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any) -> Op:
-    def reference(x: Array, axis: Axes, keepdims: bool) -> Any:
+def _on_sizes(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda x, axis, keepdims: function(x, normalize_axes(axis, x.ndim), keepdims=keepdims)
+
+
+def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: Any) -> Op:
+    def reference(x: Array, axis: Axes, keepdims: bool) -> Array:
         if type(axis) is Trailing:
             axis = normalize_axes(axis, x.ndim)
         if x.size > TINY and opcode == "add" and x.dtype.type is np.float32:
@@ -75,31 +80,44 @@ def _reduction(name: str, function: Callable[..., Any], opcode: str, **rest: Any
         shape = tuple(1 if a in axes else size for a, size in sizes if keepdims or a not in axes)
         return Spec(shape, result_dtype(reference, x, axis=None, keepdims=True))
 
-    def finish(b: Builder, out: Spec, x: Tensor, total: Term, kept: tuple[int, ...]) -> Tensor:
+    def finish(b: Builder, out: Spec, x: Tensor, total: Term, axes: Ints) -> Tensor:
+        kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
         if name == "mean":
-            total = Formula("divide", total, float(x.size // out.size))
+            total = Formula("divide", total, native.as_term(b, math.prod(x.shape[a] for a in axes)))
         return native.reshape(b, native.convert(b, total, kept, out.dtype), out.shape)
 
     def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-        total = native.reduce(b, opcode, x, normalize_axes(axis, x.ndim))
-        return finish(b, out, x, total, total.shape)
+        axes = normalize_axes(axis, x.ndim)
+        if all_integers(x):
+            return native.scan(b, opcode, x, axes, out)
+        return finish(b, out, x, native.reduce(b, opcode, x, axes), axes)
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
         axes = normalize_axes(axis, x.ndim)
         total = onednn.reduce(b, x, "sum" if opcode == "add" else name, axes)
         if opcode == "add":
-            return finish(b, out, x, total, total.shape)
+            return finish(b, out, x, total, axes)
         empty = -math.inf if name == "max" else math.inf
         mended = mend_extreme(b, x, total, empty, lambda t: onednn.reduce(b, t, "sum", axes))
-        return finish(b, out, x, mended, total.shape)
+        return finish(b, out, x, mended, axes)
 
     # Positive terms, because a sum that cancels has no relative accuracy to check.
     samples = [
         Sample(shape, axis=axis, keepdims=index % 2 == 1, positive=opcode == "add")
         for index, (shape, axis) in enumerate(CASES)
     ]
-    routes: dict[str, Any] = {"native": lower_native, "onednn": lower_onednn}
-    return Op(name, infer, reference, tiny=TINY, samples=samples, **routes, **rest)
+    return Op(
+        name,
+        infer,
+        reference,
+        on_sizes=None if name == "mean" else _on_sizes(function),
+        integral=name != "mean",
+        tiny=TINY,
+        samples=samples,
+        native=lower_native,
+        onednn=lower_onednn,
+        **rest,
+    )
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
@@ -138,3 +156,54 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 MIN = _reduction("min", np.minimum.reduce, "minimum", grad=(_extreme_grad,))
+
+
+def _argmax_spec(x: Spec, axis: int, keepdims: bool) -> Spec:
+    axis = normalize_axis_index(axis, x.ndim)
+    if not x.shape[axis]:
+        raise ValueError(f"axis {axis} of shape {x.shape} is empty")
+    return Spec((*x.shape[:axis], *[1] * keepdims, *x.shape[axis + 1 :]), INT64)
+
+
+# Where the first maximum is, or the first NaN.
+ARGMAX = Op(
+    "argmax",
+    _argmax_spec,
+    lambda x, axis, keepdims: x.argmax(axis, keepdims=keepdims).astype(INT64, copy=False),
+    native=lambda b, out, x, axis, keepdims: native.scan(b, "argmax", x, (axis % x.ndim,), out),
+    auto=NUMPY_FIRST,
+    arithmetic=(F32, INT64),
+    integral=True,
+    samples=[
+        Sample(shape, axis=axis, keepdims=index % 2 == 1)
+        for index, (shape, axis) in enumerate(CASES)
+        if type(axis) is int
+    ],
+)
+
+
+def _cumsum_spec(x: Spec, axis: int) -> Spec:
+    normalize_axis_index(axis, x.ndim)
+    return Spec(x.shape, x.dtype)
+
+
+def _cumsum_grad(g: Array, y: Array, x: Array, axis: int) -> Array:
+    backwards = (*[(None, None, None)] * (axis % x.ndim), (None, None, -1))
+    return INDEX(CUMSUM(INDEX(g, key=backwards), axis=axis), key=backwards)
+
+
+# Running sums in x's own dtype, added one at a time as NumPy's are.
+CUMSUM: Op = Op(
+    "cumsum",
+    _cumsum_spec,
+    lambda x, axis: np.add.accumulate(x, axis, x.dtype.newbyteorder("=")),
+    native=lambda b, out, x, axis: native.cumsum(b, x, axis % x.ndim, out.dtype),
+    auto=NUMPY_FIRST,
+    integral=True,
+    grad=(_cumsum_grad,),
+    samples=[
+        Sample(shape, axis=axis, positive=True)
+        for shape, axis in [((1,), 0), ((7, 33), -1), ((40, 19), 0), ((3, 5, 2100), 1)]
+    ],
+    tolerance=SUMMED,
+)

@@ -2,25 +2,30 @@
 
 import math
 import operator
-from typing import Any
+from collections.abc import Iterator
+from itertools import islice
+from types import EllipsisType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onednn_ops.backends import native
-from onednn_ops.backends.plan import Builder
-from onednn_ops.backends.tensor import Tensor
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, inverse, permutation
+from onednn_ops.base.sizes import Dim, Size, ceil_div
+from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes, inverse, permutation
 from onednn_ops.core.op import Op
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
 
 # A basic index in a hashable form: each slice is a tuple of its start, stop and step.
-Key = tuple[Any, ...]
+Slice = tuple[Dim | None, Dim | None, Dim | None]
+Key = tuple[Slice | Dim | EllipsisType | None, ...]
 
 
 def _reshaped(x: Spec, shape: Shape) -> Spec:
     known = math.prod(size for size in shape if size != -1)
     sizes = tuple(x.size // known if size == -1 and known else size for size in shape)
-    if shape.count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
+    if shape.count(-1) > 1 or any(size < 0 for size in sizes) or math.prod(sizes) != x.size:
         raise ValueError(f"cannot reshape an array of shape {x.shape} into {shape}")
     return Spec(sizes, x.dtype)
 
@@ -29,17 +34,18 @@ RESHAPE: Op = Op(
     "reshape",
     _reshaped,
     lambda x, shape: x.reshape(shape),
+    on_sizes=lambda x, shape: x.reshape(shape),
     view=lambda b, out, x, shape: native.reshape_in_order(b, x, out.shape),
     grad=(lambda g, y, x, shape: RESHAPE(g, shape=x.shape),),
     moves=True,
 )
 
 
-def permuted(x: Spec, axes: Shape | None) -> Spec:
+def permuted(x: Spec, axes: Ints | None) -> Spec:
     return Spec(tuple(x.shape[axis] for axis in permutation(axes, x.ndim)), x.dtype)
 
 
-def unpermute(g: Any, y: Any, x: Any, axes: Shape | None) -> Any:
+def unpermute(g: Array, y: Array, x: Array, axes: Ints | None) -> Array:
     return PERMUTE(g, axes=inverse(permutation(axes, x.ndim)))
 
 
@@ -47,18 +53,19 @@ PERMUTE = Op(
     "permute",
     permuted,
     lambda x, axes: x.transpose(axes),
+    on_sizes=lambda x, axes: x.transpose(axes),
     view=lambda b, out, x, axes: x.permute(permutation(axes, x.ndim)),
     grad=(unpermute,),
     moves=True,
 )
 
 
-def swap_last(x: Any) -> Any:
+def swap_last(x: Array) -> Array:
     return PERMUTE(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def _broadcast(x: Spec, shape: Shape) -> Spec:
-    if min(shape, default=0) < 0 or broadcast_shapes(x.shape, shape) != shape:
+    if any(size < 0 for size in shape) or broadcast_shapes(x.shape, shape) != shape:
         raise ValueError(f"cannot broadcast an array of shape {x.shape} to {shape}")
     return Spec(shape, x.dtype)
 
@@ -67,6 +74,7 @@ BROADCAST = Op(
     "broadcast",
     _broadcast,
     np.broadcast_to,
+    on_sizes=np.broadcast_to,
     view=lambda b, out, x, shape: x.broadcast(shape),
     grad=(lambda g, y, x, shape: g,),
     moves=True,
@@ -79,8 +87,10 @@ def basic_key(index: Any) -> Key | None:
     for part in index if type(index) is tuple else (index,):
         if type(part) is slice:
             bounds = part.start, part.stop, part.step
-            key.append(tuple(None if n is None else operator.index(n) for n in bounds))
-        elif part is None or part is ...:
+            key.append(
+                tuple(n if n is None or type(n) is Size else operator.index(n) for n in bounds)
+            )
+        elif part is None or part is ... or type(part) is Size:
             key.append(part)
         elif type(part) is int or isinstance(part, np.integer):
             key.append(int(part))
@@ -95,26 +105,75 @@ def as_index(key: Key) -> tuple[Any, ...]:
     return index if ... in key else (*index, ...)
 
 
+class Run(NamedTuple):
+    """What an index takes from one axis. A new axis has none, and a single item has no length."""
+
+    axis: int | None
+    start: Dim
+    length: Dim | None
+    step: int
+
+
+def _run(axis: int, size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> Run:
+    """slice.indices, for sizes that may be symbolic."""
+    step = 1 if step is None else operator.index(step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(n: Dim | None, default: Dim) -> Dim:
+        if n is None:
+            return default
+        if n < 0:
+            return first if n + size < first else n + size
+        return last if n > last else n
+
+    start = clamped(start, first if step > 0 else last)
+    span = (clamped(stop, last if step > 0 else first) - start) * (1 if step > 0 else -1)
+    if span <= 0:
+        return Run(axis, 0, 0, 1)
+    return (
+        Run(axis, start, 1, 1)
+        if abs(step) >> 62
+        else Run(axis, start, ceil_div(span, abs(step)), step)
+    )
+
+
+def runs(shape: Shape, key: Key) -> Iterator[Run]:
+    taken, ellipses = sum(p is not None and p is not ... for p in key), sum(p is ... for p in key)
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if taken > len(shape):
+        raise IndexError(
+            f"too many indices for array: array is {len(shape)}-dimensional, "
+            f"but {taken} were indexed"
+        )
+    axes = iter(enumerate(shape))
+    for part in key if ellipses else (*key, ...):
+        if part is None:
+            yield Run(None, 0, 1, 0)
+        elif isinstance(part, EllipsisType):
+            yield from (Run(i, 0, size, 1) for i, size in islice(axes, len(shape) - taken))
+        elif isinstance(part, tuple):
+            yield _run(*next(axes), *part)
+        else:
+            axis, size = next(axes)
+            if not -size <= part < size:
+                raise IndexError(f"index {part} is out of bounds for axis {axis} with size {size}")
+            yield Run(axis, part + size if part < 0 else part, None, 0)
+
+
 def _indexed(x: Spec, key: Key) -> Spec:
-    hollow = np.ndarray(x.shape, np.uint8, bytes(1), 0, (0,) * x.ndim)
-    return Spec(hollow[as_index(key)].shape, x.dtype)
+    return Spec(tuple(run.length for run in runs(x.shape, key) if run.length is not None), x.dtype)
 
 
 def _index_view(b: Builder, out: Spec, x: Tensor, key: Key) -> Tensor:
-    strides, skip, axis = [], 0, 0
-    for part in as_index(key):
-        if part is None:
-            strides.append(0)
-        elif part is ...:
-            count = x.ndim - sum(p is not None and p is not ... for p in key)
-            strides += x.strides[axis : axis + count]
-            axis += count
-        else:
-            chosen = range(x.shape[axis])[part]
-            if isinstance(chosen, range):
-                strides.append(x.strides[axis] * (chosen.step if len(chosen) > 1 else 1))
-            skip += x.strides[axis] * (chosen.start if isinstance(chosen, range) else chosen)
-            axis += 1
+    strides: list[Dim] = []
+    skip: Dim = 0
+    for axis, start, length, step in runs(x.shape, key):
+        stride = 0 if axis is None else x.strides[axis]
+        skip += stride * start
+        strides += [] if length is None else [stride * (step if length > 1 else 1)]
     return x.view(out.shape, strides, skip)
 
 
@@ -122,6 +181,7 @@ INDEX = Op(
     "index",
     _indexed,
     lambda x, key: x[as_index(key)],
+    on_sizes=lambda x, key: x[as_index(key)],
     view=_index_view,
     grad=(lambda g, y, x, key: UPDATE(np.broadcast_to(g.dtype.type(0), x.shape), g, key=key),),
     moves=True,
@@ -153,6 +213,7 @@ UPDATE: Op = Op(
     _update_spec,
     _update,
     native=_update_native,
+    on_sizes=_update,
     tiny=2048,
     grad=(
         lambda g, y, x, values, key: UPDATE(g, np.zeros((), g.dtype), key=key),

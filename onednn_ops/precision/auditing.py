@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.compiler.explain import Source, Watch
+from onednn_ops.compiler.passes.rounding import PRECISIONS
 from onednn_ops.compiler.program import Program
-from onednn_ops.compiler.weights import PRECISIONS
 from onednn_ops.precision.differences import Agreement, Difference, Metric, Score, is_real, leaves
 from onednn_ops.precision.nonfinite import INHERITED, Seen, first_nonfinite
 from onednn_ops.precision.report import Nonfinite, OutputError, Report, Saturated, Step
-from onednn_ops.precision.subject import Progress, Subject, shapes_of
+from onednn_ops.precision.subject import Progress, Subject
 
 
 def audit(
@@ -44,7 +44,7 @@ def audit(
     kept = subject.checked(keep_fp32)
     mixed = subject.program(precision, kept)
     error, outputs = _end_to_end(subject, mixed, _logit_names(subject, logits), progress)
-    saturated = [Saturated(*item) for item in mixed.rounding.saturations().items()]
+    saturated = [Saturated(*item) for item in mixed.saturations().items()]
     survey = Survey(subject, mixed, progress)
     steps = survey.steps()
     return Report(
@@ -121,18 +121,14 @@ class Survey:
         self.subject, self.mixed, self.progress = subject, mixed, progress
         self.tallies: dict[str, Tally] = {}
         self.nonfinite: Nonfinite | None = None
-        shapes = None
         for number, (inputs, reference) in enumerate(subject.cases()):
-            if shapes != (shapes := shapes_of(inputs)):
-                for program in (mixed, *(t.alone for t in self.tallies.values() if t.alone)):
-                    program.forget_shapes()
             self._add(number, inputs, reference)
 
     def _add(self, number: int, inputs: list[Any], reference: list[Any]) -> None:
         subject = self.subject
         fp32, mixed = (_watch(program, inputs)[1] for program in (subject.fp32, self.mixed))
         narrow = {s.name: s.precision for s in self.mixed.latest_steps() if "bf16" in s.precision}
-        changed = {*narrow, *self.mixed.rounding.saturated}
+        changed = {*narrow, *self.mixed.saturations()}
         if self.nonfinite is None or self.nonfinite.cause == INHERITED:
             found = first_nonfinite(fp32, mixed, reference, partial(self._unrounded, inputs))
             if found and (self.nonfinite is None or found.cause != INHERITED):

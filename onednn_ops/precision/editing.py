@@ -49,7 +49,7 @@ class Draft:
         self._taken = {*self.arrays, *(x.name for x in graph.input)}
         for each in (graph, *_graphs(graph.node)):
             self._taken.update(name for node in each.node for name in node.output)
-        self._importer = Importer(self.model, self._folder, lambda graph: list)
+        self._importer = Importer(self.model, self._folder)
         self.nodes: dict[str, NodeProto] = {}
         self._added: list[NodeProto] = []
         self._add(graph.node, "", None)

@@ -16,8 +16,8 @@ from onednn_ops.base.dtypes import BF16, F32, Array
 from onednn_ops.base.files import replacing
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Node
-from onednn_ops.compiler.program import prepare
-from onednn_ops.compiler.weights import saturated, saturates
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.passes.rounding import saturated, saturates
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.onnx import InferenceSession, loader, structure
 from onednn_ops.onnx.examples import example_feeds
@@ -54,15 +54,15 @@ def export_mix(
                 message = f"export: the subgraphs of {', '.join(map(repr, bodies))} stay in fp32"
                 warnings.warn(message, stacklevel=2)
             steps = session.explain(feeds)
-            whole = {n for s in steps if not set(kept).isdisjoint(s.nodes) for n in s.nodes}
+            whole = {n for s in steps if not program.kept.isdisjoint(s.nodes) for n in s.nodes}
             # Batch norm is folded here, and the other epilogues still have their own nodes.
-            graph = import_model(source, lambda body: list, feeds.keys()).graph
+            graph = import_model(source, feeds.keys()).graph
             prepare(graph, {*disabled, "fuse_epilogues", "pack_weights"})
             products = {n for s in steps if _trait(s, "weights") for n in s.nodes} - whole
-            sizes = {w.size for w in program.rounding.weights()}
+            sizes = {int(w.size) for w in program.weights()}
             _narrow_weights(draft, [n for n in graph.nodes if products & {*n.names}], sizes)
             if precision == "bf16":
-                _saturate_constants(draft, whole - program.rounding.saturations().keys())
+                _saturate_constants(draft, whole - program.saturations().keys())
                 _round_results(draft, steps)
         temporary.write_bytes(draft.serialized(CAST_OPSET))
 
@@ -84,19 +84,25 @@ def _narrow_weights(draft: Draft, nodes: list[Node], frozen_sizes: Collection[in
     for node in nodes:
         protos = [draft.nodes[name] for name in node.names if name in draft.nodes]
         direct = [proto for proto in protos if proto.op_type in ("MatMul", "Gemm", "Conv")]
-        if direct and hasattr(node.op, "weights"):
+        if direct and node.op.infer:
             for i in node.op.weights:
                 if type(w := node.args[i]) is np.ndarray and w.dtype == F32:
                     for proto in direct:
                         flipped = any(a.name == f"trans{'AB'[i]}" and a.i for a in proto.attribute)
                         narrow(proto, i, w.T if flipped else w)
                     _drop_folded(draft, protos, node)
-        elif getattr(node.op, "weights", True):  # a function may turn out to have some
+        elif node.op.weights or not node.op.infer:  # a function may turn out to have some
             # Such as Einsum. The compiler rearranges its weights, which commutes with rounding.
             for proto in protos:
                 for i, w in enumerate(map(draft.arrays.get, proto.input)):
-                    if w is not None and w.dtype == F32 and w.ndim > 1 and w.size in frozen_sizes:
+                    if w is not None and _is_frozen(w, frozen_sizes):
                         narrow(proto, i, w)
+
+
+def _is_frozen(w: Array, sizes: Collection[int]) -> bool:
+    """A recurrent node's weights are frozen one direction at a time."""
+    halves = w.ndim == 3 and len(w) == 2 and w[0].size in sizes
+    return w.dtype == F32 and w.ndim > 1 and (w.size in sizes or halves)
 
 
 def _drop_folded(draft: Draft, protos: list[NodeProto], node: Node) -> None:
@@ -106,7 +112,7 @@ def _drop_folded(draft: Draft, protos: list[NodeProto], node: Node) -> None:
     results = {proto.output[0] for proto in protos}
     for proto in protos:
         if proto.op_type == "Conv":
-            proto.input[2:] = [draft.constant(f"{proto.name}_bias", node.args[2])]
+            proto.input[2:] = [draft.constant(f"{proto.name}_bias", np.asarray(node.args[2]))]
         else:
             source = next((name for name in proto.input if name in results), proto.input[0])
             proto.CopyFrom(helper.make_node("Identity", [source], proto.output[:1], proto.name))
@@ -140,7 +146,7 @@ def _round_results(draft: Draft, steps: list[StepInfo]) -> None:
             for i, value in enumerate(proto.output):
                 leaves = readers.get(value, set()) - members.keys()
                 # Only a compiled step's precision tells that its result is a tensor of floats.
-                assumed = 0 if i or step.kernel == "python" else TensorProto.FLOAT
+                assumed = 0 if i or not _trait(step, "infer") else TensorProto.FLOAT
                 real = draft.dtype(value, assumed) == TensorProto.FLOAT
                 if not leaves or not real or value in done or last.get(name, step) is not step:
                     continue

@@ -6,8 +6,9 @@ from typing import Any
 from onednn_ops.base.settings import current
 from onednn_ops.compiler.explain import Explanation, Watch
 from onednn_ops.compiler.graph import Graph
-from onednn_ops.compiler.program import Program, prepare
-from onednn_ops.compiler.weights import Precision
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.passes.rounding import Precision
+from onednn_ops.compiler.program import Program
 from onednn_ops.jitting.function import Bound, Jitted
 
 
@@ -56,18 +57,12 @@ class Programs:
         self.precision = Precision.checked(mode, keep_fp32)
         self._function, self._arenas = function, arenas
         self._programs: dict[Graph, Program] = {}
-        self.rounding = self
 
     def _select(self, inputs: Any) -> Program:
         graph, weights = self._function.by_inputs[(*map(id, inputs),)]
         if graph not in self._programs:
-            mode, kept, device = (
-                self.precision.mode,
-                self.precision.keep_fp32,
-                self._function.device,
-            )
-            self._programs[graph] = Program(graph, mode, kept, device, fed_weights=weights)
-            self._programs[graph].arenas = self._arenas
+            settings = self.precision.mode, self.precision.keep_fp32, self._function.device
+            self._programs[graph] = Program(graph, *settings, (), weights, self._arenas)
         self._latest = self._programs[graph]
         return self._latest
 
@@ -80,14 +75,8 @@ class Programs:
     def latest_steps(self) -> Explanation:
         return self._latest.latest_steps()
 
-    def forget_shapes(self) -> None:
-        for program in self._programs.values():
-            program.forget_shapes()
-
     def saturations(self) -> dict[str, float]:
-        return {k: v for p in self._programs.values() for k, v in p.rounding.saturations().items()}
-
-    saturated = property(saturations)
+        return {k: v for p in self._programs.values() for k, v in p.saturations().items()}
 
     @property
     def weight_bytes(self) -> int:

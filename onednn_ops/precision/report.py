@@ -10,7 +10,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from onednn_ops.compiler.weights import PRECISIONS
+from onednn_ops.compiler.passes.rounding import PRECISIONS
 from onednn_ops.precision.subject import Progress, Subject
 
 SHOWN_STEPS, TIMED_ROUNDS = 5, 5

@@ -5,7 +5,8 @@ from copy import deepcopy
 from typing import Any, cast
 
 from onednn_ops.base.settings import current
-from onednn_ops.compiler.program import Program, prepare
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.program import Program
 from onednn_ops.precision.differences import Metric, Score, leaves
 from onednn_ops.precision.functions import Programs, TracedFunction
 
@@ -38,8 +39,6 @@ class Subject:
         else:
             self._read_onnx(model, _listed(feeds))
             graphs = [self._graph]
-        # Equal shapes in a row are compiled once.
-        self.inputs.sort(key=shapes_of)
         self.order = [
             *dict.fromkeys(name for g in graphs for node in g.nodes for name in node.names)
         ]
@@ -50,8 +49,9 @@ class Subject:
 
     def _read_onnx(self, model: Any, feeds: list[Mapping[str, Any]]) -> None:
         from onednn_ops.onnx.feeds import Input
+        from onednn_ops.onnx.importer import import_model
         from onednn_ops.onnx.loader import as_source
-        from onednn_ops.onnx.session import InferenceSession, load
+        from onednn_ops.onnx.session import InferenceSession
 
         device, self._disabled = None, ()
         if session := model if isinstance(model, InferenceSession) else None:
@@ -59,7 +59,7 @@ class Subject:
         source, self._device = as_source(model), device or current().device
         self.model, self.first_feed = session or source, feeds[0]
         fed = {name for feed in feeds for name in feed}
-        imported = load(source, fed, self._device, self._disabled, shared=True)
+        imported = import_model(source, fed)
         if unknown := fed - imported.inputs.keys():
             name, known = min(unknown, key=str), list(imported.inputs)
             raise ValueError(f"audit: unknown input {name!r}; the model takes {known}")
@@ -82,9 +82,8 @@ class Subject:
         """All of them share the weights and the working memory."""
         if self._function:
             return cast(Program, Programs(self._function, precision, keep_fp32, self._arenas))
-        program = Program(self._graph, precision, keep_fp32, self._device, self._disabled)
-        program.arenas = self._arenas
-        return program
+        settings = precision, keep_fp32, self._device, self._disabled
+        return Program(self._graph, *settings, arenas=self._arenas)
 
     def cases(self) -> Iterator[tuple[list[Any], list[Any]]]:
         """Each feed's inputs and fp32 outputs."""
@@ -105,7 +104,3 @@ class Subject:
         for inputs, reference in self.cases():
             score.add(reference, program(*inputs))
         return score.value
-
-
-def shapes_of(inputs: list[Any]) -> list[tuple[int, ...]]:
-    return [x.shape for x in leaves(inputs)]

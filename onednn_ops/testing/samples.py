@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onednn_ops.backends.library import LIBRARY
+from onednn_ops.backends.onednn.library import LIBRARY
 from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, device, record
@@ -130,16 +130,17 @@ def digest(result: Array) -> str:
 def verdict(
     op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array, scale: float = 0
 ) -> tuple[str, str, str]:
-    """One call's status, detail and digest. `scale` is as for `mismatch`."""
+    """One call's status, detail and digest, by its first result. `scale` is as for `mismatch`."""
     arrays = [arg for arg in args if type(arg) is np.ndarray]
     before = [array.tobytes() for array in arrays]
     try:
         with device(name, strict=True), record() as calls:
-            actual = op(*args, **attrs)
+            made = op(*args, **attrs)
     except UnsupportedError as error:
         return "unsupported", str(error), ""
     except Exception as error:
         return "failed", repr(error), ""
+    actual = made[0] if op.results > 1 else made
     backends = {call.backend for call in calls}
     floats = (array.dtype.type for array in arrays if is_float(array.dtype))
     dtype = exact.dtype if op.moves or not is_float(exact.dtype) else next(floats)

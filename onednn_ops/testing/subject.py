@@ -27,7 +27,7 @@ def as_inputs(name: str, inputs: Any) -> list[Any]:
     """Tensors become arrays; numbers, None and the like are passed on as they are."""
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"{name}: inputs must be a list of arrays, got {type(inputs).__name__}")
-    values = [as_operand(name, x) if hasattr(x, "__dlpack__") else x for x in inputs]
+    values: list[Any] = [as_operand(name, x) if hasattr(x, "__dlpack__") else x for x in inputs]
     for i, x in enumerate(values):
         if is_array(x) and x.dtype == np.uint16 and x.size > 1 and not x.any():
             raise AssertionError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import DType
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import Dim
 from onednn_ops.base.spec import Shape
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.ops.movement import transpose
@@ -53,7 +54,7 @@ class TracedArray(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
@@ -68,7 +69,7 @@ class TracedArray(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return math.prod(self.shape)
 
     @property

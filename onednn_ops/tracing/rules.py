@@ -20,7 +20,7 @@ from onednn_ops.ops import activations, arithmetic, logic, reductions
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, POWER, SQRT, SUBTRACT
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.cross import cross
-from onednn_ops.ops.indexing import CONCATENATE, TAKE
+from onednn_ops.ops.indexing import CONCATENATE, FLAT_INDEX, TAKE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.movement import transpose
 from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, basic_key, swap_last
@@ -151,9 +151,7 @@ def index(x: Any, key: Any) -> Any:
         return TAKE(x, arrays[0], axis=picks[0])
     if picks != list(range(len(picks))):
         raise Refusal("arrays of indices apart from each other")
-    flat: Any = 0
-    for axis, array in enumerate(arrays):  # taking from a range checks bounds and wraps negatives
-        flat = ADD(MULTIPLY(flat, x.shape[axis]), TAKE(np.arange(x.shape[axis]), array, axis=0))
+    flat = FLAT_INDEX(*arrays, sizes=x.shape[: len(picks)])
     rows = math.prod(x.shape[: len(picks)])
     return TAKE(RESHAPE(x, shape=(rows, *x.shape[len(picks) :])), flat, axis=0)
 

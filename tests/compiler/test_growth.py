@@ -8,7 +8,7 @@ import pytest
 from generators.programs import assert_agree, compiled
 
 import onednn_ops as dnn
-from onednn_ops.backends import formula
+from onednn_ops.backends.native import formula
 
 X = np.random.default_rng(0).uniform(0.999, 1, (2, 3)).astype(np.float32)
 

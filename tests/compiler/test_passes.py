@@ -1,6 +1,5 @@
 """What each pass does, as explain() shows it, and what a compiled program promises."""
 
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +9,15 @@ from generators.programs import assert_agree, compiled
 from support import BF16, assert_same_bits, needs_onednn, normal
 
 import onednn_ops as dnn
-from onednn_ops.backends import plan
-from onednn_ops.backends.packed import Packed
-from onednn_ops.compiler.graph import Function, Graph
-from onednn_ops.compiler.program import Program, prepare
+from onednn_ops.compiler.graph import Graph
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.program import Program
+from onednn_ops.core.op import Op
 from onednn_ops.ops.normalization import CHANNEL_AFFINE
+from onednn_ops.ops.sizes import ARANGE
 from onednn_ops.ops.views import UPDATE
+from onednn_ops.runtime.extension import lib
+from onednn_ops.runtime.packed import Packed
 
 X, W, B = normal((6, 16)), normal((16, 16), seed=1, scale=0.2), normal(16, seed=2)
 IMAGE, FILTERS = normal((2, 8, 6, 6)), normal((8, 8, 3, 3), seed=1, scale=0.05)
@@ -47,8 +49,12 @@ def deferred(code, *inputs, **options):
     """A program whose code is only traced once it has shapes, as a front end's converters are."""
     with Graph() as graph:
         values = [graph.input(x.dtype) for x in inputs]
-        graph.outputs = graph.call(Function("code", lambda *args: [code(*args)]), values, 1)
+        graph.outputs = [*graph.call(Op("code", expand=code), values, {})]
     return Program(prepare(graph), **options)
+
+
+def plans(program):
+    return [stage.planned.plan for stage in program._latest.latest_path()]
 
 
 def conv(x):
@@ -79,7 +85,7 @@ def test_dead_nodes_are_dropped():
     def f(x):
         return [x @ W, np.exp(x)][1:]
 
-    assert len(compiled(f, [X]).nodes) == 1
+    assert len(compiled(f, [X]).routine.nodes) == 1
     assert ops(lambda x: f(x)[0], X) == ["exp"]
 
 
@@ -94,12 +100,19 @@ def test_duplicates_are_merged(known):
 def test_masks_that_each_layer_makes_from_shapes_are_merged():
     def layers(x, keep):
         for _ in range(3):
-            x = np.where(np.logical_and(keep, np.tri(*x.shape, dtype=bool)), x, 0) + 1
+            below = ARANGE(length=x.shape[1]) <= ARANGE(length=x.shape[0])[:, None]
+            x = np.where(np.logical_and(keep, below), x, 0) + 1
         return x
 
     program = deferred(layers, X, B > 0, device="numpy")
     assert_agree(program(X, B > 0), [layers(X, B > 0)])
-    assert [step.op for step in program.explain()] == ["ufunc", *["where", "add"] * 3]
+    assert [step.op for step in program.explain()] == [
+        "arange",
+        "arange",
+        "less_equal",
+        "ufunc",
+        *["where", "add"] * 3,
+    ]
 
 
 def test_constants_that_differ_late_or_in_sign_are_not_merged():
@@ -266,10 +279,15 @@ def test_elementwise_chains_are_one_pass():
     assert len(ops(f, X, device="native", disabled=["fuse_chains"])) == 4
 
 
+@pytest.mark.parametrize("f", [lambda x: ~(x > 0), lambda x: np.floor(x) / x])
+def test_links_whose_names_spell_another_opcode_stay_apart(f):
+    assert len(ops(f, X, device="native")) == 1
+
+
 def test_transposes_become_strides():
     program = compiled(lambda a, b: [a @ b.T[::-1][::-1]], [X, X], device="native")
     assert_agree(program(X, X), [X @ X.T])
-    assert [stage.plan.length for stage in program._latest] == [1]
+    assert [len(plan.kernels) for plan in plans(program)] == [1]
 
 
 @needs_onednn
@@ -282,7 +300,7 @@ def test_layouts_are_kept_between_convolutions():
 
         program = compiled(f, [IMAGE], device="onednn")
         assert {step.backend for step in program.explain(IMAGE)} == {"onednn"}
-        return program._latest[0].plan.length
+        return len(plans(program)[0].kernels)
 
     assert length(4) == length(2) + 2
 
@@ -298,23 +316,16 @@ def test_buffers_are_reused():
         x = normal((512, 16))
         program = compiled(network, [x], disabled, device="native")
         assert_agree(program(x), network(x))
-        return program._latest[0].plan.arena_bytes
+        return program._caller.arenas[0].nbytes
 
     assert arena() < arena("reuse_buffers") / 3
 
 
-def test_a_run_is_one_c_call(monkeypatch):
-    program, calls, lib = compiled(network, [X]), [], plan.lib
-
-    class Counting:
-        def __getattr__(self, name):
-            calls.append(name)
-            return getattr(lib, name)
-
+def test_a_run_is_one_c_call():
+    program = compiled(network, [X])
     assert len(program.explain(X)) > 6
-    monkeypatch.setattr(plan, "lib", Counting())
-    program(X)
-    assert calls.count("ops_run") == 1
+    (plan,) = plans(program)
+    assert lib.K_HOST not in plan.kernels
 
 
 def test_a_weight_is_packed_once_for_all_its_uses_and_shapes(monkeypatch):
@@ -338,7 +349,6 @@ def test_the_original_of_a_packed_weight_is_freed(precision):
     original = weakref.ref(weights[0])
     program = compiled(lambda x: [x @ weights.pop() + B], [X], device="native", precision=precision)
     program(X)
-    gc.collect()
     assert original() is None
 
 
@@ -391,16 +401,3 @@ def test_bad_input_is_named():
         compiled(network, [X], ["fuse"])
     with pytest.raises(ValueError, match=r"node 'gelu_2'.*\(6, 15\)"):
         compiled(network, [X], shapes_known=False)(X[:, 1:])
-
-
-@pytest.mark.parametrize("running", [True, False])
-def test_the_garbage_collector_is_left_as_it_was(running):
-    program = compiled(network, [X], shapes_known=False)
-    try:
-        gc.enable() if running else gc.disable()
-        program(X)
-        with pytest.raises(ValueError, match="inner sizes"):
-            program(X[:, 1:])
-        assert gc.isenabled() == running
-    finally:
-        gc.enable()

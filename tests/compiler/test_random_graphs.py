@@ -7,7 +7,7 @@ import pytest
 from generators.programs import assert_agree, compiled, random_program
 
 import onednn_ops as dnn
-from onednn_ops.compiler.program import PASSES
+from onednn_ops.compiler.passes import PASSES
 
 
 def check(seed, device, disabled=(), shapes_known=True):

@@ -14,7 +14,8 @@ import onednn_ops as dnn
 from onednn_ops.base.dtypes import F32, F64, Array
 from onednn_ops.base.spec import Shape
 from onednn_ops.compiler.graph import Graph
-from onednn_ops.compiler.program import Program, prepare
+from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.program import Program
 
 Step = Callable[..., Any]
 SIDES = (1, 2, 3, 4, 5, 8, 17)

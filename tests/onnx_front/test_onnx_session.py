@@ -12,8 +12,8 @@ from building import assert_agrees, assert_near, floats, model, peer
 from support import FORMS, python
 
 import onednn_ops as dnn
-from onednn_ops.backends.packed import Packed
 from onednn_ops.onnx import InferenceSession, backend
+from onednn_ops.runtime.packed import Packed
 
 X = floats(5, 64)
 LAYERS = """g (float[N, 64] x) => (float[N, 8] y, float[N, 96] h) {

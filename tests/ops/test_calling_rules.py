@@ -22,6 +22,7 @@ import onednn_ops as dnn
 AxisError = np.exceptions.AxisError
 TWO_OPERANDS = [*BINARY, "matmul", "linear"]
 TAKES_OUT = [*UNARY, *TWO_OPERANDS]
+INTEGRAL = ["add", "subtract", "multiply", "maximum", "minimum", "abs", "sum", "max", "min"]
 SAME_AS_NUMPY = [*BINARY, *REDUCTIONS, "matmul", "tanh", "exp", "log", "sqrt", "abs"]
 X = normal((2, 3))
 
@@ -48,7 +49,9 @@ def test_other_dtypes_give_numpys_answer(device, name):
         if (name, dtype) != ("subtract", np.bool_):
             with np.errstate(all="ignore"):
                 expected = np.asarray(getattr(np, name)(*args))
-            assert_same_bits(run(device, name, *args, backend="numpy"), expected, str(dtype))
+            has_kernel = dtype != np.complex64 and name in INTEGRAL
+            backend = "native" if has_kernel and device == "native" else "numpy"
+            assert_same_bits(run(device, name, *args, backend=backend), expected, str(dtype))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def draw_geometry(rng, kernel):
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("kernel", ["gemm", "window", "winograd"])
+@pytest.mark.parametrize("kernel", ["conv", "window", "winograd"])
 def test_kernel_agrees_with_the_reference(kernel, seed):
     rng = np.random.default_rng(seed)
     size, groups, channels, outputs, taps, strides, dilations = draw_geometry(rng, kernel)

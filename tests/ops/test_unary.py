@@ -9,13 +9,22 @@ from support import (
     FORMS,
     UNARY,
     arrays,
+    assert_same_bits,
+    assert_within,
     cast,
     check,
     every_bf16,
     normal,
     random_bits,
+    run_op,
     shapes,
+    ulp,
 )
+
+from onednn_ops.backends import native
+from onednn_ops.ops.arithmetic import COS, SIN
+from onednn_ops.ops.elementwise import UFUNC
+from onednn_ops.runtime.plan import compute
 
 VARIANTS = [(name, {}) for name in UNARY if name != "clip"]
 VARIANTS += [("gelu", {"approximate": "tanh"}), ("clip", {"min": -0.5, "max": 1.5})]
@@ -95,3 +104,34 @@ def test_attributes(device, dtype, name, attrs):
     x = normal(37, dtype)
     x[:3] = [np.nan, np.inf, -np.inf]
     check(device, name, x, **attrs)
+
+
+@pytest.mark.parametrize("op", [SIN, COS], ids=str)
+def test_sines_of_any_angle(op):
+    quarter_turns = np.pi / 2 * np.r_[:20_000, np.geomspace(2e4, 1e8, 20_000).round()]
+    x = np.concatenate(
+        [cast(quarter_turns, F32), random_bits(50_000, F32), cast(every_bf16(), F32)]
+    )
+    with np.errstate(all="ignore"):
+        expected = op.reference(cast(x, np.float64))
+        assert_within(run_op(op, x), expected, op.tolerance.ulps * ulp(expected))
+    assert_same_bits(run_op(op, np.float32([-0.0])), op.reference(np.float32([-0.0])))
+
+
+@pytest.mark.parametrize("name", ["floor", "ceil", "rint", "trunc", "sign", "isinf", "isfinite"])
+def test_rounding_and_classifying_are_exact(name):
+    ufunc, halves = getattr(np, name), np.r_[-9:9:0.25, 2**23 - 4 : 2**23 + 4 : 0.5]
+    x = np.concatenate([cast(halves, F32), random_bits(50_000, F32), cast(every_bf16(), F32)])
+    x = x[~np.isnan(x)]
+    assert_same_bits(run_op(UFUNC, x, ufunc=ufunc), ufunc(x))
+
+
+@pytest.mark.parametrize("name", ["logical_and", "bitwise_or", "bitwise_xor", "invert"])
+def test_logic_as_fp32_formulas(name):
+    ufunc = getattr(np, name)
+    args = [np.array([False, False, True, True]), np.array([False, True] * 2)][: ufunc.nin]
+
+    def lower(b, *tensors):
+        return native.evaluate(b, UFUNC.formula(*tensors, ufunc=ufunc), (4,), args[0].dtype)
+
+    assert_same_bits(compute(lower, *args), ufunc(*args))

@@ -242,6 +242,20 @@ def test_a_branch_follows_the_mode(is_output, device):
     assert distance(abs(kept), abs(x @ w * x)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "every, y = RNN<hidden_size = 8>(a, turn, turn)",
+        "y = Scan<num_scan_inputs = 1, body = b (r) => (n) { n = Neg(r) }>(a)",
+    ],
+)
+def test_what_a_loop_only_counts_is_still_rounded(loop):
+    text = f"(float[T, 1, 8] x) => (y) {{ a = MatMul(x, w)  {loop} }}"
+    model = named_model(text, w=drawn(8, 8), turn=drawn(1, 8, 8))
+    steps = InferenceSession(model, precision="bf16").explain({"x": drawn(5, 1, 8)})
+    assert (steps[0].name, steps[0].precision.split()[0]) == ("a", "bf16")
+
+
 def padded(name):
     feeds = models.feeds(name, batch=3, length=12)
     feeds["attention_mask"][1, 4:] = feeds["attention_mask"][2, 9:] = 0

@@ -12,6 +12,7 @@ import numpy as np
 import onednn_ops as dnn
 from onednn_ops.base import trees
 from onednn_ops.bench.case import NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
+from onednn_ops.runtime import extension
 
 EXAMPLES = Path(dnn.__file__).parents[1] / "examples"
 BY_HAND = Side("NumPy by hand", "numpy")
@@ -82,15 +83,9 @@ def _bare(expression: str, *inputs: Any) -> Call:
     """The very plan that `jit` runs: its outputs are allocated, and C is called once."""
     f = dnn.jit(_function(expression, np), strict=True)
     f(*inputs)
-    (stage,) = f._latest.program._latest
-    plan, arguments = stage.plan, f._latest.guard(f.__wrapped__, inputs, {})[: f._latest.count]
-
-    def call() -> Any:
-        outputs = [np.ndarray(*output) for output in plan.outputs]
-        plan.run([*arguments, *outputs])
-        return outputs[0]
-
-    return call
+    caller, entry = f._latest.program._caller, f._latest.program._latest
+    arguments = f._latest.guard(f.__wrapped__, inputs, {})[: f._latest.count]
+    return lambda: extension.drive(entry, arguments, caller.arenas, caller, False)[0]
 
 
 def _expression(name: str, text: str, shape: tuple[int, ...], peers: dict[Side, Setup]) -> Case:

@@ -98,7 +98,7 @@ def _loop(graph: str, trips: int, shapes: list[tuple[int, ...]]) -> Runs:
 def _new_length(name: str, middle: int, reach: int, timed: int) -> Case:
     inputs = partial(_text, name, middle - reach, middle + reach, timed)
     case = _case(f"new length {name} 1x{middle}", inputs)
-    return replace(case, timing="first-extra", counts=name == "minilm")
+    return replace(case, timing="first-extra")
 
 
 SUITES = [

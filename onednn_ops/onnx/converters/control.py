@@ -1,44 +1,49 @@
-"""Branches, loops, sequences and optional values. All of them run on arrays."""
+"""Branches and loops, which are called as the model loads; sequences and optional values."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from onnx import TypeProto, helper
 
-from onednn_ops.base.dtypes import F32
+from onednn_ops.base.dtypes import BOOL, F32, INT64, Array
 from onednn_ops.base.spec import Spec
+from onednn_ops.compiler import control
+from onednn_ops.compiler.graph import Argument, Graph, Node, Value, as_results
+from onednn_ops.core.op import Op
 from onednn_ops.onnx import types
 from onednn_ops.onnx.converters.registry import Ints, converter, cut, ints
-from onednn_ops.ops import control
+from onednn_ops.ops.indexing import TAKE
+from onednn_ops.ops.sizes import as_values
+from onednn_ops.ops.views import BROADCAST, PERMUTE
 
 
 class Body(NamedTuple):
-    """A compiled subgraph, with the outer values that it reads."""
+    """A subgraph. Its inputs are its own, and then the outer values that it has captured."""
 
-    program: Callable[..., Sequence[Any]]
-    arity: int
+    graph: Graph
+    captured: tuple[Value, ...]
     kinds: list[TypeProto]  # of its outputs
-    captured: Sequence[Any] = ()
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        if len(args) != self.arity:
-            raise ValueError(f"its subgraph takes {self.arity} inputs, but is given {len(args)}")
-        return self.program(*args, *self.captured)
+    def taking(self, count: int) -> Graph:
+        if count != (own := len(self.graph.inputs) - len(self.captured)):
+            raise ValueError(f"its subgraph takes {own} inputs, but is given {count}")
+        return self.graph
 
-    def specs(self, first: int, *args: Any) -> list[Spec]:
-        """Of the outputs from `first` on, for a loop of no trips. `args` serve for a trial."""
-        kinds = self.kinds[first:]
-        dims = [types.dims_of(kind) for kind in kinds]
-        if not all(d is not None and all(type(size) is int for size in d) for d in dims):
-            with suppress(ValueError, IndexError):
-                return [Spec(y.shape, y.dtype) for y in self(*args)[first:]]
-        return [
-            Spec(tuple(n if type(n) is int else 0 for n in d or ()), types.dtype_of(kind) or F32)
-            for d, kind in zip(dims, kinds, strict=True)
-        ]
+    def rows(self, first: int) -> control.Rows:
+        """Its outputs from `first` on, as a loop's scans."""
+        if first > len(self.kinds):
+            raise ValueError(f"its subgraph must give {first} outputs, but gives {len(self.kinds)}")
+        specs, complete = [], True
+        for kind in self.kinds[first:]:
+            dims = types.dims_of(kind)
+            complete &= dims is not None and all(type(n) is int for n in dims)
+            shape = tuple(n if type(n) is int else 0 for n in dims or ())
+            specs.append(Spec(shape, types.dtype_of(kind) or F32))
+        return control.Rows(tuple(specs), complete)
 
 
 def output_types(op_type: str, body: Body) -> list[TypeProto]:
@@ -48,32 +53,74 @@ def output_types(op_type: str, body: Body) -> list[TypeProto]:
     return kinds[1:] if op_type == "Loop" else kinds
 
 
-@converter("If", opaque=True)
+def _results(op: Op, *args: Argument, **attrs: Any) -> tuple[Any, ...]:
+    return tuple(as_results(op(*args, **attrs)))
+
+
+@converter("If")
 def branch(condition: Any, *, then_branch: Body, else_branch: Body, outputs: int) -> Any:
-    if condition.size != 1:
-        raise ValueError(f"the condition must be one bool, got shape {condition.shape}")
-    return tuple((then_branch if condition.item() else else_branch)())
+    bodies = then_branch.taking(0), else_branch.taking(0)
+    for body in bodies:
+        del body.outputs[outputs:]
+    return _results(
+        control.branch_op("If", outputs), condition, *then_branch.captured, bodies=bodies
+    )
 
 
-@converter("Loop", opaque=True)
-def loop(trip_count: Any, condition: Any = None, *initial: Any, body: Body, outputs: int) -> Any:
-    # The state is kept here, since it may hold sequences, which `control.loop` does not carry.
-    state, count = list(initial), len(initial)
-
-    def trip(iteration: Any, going: Any) -> list[Any]:
-        going, *results = body(iteration, going, *state)
-        state[:] = results[:count]
-        return [going, *results[count:]]
-
-    def specs() -> list[Spec]:
-        return body.specs(1 + count, np.array(0, np.int64), np.array(True), *initial)
-
-    condition = True if trip_count is None and condition is None else condition
-    scans = control.loop(trip, trip_count, condition, (), specs)
-    return (*state, *scans)
+@converter("Loop")
+def loop(trip_count: Any, condition: Any = None, *state: Any, body: Body, outputs: int) -> Any:
+    graph, rows = body.taking(2 + len(state)), body.rows(1 + len(state))
+    op = control.loop_op("Loop", len(graph.outputs) - 1)
+    args = trip_count, condition, *state, *body.captured
+    return _results(op, *args, bodies=(graph,), carried=len(state), rows=rows)
 
 
-@converter("Scan", since=9, opaque=True)
+def _as_loop_body(body: Body, carried: int, scanned: int) -> Graph:
+    """A scan's body, changed to take its rows from whole arrays by the trip's number."""
+    graph = body.taking(carried + scanned)
+    trip, going = Value(graph, INT64, ()), Value(graph, BOOL, ())
+    for i, row in enumerate(graph.inputs[carried : carried + scanned], carried):
+        graph.inputs[i] = Value(graph, row.known_dtype)
+        graph.nodes.insert(0, Node(TAKE, [graph.inputs[i], trip], {"axis": 0}, (), [row]))
+    graph.inputs[:0], graph.outputs[:0] = (trip, going), (going,)
+    return graph
+
+
+def _moved(x: Any, source: int, target: int) -> Any:
+    source, target = (normalize_axis_index(axis, x.ndim) for axis in (source, target))
+    axes = [axis for axis in range(x.ndim) if axis != source]
+    return x if source == target else PERMUTE(x, axes=(*axes[:target], source, *axes[target:]))
+
+
+def _each(arrays: Sequence[Any], axes: Ints, directions: Ints) -> Any:
+    zeros = (0,) * len(arrays)
+    return zip(arrays, axes or zeros, directions or zeros, strict=True)
+
+
+def _backwards(x: Any, wanted: int) -> Any:
+    return cut(x, 0, None, None, -1) if wanted else x
+
+
+def _scanned(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
+    """The number of trips, and the arrays with a row for each."""
+    stacks = [
+        _backwards(_moved(x, axis, 0), back) for x, axis, back in _each(arrays, axes, directions)
+    ]
+    length, *others = (x.shape[0] for x in stacks)
+    if any(other != length for other in others):
+        raise ValueError(f"the scanned inputs must have one length, got {[length, *others]}")
+    if not length:  # a trial trip needs a row
+        stacks = [BROADCAST(np.zeros((), x.dtype), shape=(1, *x.shape[1:])) for x in stacks]
+    return as_values(length), *stacks
+
+
+def _stacked(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
+    return tuple(
+        _moved(_backwards(y, back), 0, axis) for y, axis, back in _each(arrays, axes, directions)
+    )
+
+
+@converter("Scan", since=9)
 def scan(
     *args: Any,
     body: Body,
@@ -84,54 +131,65 @@ def scan(
     scan_output_directions: Ints = (),
     outputs: int,
 ) -> Any:
-    def each(arrays: Sequence[Any], axes: Ints, directions: Ints) -> Any:
-        zeros = (0,) * len(arrays)
-        steps = [-1 if backwards else 1 for backwards in directions or zeros]
-        return zip(arrays, axes or zeros, steps, strict=True)
-
-    count = len(args) - num_scan_inputs
-    scanned = each(args[count:], scan_input_axes, scan_input_directions)
-    rows = [np.moveaxis(x, axis, 0)[::step] for x, axis, step in scanned]
-    if len(lengths := {len(x) for x in rows}) != 1:
-        raise ValueError(f"the scanned inputs must have one length, got {sorted(lengths)}")
-
-    def trip(i: Any, going: Any, *state: Any) -> list[Any]:
-        return [going, *body(*state, *(x[int(i), ...] for x in rows))]
-
-    def specs() -> list[Spec]:
-        return body.specs(count, *args[:count], *(np.zeros(x.shape[1:], x.dtype) for x in rows))
-
-    results = control.loop(trip, lengths.pop(), None, args[:count], specs)
-    stacked = each(results[count:], scan_output_axes, scan_output_directions)
-    return (*results[:count], *(np.moveaxis(y[::step], 0, axis) for y, axis, step in stacked))
+    carried = _carried(args, num_scan_inputs)
+    graph, rows = _as_loop_body(body, carried, num_scan_inputs), body.rows(carried)
+    before = partial(_scanned, scan_input_axes, scan_input_directions)
+    length, *stacks = _results(
+        Op("Scan", expand=before, results=1 + num_scan_inputs), *args[carried:]
+    )
+    operands = length, None, *args[:carried], *stacks, *body.captured
+    op = control.loop_op("Scan", len(body.kinds))
+    results = _results(op, *operands, bodies=(graph,), carried=carried, rows=rows)
+    if not rows.specs:
+        return results
+    after = partial(_stacked, scan_output_axes, scan_output_directions)
+    return results[:carried] + _results(
+        Op("Scan", expand=after, results=len(rows.specs)), *results[carried:]
+    )
 
 
-@converter("Scan", since=8, opaque=True)
+def _carried(args: Sequence[Any], scanned: int) -> int:
+    if not 0 < scanned <= len(args):
+        raise ValueError(f"num_scan_inputs={scanned} does not fit {len(args)} inputs")
+    return len(args) - scanned
+
+
+@converter("Scan", since=8)
 def batched_scan(
     lengths: Any, *args: Any, body: Body, num_scan_inputs: int, directions: Ints = (), outputs: int
 ) -> Any:
-    count, longest, items = len(args) - num_scan_inputs, args[-1].shape[1], []
-    for b in range(len(args[-1])):
-        length = longest if lengths is None else int(lengths[b])
-        results = scan(
-            *(x[b, ...] if i < count else x[b, :length] for i, x in enumerate(args)),
-            body=body,
-            num_scan_inputs=num_scan_inputs,
-            scan_input_directions=directions,
-            outputs=outputs,
-        )
-        rest = [
-            np.pad(y, [(0, longest - length)] + [(0, 0)] * (y.ndim - 1)) for y in results[count:]
-        ]
-        items.append((*results[:count], *rest))
-    return tuple(map(np.stack, zip(*items, strict=True)))
+    carried, own = _carried(args, num_scan_inputs), len(args)
+    graph, rows = _as_loop_body(body, carried, num_scan_inputs), body.rows(carried)
+
+    def run(lengths: Array | None, *args: Array, bodies: Sequence[control.Body]) -> Any:
+        longest, items = args[own - 1].shape[1], []
+        for b in range(len(args[own - 1])):
+            length = longest if lengths is None else int(lengths[b])
+            count, *stacks = _scanned((), directions, *(x[b, :length] for x in args[carried:own]))
+            operands = *(x[b, ...] for x in args[:carried]), *stacks, *args[own:]
+            results = control.run_loop(
+                count, None, *operands, bodies=bodies, carried=carried, rows=rows
+            )
+            gap = (0, longest - length)
+            rest = [np.pad(y, [gap] + [(0, 0)] * (y.ndim - 1)) for y in results[carried:]]
+            items.append((*results[:carried], *rest))
+        return tuple(map(np.stack, zip(*items, strict=True)))
+
+    op = Op("Scan", reference=run, results=len(body.kinds))
+    return _results(op, lengths, *args, *body.captured, bodies=(graph,))
 
 
-@converter("SequenceMap", opaque=True)
+@converter("SequenceMap")
 def sequence_map(*args: Any, body: Body, outputs: int) -> Any:
-    columns = (x if type(x) is list else [x] * len(args[0]) for x in args)
-    results = [body(*row) for row in zip(*columns, strict=True)]
-    return tuple([row[i] for row in results] for i in range(outputs))
+    own = len(args)
+
+    def run(*args: Any, bodies: Sequence[control.Body]) -> Any:
+        columns = (x if type(x) is list else [x] * len(args[0]) for x in args[:own])
+        results = [bodies[0](*row, *args[own:]) for row in zip(*columns, strict=True)]
+        return tuple([row[i] for row in results] for i in range(outputs))
+
+    op = Op("SequenceMap", reference=run, results=outputs)
+    return _results(op, *args, *body.captured, bodies=(body.taking(own),))
 
 
 def _position(items: list[Any], position: Any, end: int) -> int:

@@ -101,8 +101,9 @@ def mod(a: Any, b: Any, *, fmod: int = 0) -> Any:
 
 @converter("Pow")
 def power(x: Any, exponent: Any) -> Any:
-    if type(exponent) is np.ndarray and exponent.ndim == 0 and is_float(x.dtype):
-        return rules.UFUNCS["power"](x, float(exponent))
+    is_number = type(exponent) is np.ndarray and exponent.size == 1
+    if is_number and is_float(x.dtype) and (not exponent.ndim or exponent.ndim <= x.ndim):
+        return rules.UFUNCS["power"](x, float(exponent.item()))
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":  # NumPy refuses negative powers
         whole = cast(POWER(x, cast(ABS(exponent), x.dtype)), x.dtype)
         return WHERE(np.logical_and(LESS(exponent, 0), logic.NOT_EQUAL(ABS(x), 1)), 0, whole)
@@ -198,15 +199,3 @@ def convert(x: Any, dtype: DType, saturate: int = 1, round_mode: str = "up") -> 
     if saturate and dtype.name.startswith("float8"):
         return onnx.numpy_helper.saturate_cast(x, dtype)
     return x.astype(dtype)
-
-
-@converter("Dropout")
-def dropout(
-    x: Any, ratio: Any = 0.5, training: Any = None, *, seed: int | None = None, outputs: int
-) -> Any:
-    if training is None or not np.asarray(training):
-        # The mask is seldom read, and making it from the shape would stop fusion.
-        return (x, np.logical_or(logic.EQUAL(x, x), True)) if outputs > 1 else x
-    x, ratio = np.asarray(x), 0.5 if ratio is None else float(ratio)
-    keep = np.random.RandomState(seed).uniform(0, 1, x.shape) >= ratio
-    return (keep * x / (1 - ratio)).astype(x.dtype), keep

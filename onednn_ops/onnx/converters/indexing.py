@@ -1,115 +1,103 @@
-"""Picking and placing values by arrays of indices, and finding those indices."""
+"""Picking and placing values by arrays of indices."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.base.dtypes import Array
-from onednn_ops.onnx.converters.registry import converter, in_fp32, reshape
-from onednn_ops.ops.indexing import TAKE
+from onednn_ops.base.dtypes import INT64, Array
+from onednn_ops.base.spec import Shape
+from onednn_ops.onnx.converters.registry import (
+    along,
+    cast,
+    converter,
+    counting,
+    in_fp32,
+    reshape,
+    single,
+)
+from onednn_ops.ops.arithmetic import ADD
+from onednn_ops.ops.indexing import FLAT_INDEX, SCATTER, TAKE, TOP_K
+from onednn_ops.ops.logic import EQUAL, LESS, WHERE
+from onednn_ops.ops.sizes import as_values
+from onednn_ops.ops.views import BROADCAST, INDEX
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
-UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply}
-UFUNCS |= {"max": np.maximum, "min": np.minimum}
-Key = tuple[Any, ...]  # an array of indices for each leading axis
 
 
-def _element_key(x: Any, indices: Any, axis: int) -> Key:
+def _grid(shape: Shape) -> list[Array]:
+    return [counting(size, len(shape) - axis - 1) for axis, size in enumerate(shape)]
+
+
+def _as_rows(x: Array, key: list[Array], shape: Shape) -> tuple[Array, Array]:
+    """x with the axes that `key` indexes made one, and the indices into that, of this shape."""
+    sizes, rest = x.shape[: len(key)], x.shape[len(key) :]
+    places = FLAT_INDEX(*key, sizes=sizes) if key else BROADCAST(as_values(0), shape=shape)
+    return reshape(x, math.prod(sizes), *rest), places
+
+
+def _by_element(x: Array, indices: Array, axis: int) -> tuple[Array, Array]:
     if indices.ndim != x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not fit shape {x.shape}")
-    key = list(np.indices(indices.shape, sparse=True))
-    key[normalize_axis_index(axis, x.ndim)] = np.asarray(indices)
-    return tuple(key)
+    key = _grid(indices.shape)
+    key[normalize_axis_index(axis, x.ndim)] = indices
+    return _as_rows(x, key, indices.shape)
 
 
-def _tuple_key(x: Any, indices: Any, batch: int = 0) -> Key:
+def _by_tuple(x: Array, indices: Array, batch: int = 0) -> tuple[Array, Array]:
     """The last axis of `indices` holds a place in the axes of x that follow the batch axes."""
     if not 0 <= batch < indices.ndim or batch + indices.shape[-1] > x.ndim:
         raise ValueError(f"indices of shape {indices.shape} do not fit shape {x.shape}")
-    batches = np.indices(indices.shape[:-1], sparse=True)[:batch]
-    return (*batches, *np.moveaxis(np.asarray(indices), -1, 0))
+    shape = indices.shape[:-1]
+    batches = [counting(shape[axis], len(shape) - axis - 1) for axis in range(batch)]
+    columns = [INDEX(indices, key=(..., i)) for i in range(indices.shape[-1])]
+    return _as_rows(x, batches + columns, shape)
 
 
-def _gather(x: Any, key: Key) -> Any:
-    if type(x) is np.ndarray:
-        return x[(*key, ...)]
-    # Only the indices are known: a take keeps the step inside the compiled program.
-    sizes, rest = x.shape[: len(key)], x.shape[len(key) :]
-    places = np.arange(math.prod(sizes)).reshape(sizes)[(*key, ...)]
-    return TAKE(reshape(x, math.prod(sizes), *rest), places, axis=0)
-
-
-def _scatter(x: Any, key: Key, updates: Any, reduction: str) -> Array:
-    y, updates = np.asarray(x).copy(), np.asarray(updates)
-    if updates.shape != (wanted := np.broadcast(*key).shape + y.shape[len(key) :]):
-        raise ValueError(f"the updates must have shape {wanted}, got {updates.shape}")
-    if reduction == "none":
-        y[(*key, ...)] = updates
-    else:
-        UFUNCS[reduction].at(y, key, updates)
-    return y
+@converter("Gather")
+def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    if type(x) is not np.ndarray and type(indices) is np.ndarray and indices.ndim == 0:
+        return INDEX(x, key=along(axis, indices.item()))
+    return TAKE(x, indices, axis=axis)
 
 
 @converter("GatherElements")
-def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
-    return _gather(x, _element_key(x, indices, axis))
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    return TAKE(*_by_element(x, indices, axis), axis=0)
 
 
 @converter("GatherND")
-def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
-    return _gather(x, _tuple_key(x, indices, batch_dims))
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    return TAKE(*_by_tuple(x, indices, batch_dims), axis=0)
 
 
 @converter("ScatterElements", "Scatter")
 def scatter_elements(
-    x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: Reduction = "none"
-) -> Any:
-    return _scatter(x, _element_key(x, indices, axis), updates, reduction)
+    x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    return reshape(SCATTER(*_by_element(x, indices, axis), updates, reduction=reduction), *x.shape)
 
 
 @converter("ScatterND")
-def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: Reduction = "none") -> Any:
-    return _scatter(x, _tuple_key(x, indices), updates, reduction)
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: Reduction = "none") -> Array:
+    return reshape(SCATTER(*_by_tuple(x, indices), updates, reduction=reduction), *x.shape)
 
 
-@converter("NonZero")
-def non_zero(x: Any) -> Any:
-    return np.ascontiguousarray(np.argwhere(np.asarray(x)).T, np.int64)
-
-
-@converter("Compress")
-def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
-    return np.compress(np.asarray(condition), np.asarray(x), axis)
-
-
-@converter("OneHot")
-def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
-    places, depth = np.asarray(indices).astype(np.int64), int(depth.item())
-    hot = np.where(places < 0, places + depth, places)[..., None] == np.arange(depth)
-    return np.asarray(values)[np.moveaxis(hot, -1, axis).astype(np.intp)]
+@converter("OneHot", addresses=(0, 1))
+def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:
+    axis, count = normalize_axis_index(axis, indices.ndim + 1), single(depth)
+    count = int(count) if isinstance(count, float) else count
+    places = cast(INDEX(indices, key=along(axis, None)), INT64)
+    places = WHERE(LESS(places, as_values(0)), ADD(places, as_values(count)), places)
+    hot = EQUAL(places, counting(count, indices.ndim - axis))
+    return TAKE(values, cast(hot, INT64), axis=0)
 
 
 @converter("TopK")
 @in_fp32
 def top_k(
-    x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1, outputs: int
-) -> Any:
+    x: Array, k: Array | int, *, axis: int = -1, largest: int = 1, sorted: int = 1, outputs: int
+) -> tuple[Array, ...]:
     """The results are always sorted. Of equal values, the first comes first."""
-    rows, k = np.moveaxis(np.asarray(x), axis, -1), np.asarray(k).item()
-    if not 0 <= k <= rows.shape[-1]:
-        raise ValueError(f"k={k} is out of range for an axis of {rows.shape[-1]}")
-    keys = rows if not largest else ~rows if rows.dtype.kind in "iu" else -rows
-    order = _smallest(keys, k)
-    return np.moveaxis(np.take_along_axis(rows, order, -1), -1, axis), np.moveaxis(order, -1, axis)
-
-
-def _smallest(keys: Array, k: int) -> Array:
-    if 0 < 4 * k < keys.shape[-1]:  # a full sort would mostly be wasted
-        chosen = keys <= np.partition(keys, k - 1)[..., k - 1 : k]
-        if (chosen.sum(-1) == k).all():  # else there is a tie or a NaN at the edge
-            places = np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], k)
-            order = np.argsort(np.take_along_axis(keys, places, -1), stable=True)
-            return np.take_along_axis(places, order, -1)
-    return np.argsort(keys, stable=True)[..., :k]
+    return tuple(TOP_K(x, k=single(k), axis=axis, largest=bool(largest)))

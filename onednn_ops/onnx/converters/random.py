@@ -1,53 +1,81 @@
 """Random numbers, drawn on every run. With a seed, every run draws the same."""
 
-from typing import Any
-
 import numpy as np
 from onnx import TensorProto
 
-from onednn_ops.base.dtypes import Array
-from onednn_ops.onnx.converters.registry import Ints, converter
+from onednn_ops.base.dtypes import F32, F64, Array, DType
+from onednn_ops.base.spec import Shape
+from onednn_ops.onnx.converters.registry import Ints, cast, converter, is_constant
 from onednn_ops.onnx.types import to_dtype
+from onednn_ops.ops.arithmetic import ADD
+from onednn_ops.ops.logic import EQUAL
+from onednn_ops.ops.random import DRAW, DROPOUT
+from onednn_ops.ops.reductions import ARGMAX
+from onednn_ops.ops.views import PERMUTE
 
 
-def _draw(method: str, bounds: Any, like: Any, shape: Ints, dtype: int, seed: Any) -> Array:
-    rng = np.random.default_rng(None if seed is None else np.float32(seed).view(np.uint32))
-    values = getattr(rng, method)(*bounds, shape if like is None else like.shape)
-    if dtype or like is None:
-        return values.astype(to_dtype(dtype or TensorProto.FLOAT))
-    return values.astype(like.dtype)
+def _draw(method: str, *parameters: float, shape: Shape, dtype: DType, seed: float | None) -> Array:
+    bits = None if seed is None else int(np.float32(seed).view(np.uint32))
+    return DRAW(shape=shape, dtype=dtype, method=method, parameters=parameters, seed=bits)
 
 
-@converter("RandomNormal", "RandomNormalLike", opaque=True)
+def _result(like: Array | None, shape: Ints, dtype: int) -> tuple[Shape, DType]:
+    if like is None:
+        return shape, to_dtype(dtype) if dtype else F32
+    return like.shape, to_dtype(dtype) if dtype else like.dtype
+
+
+@converter("RandomNormal", "RandomNormalLike", varies=True)
 def normal(
-    like: Any = None,
+    like: Array | None = None,
     *,
     mean: float = 0.0,
     scale: float = 1.0,
     shape: Ints = (),
     dtype: int = 0,
     seed: float | None = None,
-) -> Any:
-    return _draw("normal", (mean, scale), like, shape, dtype, seed)
+) -> Array:
+    sizes, kind = _result(like, shape, dtype)
+    return _draw("normal", mean, scale, shape=sizes, dtype=kind, seed=seed)
 
 
-@converter("RandomUniform", "RandomUniformLike", opaque=True)
+@converter("RandomUniform", "RandomUniformLike", varies=True)
 def uniform(
-    like: Any = None,
+    like: Array | None = None,
     *,
     low: float = 0.0,
     high: float = 1.0,
     shape: Ints = (),
     dtype: int = 0,
     seed: float | None = None,
-) -> Any:
-    return _draw("uniform", (low, high), like, shape, dtype, seed)
+) -> Array:
+    sizes, kind = _result(like, shape, dtype)
+    return _draw("uniform", low, high, shape=sizes, dtype=kind, seed=seed)
 
 
-@converter("Multinomial", opaque=True)
+@converter("Multinomial", varies=True)
 def multinomial(
-    logits: Any, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
-) -> Any:
-    shape = (sample_size, *logits.shape)
-    noise = _draw("gumbel", (0, 1), None, shape, TensorProto.DOUBLE, seed)
-    return (logits.astype(float) + noise).argmax(-1).T.astype(to_dtype(dtype))
+    logits: Array,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+) -> Array:
+    noise = _draw("gumbel", 0, 1, shape=(sample_size, *logits.shape), dtype=F64, seed=seed)
+    classes = ARGMAX(ADD(cast(logits, F64), noise), axis=-1, keepdims=False)
+    return cast(PERMUTE(classes, axes=None), to_dtype(dtype))
+
+
+@converter("Dropout", varies=True)
+def dropout(
+    x: Array,
+    ratio: Array | float | None = None,
+    training: Array | None = None,
+    *,
+    seed: int | None = None,
+    outputs: int,
+) -> Array | tuple[Array, ...]:
+    if training is None or is_constant(training, 0):
+        # The mask is seldom read, and making it from the shape would stop fusion.
+        return (x, np.logical_or(EQUAL(x, x), True)) if outputs > 1 else x
+    return tuple(DROPOUT(x, np.array(0.5) if ratio is None else ratio, training, seed=seed))

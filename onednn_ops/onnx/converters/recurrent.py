@@ -1,104 +1,139 @@
-"""RNN, GRU and LSTM. The inputs' share of every step is one product; the rest is a loop."""
+"""RNN, GRU and LSTM. The inputs' share of every step is one product; the rest is a loop in C."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from onednn_ops.base.dtypes import Array
-from onednn_ops.onnx.converters import elementwise
-from onednn_ops.onnx.converters.registry import converter, in_fp32
-from onednn_ops.ops.activations import RELU, SIGMOID, SOFTPLUS, TANH
-from onednn_ops.ops.matmul import MATMUL, pack
+from onednn_ops.base.dtypes import BOOL, F32, INT64, Array
+from onednn_ops.base.spec import Shape, Spec
+from onednn_ops.compiler import control
+from onednn_ops.compiler.graph import Graph, Value
+from onednn_ops.onnx.converters import cells
+from onednn_ops.onnx.converters.cells import Cell
+from onednn_ops.onnx.converters.registry import (
+    cast,
+    converter,
+    counting,
+    cut,
+    in_fp32,
+    part,
+    reshape,
+    single,
+)
+from onednn_ops.ops.indexing import CONCATENATE, TAKE
+from onednn_ops.ops.logic import LESS, MASK, WHERE
+from onednn_ops.ops.reductions import SUM
+from onednn_ops.ops.sizes import as_values
+from onednn_ops.ops.views import BROADCAST, PERMUTE
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = Callable[[Array], Array]
-# Takes the input's share of the gates and the state, and gives the next state.
-Step = Callable[..., Sequence[Array]]
-# Each function, and which of alpha and beta it takes.
-ACTIVATIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "relu": (RELU, ()),
-    "tanh": (TANH, ()),
-    "sigmoid": (SIGMOID, ()),
-    "softplus": (SOFTPLUS, ()),
-    "softsign": (lambda x: x / (1 + np.abs(x)), ()),
-    "elu": (elementwise.elu, ("alpha",)),
-    "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
-    "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
-    "hardsigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * TANH(beta * x), ("alpha", "beta")),
-}
+Step = Callable[..., list[Array]]
+Operand = Array | None
+Shapes = tuple[Shape, ...]
+SWAPPED = (1, 0, 2)
 
 
-def _activations(names: Sequence[str], **given: Sequence[float]) -> list[Activation]:
-    left, functions = {key: list(values) for key, values in given.items()}, list[Activation]()
-    for name in names:
-        if name.lower() not in ACTIVATIONS:
-            raise ValueError(f"unknown activation {name!r}")
-        function, keys = ACTIVATIONS[name.lower()]
-        functions.append(partial(function, **{key: left[key].pop(0) for key in keys if left[key]}))
-    return functions
+def _check(x: Operand, *, name: str, shape: Shape) -> None:
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {x.shape}")
 
 
-def _product(w: Array) -> Activation:
-    packed = pack(w.T)
-    return lambda h: MATMUL(h, packed)
+def _check_weights(weights: Sequence[Operand], shapes: Shapes, width: Shape) -> None:
+    """W's shape is given without its last axis, whose size is the `width`."""
+    for name, weight, shape in zip("WRBP", weights, shapes, strict=True):
+        _check(weight, name=name, shape=shape + width if name == "W" else shape)
 
 
-def _rnn(r: Array, bias: Array, clip: Activation, f: Activation) -> Step:
-    product = _product(r)
-    return lambda x, h: [f(clip(x + product(h) + bias))]
+def _faults(x: Array, lengths: Operand, *, layout: int) -> Array:
+    """How many of the lengths are out of range."""
+    _check(x, name="X", shape=(*x.shape, 0, 0, 0)[:3])
+    if lengths is None:
+        return as_values(0)
+    _check(lengths, name="sequence_lens", shape=(x.shape[1 - layout],))
+    lengths = cast(lengths, INT64)
+    wrong = np.logical_or(LESS(lengths, as_values(0)), LESS(as_values(x.shape[layout]), lengths))
+    return SUM(cast(wrong, INT64), axis=0, keepdims=False)
 
 
-def _gru(r: Array, bias: Array, clip: Activation, f: Any, g: Any, *, reset_last: int) -> Step:
-    n = r.shape[1]
-    gates, candidate = _product(r[: 2 * n]), _product(r[2 * n :])
-
-    def step(x: Array, h: Array) -> list[Array]:
-        both = f(clip(x[:, : 2 * n] + gates(h) + bias[: 2 * n]))
-        keep, reset = both[:, :n], both[:, n:]
-        if reset_last:
-            past = reset * (candidate(h) + bias[2 * n :])
-        else:
-            past = candidate(reset * h) + bias[2 * n :]
-        return [(1 - keep) * g(clip(x[:, 2 * n :] + past)) + keep * h]
-
-    return step
+def _time_first(
+    x: Array, lengths: Operand, faults: Array, *fed: Operand, layout: int, shapes: Shapes
+) -> Array:
+    """x, once its lengths and the weights that are `fed` are known to fit."""
+    if single(faults):
+        given = np.asarray(lengths).tolist()
+        raise ValueError(f"sequence_lens {given} are out of range for {x.shape[layout]} steps")
+    _check_weights(fed, shapes, x.shape[2:])
+    return PERMUTE(x, axes=SWAPPED) if layout else x
 
 
-def _lstm(
-    r: Array, bias: Array, clip: Activation, f: Any, g: Any, last: Any, *, p: Any, coupled: int
-) -> Step:
-    n, product = r.shape[1], _product(r)
-
-    def step(x: Array, h: Array, c: Array) -> list[Array]:
-        z = x + product(h) + bias
-        into, out, forget, new = (slice(i * n, (i + 1) * n) for i in range(4))
-        if p is not None:
-            z[:, into] += p[into] * c
-            z[:, forget] += p[forget] * c
-        gates = f(clip(z))
-        kept = 1 - gates[:, into] if coupled else gates[:, forget]
-        c = kept * c + gates[:, into] * g(clip(z[:, new]))
-        shown = gates[:, out] if p is None else f(clip(z[:, out] + p[out] * c))
-        return [shown * last(c), c]
-
-    return step
+def _initial(x: Array, state: Operand, *, layout: int, ways: int, size: int) -> Array:
+    if state is None:
+        return BROADCAST(np.zeros((), x.dtype), shape=(ways, x.shape[1], size))
+    state = PERMUTE(state, axes=SWAPPED) if layout else state
+    _check(state, name="the initial state", shape=(ways, x.shape[1], size))
+    return state
 
 
-def _recurrent(gates: int, defaults: tuple[str, ...], make: Callable[..., Step]) -> Any:
+def _unfinished(x: Array, lengths: Array) -> Array:
+    """For each step, a column that tells which rows are within their length."""
+    return LESS(counting(x.shape[0], 2), reshape(cast(lengths, INT64), x.shape[1], 1))
+
+
+def _trip(step: Step, cell: Callable[..., Cell], number: Array, *args: Array) -> list[Array]:
+    """The next state, and the step's output. A row past its length stands still."""
+    *state, shares, unfinished, r, bias, peepholes = args
+    new = step(cell(r, bias, peepholes), TAKE(shares, number, axis=0), *state)
+    if unfinished is None:
+        return [*new, new[0]]
+    going = TAKE(unfinished, number, axis=0)
+    return [*map(partial(WHERE, going), new, state), MASK(new[0], going)]
+
+
+def _looped(
+    name: str, trip: Step, count: Array, state: list[Array], *fixed: Operand
+) -> Sequence[Array]:
+    """The last state, and the outputs of `trip(number, *state, *fixed)`, stacked."""
+    rows = control.Rows((Spec((0,), F32),), True)
+    operands: list[object] = [count, *state, *fixed]
+    outer = next((x.trace for x in operands if isinstance(x, Value)), None)
+    if not isinstance(outer, Graph):
+        bodies = [lambda number, going, *args: [going, *trip(number, *args, *fixed)]]
+        return control.run_loop(count, None, *state, bodies=bodies, carried=len(state), rows=rows)
+    with Graph().receiving() as body:
+        number, going = body.input(INT64), body.input(BOOL)
+        own = [body.input() for _ in state]
+        captured = [body.input() if isinstance(x, Value) else x for x in fixed]
+        body.names = outer.names
+        body.outputs, body.names = [going, *trip(number, *own, *captured)], ()
+    args = count, None, *state, *(x for x in fixed if isinstance(x, Value))
+    op = control.loop_op(name, len(state) + 1)
+    return tuple(op(*args, bodies=(body,), carried=len(state), rows=rows))
+
+
+def _like_steps(y: Array, x: Array, *, size: int) -> Array:
+    """After no trips a loop cannot tell the shape or the dtype of its rows."""
+    return cast(reshape(y, x.shape[0], 1, x.shape[1], size), x.dtype)
+
+
+def _declare(name: str, gates: int, defaults: tuple[str, ...], step: Step, states: int = 1) -> None:
+    own_part = part(name)
+    faults, time_first, initial = own_part(_faults), own_part(_time_first), own_part(_initial)
+    unfinished, like_steps = own_part(_unfinished), own_part(_like_steps)
+    length = own_part(lambda x: as_values(x.shape[0]))
+
+    @converter(name)
     @in_fp32
     def code(
-        x: Any,
-        w: Any,
-        r: Any,
-        bias: Any = None,
-        lengths: Any = None,
-        h: Any = None,
-        c: Any = None,
-        peepholes: Any = None,
+        x: Array,
+        w: Array,
+        r: Array,
+        bias: Operand = None,
+        lengths: Operand = None,
+        h: Operand = None,
+        c: Operand = None,
+        peepholes: Operand = None,
         *,
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
@@ -110,60 +145,58 @@ def _recurrent(gates: int, defaults: tuple[str, ...], make: Callable[..., Step])
         layout: Literal[0, 1] = 0,
         linear_before_reset: int = 0,
         outputs: int,
-    ) -> Any:
-        if layout:
-            x, h, c = (a if a is None else a.swapaxes(0, 1) for a in (x, h, c))
-        ways, n = 1 + (direction == "bidirectional"), hidden_size or r.shape[-1]
-        _check("X", x, (*x.shape, 0, 0, 0)[:3])
-        (count, batch, width), each = x.shape, len(defaults)
-        _check("W", w, (ways, gates * n, width))
-        _check("R", r, (ways, gates * n, n))
-        _check("B", bias, (ways, 2 * gates * n))
-        _check("P", peepholes, (ways, 3 * n))
-        _check("sequence_lens", lengths, (batch,))
-        if lengths is not None and ((lengths < 0) | (lengths > count)).any():
-            raise ValueError(f"sequence_lens {lengths.tolist()} are out of range for {count} steps")
-        names = activations or defaults * ways
-        functions = _activations(names, alpha=activation_alpha, beta=activation_beta)
+    ) -> tuple[Array, ...]:
+        ways, size = 1 + (direction == "bidirectional"), hidden_size or int(r.shape[-1])
+        names, each, rows = activations or defaults * ways, len(defaults), gates * size
+        functions = cells.activations_named(names, alpha=activation_alpha, beta=activation_beta)
         if len(functions) < ways * each:
             raise ValueError(f"expected {ways * each} activations, got {names}")
-        bias = np.zeros((ways, 2 * gates * n), x.dtype) if bias is None else bias
-        given = [h, c][: 1 + (make is _lstm)]
-        states = [np.zeros((ways, batch, n), x.dtype) if s is None else s.copy() for s in given]
-        for state in states:
-            _check("the initial state", state, (ways, batch, n))
-        y = np.zeros((count, ways, batch, n), x.dtype)
-        bound = (lambda z: z) if clip is None else (lambda z: z.clip(-clip, clip))
-        for way in range(ways):
-            p = None if peepholes is None else peepholes[way]
-            options: dict[str, Any] = {"reset_last": linear_before_reset} if make is _gru else {}
-            options |= {"p": p, "coupled": input_forget} if make is _lstm else {}
-            own, carried = np.split(bias[way], 2)
-            step = make(r[way], carried, bound, *functions[way * each :][:each], **options)
-            shares = MATMUL(x, w[way].T) + own
-            order = range(count)[:: -1 if way or direction == "reverse" else 1]
-            _walk(step, shares, order, lengths, [s[way] for s in states], y[:, way])
+        shapes = (ways, rows), (ways, rows, size), (ways, 2 * rows), (ways, 3 * size)
+        # Constants are checked now, so that no node keeps them after they have been packed.
+        stored = [None if isinstance(a, Value) else a for a in (w, r, bias, peepholes)]
+        fed = [a if isinstance(a, Value) else None for a in (w, r, bias, peepholes)]
+        _check_weights(stored, shapes, () if stored[0] is None else w.shape[-1:])
+        x = time_first(
+            x, lengths, faults(x, lengths, layout=layout), *fed, layout=layout, shapes=shapes
+        )
+        first = [initial(x, s, layout=layout, ways=ways, size=size) for s in (h, c)[:states]]
+        going = None if lengths is None else unfinished(x, lengths)
+
+        def walk(way: int) -> list[Array]:
+            order = partial(
+                cut, axis=0, start=None, stop=None, step=-1 if way or direction == "reverse" else 1
+            )
+            own, carried = (None, None) if bias is None else (bias[way, :rows], bias[way, rows:])
+            cell = partial(
+                Cell,
+                size,
+                functions[way * each :],
+                clip,
+                bool(linear_before_reset),
+                bool(input_forget),
+            )
+            *last, y = _looped(
+                name,
+                partial(_trip, step, cell),
+                length(x),
+                [state[way] for state in first],
+                order(cells.projected(x, w[way], own)),
+                None if going is None else order(going),
+                r[way],
+                carried,
+                None if peepholes is None else peepholes[way],
+            )
+            return [order(like_steps(y, x, size=size)), *(state[None] for state in last)]
+
+        y, *last = (
+            parts[0] if ways == 1 else CONCATENATE(*parts, axis=0 if i else 1)
+            for i, parts in enumerate(zip(*map(walk, range(ways)), strict=True))
+        )
         if layout:
-            return y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in states)
-        return y, *states
-
-    return code
+            return PERMUTE(y, axes=(2, 0, 1, 3)), *(PERMUTE(s, axes=SWAPPED) for s in last)
+        return y, *last
 
 
-def _check(name: str, x: Any, shape: tuple[int, ...]) -> None:
-    if x is not None and x.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {x.shape}")
-
-
-def _walk(step: Step, x: Array, order: range, lengths: Any, states: list[Array], y: Array) -> None:
-    """Fill `y`, and leave the last state in `states`. A row past its length stands still."""
-    for t in order:
-        rows = ... if lengths is None or t < lengths.min(initial=t + 1) else t < lengths
-        for state, new in zip(states, step(x[t], *states), strict=True):
-            state[rows] = new[rows]
-        y[t][rows] = states[0][rows]
-
-
-converter("RNN", opaque=True)(_recurrent(1, ("Tanh",), _rnn))
-converter("GRU", opaque=True)(_recurrent(3, ("Sigmoid", "Tanh"), _gru))
-converter("LSTM", opaque=True)(_recurrent(4, ("Sigmoid", "Tanh", "Tanh"), _lstm))
+_declare("RNN", 1, ("Tanh",), cells.rnn)
+_declare("GRU", 3, ("Sigmoid", "Tanh"), cells.gru)
+_declare("LSTM", 4, ("Sigmoid", "Tanh", "Tanh"), cells.lstm, states=2)

@@ -4,23 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.base.dtypes import F32, F64, is_float
-from onednn_ops.base.spec import Axes, Trailing
+from onednn_ops.base.dtypes import F32, F64, Array, is_float
+from onednn_ops.base.spec import Axes, Spec, Trailing
+from onednn_ops.core.op import Op
+from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.registry import (
     F16,
     cast,
     converter,
+    cut,
+    fixed_ints,
     from_end,
     in_fp32,
-    ints,
+    single,
 )
 from onednn_ops.ops.activations import EXP, LOG
-from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, LOG1P, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, LOG1P, MULTIPLY, NEGATIVE, SQRT, SUBTRACT
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, WHERE
 from onednn_ops.ops.normalization import LOG_SOFTMAX, SOFTMAX
-from onednn_ops.ops.reductions import MAX, MEAN, MIN, SUM
-from onednn_ops.ops.views import RESHAPE
+from onednn_ops.ops.products import CUMPROD, PRODUCT
+from onednn_ops.ops.reductions import ARGMAX, CUMSUM, MAX, MEAN, MIN, SUM
+from onednn_ops.ops.sizes import as_values
+from onednn_ops.ops.views import BROADCAST, RESHAPE
 
 NEARLY_CERTAIN = -0.1  # as a logarithm
 
@@ -32,7 +39,7 @@ def _extreme(x: Any, largest: bool, **how: Any) -> Any:
         empty: Any = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
     else:
         empty = not largest if x.dtype.kind == "b" else -np.inf if largest else np.inf
-    return np.full(np.empty(x.shape).sum(**how).shape, empty, x.dtype)
+    return BROADCAST(np.array(empty, x.dtype), shape=SUM.spec(Spec(x.shape, F32), **how).shape)
 
 
 def _real(x: Any) -> Any:
@@ -51,7 +58,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Mean": MEAN,
     "Max": lambda x, **how: _extreme(x, True, **how),
     "Min": lambda x, **how: _extreme(x, False, **how),
-    "Prod": lambda x, **how: np.asarray(np.asarray(x).prod(**how)),
+    "Prod": PRODUCT,
     "L1": lambda x, **how: SUM(ABS(x), **how),
     "L2": lambda x, **how: SQRT(SUM(MULTIPLY(x, x), **how)),
     "SumSquare": lambda x, **how: SUM(MULTIPLY(x, x), **how),
@@ -63,7 +70,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     @in_fp32
     def code(x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        chosen = () if axes is None else tuple({from_end(x, axis): 0 for axis in ints(axes)})
+        chosen = () if axes is None else tuple({from_end(x, a): 0 for a in fixed_ints(axes)})
         axis = chosen[0] if len(chosen) == 1 else chosen or (() if noop_with_empty_axes else None)
         y = function(x, axis=axis, keepdims=bool(keepdims))
         return y if is_float(x.dtype) else cast(y, x.dtype)
@@ -71,23 +78,30 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return code
 
 
-def _arg_extreme(function: Callable[..., Any]) -> Callable[..., Any]:
-    def code(x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
-        x = np.flip(np.asarray(x), axis) if select_last_index else np.asarray(x)
-        found = function(x, axis, keepdims=bool(keepdims))
-        return np.asarray(x.shape[axis] - 1 - found if select_last_index else found, np.int64)
+def _reversed(x: Array, axis: int) -> Array:
+    return cut(x, normalize_axis_index(axis, x.ndim), None, None, -1)
+
+
+def _arg_extreme(largest: bool) -> Callable[..., Array]:
+    def code(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+        if not largest:
+            x = NEGATIVE(x) if is_float(x.dtype) else np.invert(x)
+        if not select_last_index:
+            return ARGMAX(x, axis=axis, keepdims=bool(keepdims))
+        from_last = ARGMAX(_reversed(x, axis), axis=axis, keepdims=bool(keepdims))
+        return SUBTRACT(as_values(x.shape[axis] - 1), from_last)
 
     return code
 
 
-def _cumulative(ufunc: np.ufunc) -> Callable[..., Any]:
+def _cumulative(op: Op, identity: int) -> Callable[..., Array]:
     @in_fp32
-    def code(x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
-        order = slice(None, None, -1 if reverse else 1)
-        y = ufunc.accumulate(np.moveaxis(np.asarray(x), axis.item(), 0)[order], 0, x.dtype)
+    def code(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        along = int(single(axis))
+        y = op(_reversed(x, along) if reverse else x, axis=along)
         if exclusive:
-            y = np.concatenate([np.full_like(y[:1], ufunc.identity), y[:-1]])
-        return np.moveaxis(y[order], 0, axis.item())
+            y = cut(padded_along(y, along, (1, 0), identity), along, 0, -1)
+        return _reversed(y, along) if reverse else y
 
     return code
 
@@ -102,12 +116,20 @@ def softmax(x: Any, axis: Axes = -1) -> Any:
     return cast(DIVIDE(powers, total), F16)
 
 
+def _log_of_rest(share: Array) -> Array:
+    """log(1 - share) for a share up to 0.1: in fp32, by the series of -2 atanh."""
+    s = DIVIDE(share, SUBTRACT(2.0, share))
+    square = MULTIPLY(s, s)
+    return s * (((-2 / 7 * square - 2 / 5) * square - 2 / 3) * square - 2)
+
+
 @in_fp32
 def _log_softmax(x: Any, axis: Axes) -> Any:
     """Where one class is all but certain, the others' chances give its logarithm more exactly."""
     y = LOG_SOFTMAX(x, axis=axis)
     others = SUM(MASK(EXP(y), LESS(y, NEARLY_CERTAIN)), axis=axis, keepdims=True)
-    return WHERE(LESS_EQUAL(NEARLY_CERTAIN, y), LOG1P(MULTIPLY(others, -1.0)), y)
+    certain = _log_of_rest(others) if x.dtype == F32 else LOG1P(NEGATIVE(others))
+    return WHERE(LESS_EQUAL(NEARLY_CERTAIN, y), certain, y)
 
 
 def _declare_softmax(name: str, function: Callable[..., Any]) -> None:
@@ -121,10 +143,10 @@ def trailing(x: Any, axis: int) -> Axes:
 
 for _name, _function in REDUCTIONS.items():
     converter(f"Reduce{_name}")(_reduction(_function))
-converter("ArgMax")(_arg_extreme(np.argmax))
-converter("ArgMin")(_arg_extreme(np.argmin))
-converter("CumSum")(_cumulative(np.add))
-converter("CumProd")(_cumulative(np.multiply))
+converter("ArgMax")(_arg_extreme(largest=True))
+converter("ArgMin")(_arg_extreme(largest=False))
+converter("CumSum")(_cumulative(CUMSUM, 0))
+converter("CumProd")(_cumulative(CUMPROD, 1))
 _declare_softmax("Softmax", softmax)
 _declare_softmax("LogSoftmax", _log_softmax)
 

@@ -2,28 +2,36 @@
 
 A converter is a function from a node's inputs to its output, or a tuple of them. It is called on
 values before their shapes are known, again on shapes if it asks for one, and on arrays if it asks
-for data. Its parameters are named after the attributes that it honours, and a `Literal` lists the
-values that it honours; it is never given a node with any other. One that can give several outputs
-has the parameter `outputs`, their count.
+for data. The sizes in those shapes may be symbolic, and so may what `ints` gives: see
+base/sizes.py. Its parameters are named after the attributes that it honours, and a `Literal` lists
+the values that it honours; it is never given a node with any other. One that can give several
+outputs has the parameter `outputs`, their count.
 """
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 import onnx
 
-from onednn_ops.base.dtypes import BF16, F32, DType
-from onednn_ops.compiler.graph import Function
+from onednn_ops.base.cache import Cache
+from onednn_ops.base.dtypes import BF16, F32, Array, DType
+from onednn_ops.base.sizes import Dim
+from onednn_ops.base.spec import Shape
+from onednn_ops.compiler.graph import Value
+from onednn_ops.core.op import Op
 from onednn_ops.onnx.schemas import check_inputs
 from onednn_ops.ops.casts import ASTYPE
-from onednn_ops.ops.views import INDEX, RESHAPE
+from onednn_ops.ops.sizes import ARANGE
+from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 Ints = tuple[int, ...]
+Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
 F16 = np.dtype(np.float16)
 WHOLE = (None, None, None)
 # onnx.reference answers some of these wrongly, so what we cannot honour in them is refused.
@@ -34,30 +42,41 @@ class Converter(NamedTuple):
     since: int
     code: Callable[..., Any]
     opaque: bool
+    addresses: Ints
+    varies: bool
 
 
 CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
+_ops = Cache(1024)  # nodes that are alike share an op, so that duplicates can be merged
 
 
-def converter(*op_types: str, since: int = 1, opaque: bool = False) -> Callable[[Code], Code]:
-    """Declare a converter for opsets from `since` on. An `opaque` one only ever sees arrays."""
+def converter(
+    *op_types: str, since: int = 1, opaque: bool = False, addresses: Ints = (), varies: bool = False
+) -> Callable[[Code], Code]:
+    """Declare a converter for opsets from `since` on. An `opaque` one only ever sees arrays.
+
+    `addresses` and `varies` are its op's.
+    """
 
     def declare(code: Code) -> Code:
         for op_type in op_types:
-            CONVERTERS[op_type].append(Converter(since, code, opaque))
+            CONVERTERS[op_type].append(Converter(since, code, opaque, addresses, varies))
         return code
 
     return declare
 
 
-def find_converter(
-    schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int
-) -> Function | None:
+def part(op_type: str, addresses: Ints = ()) -> Callable[[Callable[..., Array]], Op]:
+    """Declare a step of a converter that waits for shapes or sizes, so that the others need not."""
+    return lambda code: Op(op_type, expand=in_range()(code), addresses=addresses)
+
+
+def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int) -> Op | None:
     """Our code for a node with these attributes and `count` outputs, if we honour them all."""
     known = [c for c in CONVERTERS.get(schema.name, ()) if c.since <= schema.since_version]
     if not known:
         return None
-    _, code, opaque = max(known, key=lambda c: c.since)
+    _, code, opaque, addresses, varies = max(known, key=lambda c: c.since)
     parameters = _parameters(code)
     if "outputs" in parameters or count > 1:
         attrs = {**attrs, "outputs": count}
@@ -70,20 +89,36 @@ def find_converter(
         raise NotImplementedError(f"cannot honour {', '.join(refused)}")
     if refused:
         return None
-    # Subgraphs are given at each call, compiled.
+    # Subgraphs are given at the call, imported.
     attrs = {name: x for name, x in attrs.items() if not isinstance(x, onnx.GraphProto)}
 
     def run(*args: Any, **bodies: Any) -> tuple[Any, ...]:
         check_inputs(schema, args)
-        results = code(*args, **attrs, **bodies)
+        with in_range():
+            results = code(*args, **attrs, **bodies)
         return results[:count] if type(results) is tuple else (results,)
 
+    if opaque:
+        return Op(schema.name, reference=run, results=count)
+    op = Op(schema.name, expand=run, results=count, addresses=addresses, varies=varies)
+    if schema.name == "Constant":
+        return op
     items = [
         (name, (x.dtype, x.shape, x.tobytes()) if type(x) is np.ndarray and x.size < 2 else x)
         for name, x in sorted(attrs.items())
     ]
-    distinct = opaque or any(type(x) is np.ndarray for _, x in items) or schema.name == "Dropout"
-    return Function(schema.name, run, opaque, key=None if distinct else (code, repr(items)))
+    if any(type(x) is np.ndarray for _, x in items):
+        return op
+    key = schema.name, schema.since_version, count, repr(items)
+    return _ops.get(key) or _ops.put(key, op)
+
+
+@contextmanager
+def in_range() -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, onnx.shape_inference.InferenceError) as error:
+        raise ValueError(f"an attribute or size is out of range: {error}") from None
 
 
 @cache
@@ -95,7 +130,7 @@ def _parameters(code: Callable[..., Any]) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def cast(x: Any, dtype: DType) -> Any:
+def cast(x: Array, dtype: DType) -> Array:
     return x if x.dtype == dtype else ASTYPE(x, dtype=dtype, saturate=False)
 
 
@@ -122,9 +157,32 @@ def widening(*narrow: DType) -> Callable[[Code], Code]:
 in_fp32, fp16_in_fp32 = widening(F16, BF16), widening(F16)
 
 
-def ints(values: Any) -> Ints:
-    """What older opsets give as an attribute, and newer ones as an input."""
-    return values if type(values) is tuple else tuple(np.asarray(values).ravel().tolist())
+def ints(values: Given | int) -> Shape:
+    """The items of what gives sizes. Never ask this of data: each value would need its own plan."""
+    if isinstance(values, tuple):
+        return values
+    items = values.items() if isinstance(values, Value) else np.asarray(values)
+    return tuple(items.ravel().tolist())
+
+
+def fixed_ints(values: Given) -> Ints:
+    """For axes and the like, which a plan has to settle on."""
+    return tuple(map(int, ints(values)))
+
+
+def single(value: Array | int) -> Dim:
+    if len(items := ints(value)) != 1:
+        raise ValueError(f"expected one number, got {items}")
+    return items[0]
+
+
+def is_constant(x: Array, number: int) -> bool:
+    return type(x) is np.ndarray and x.size == 1 and x.item() == number
+
+
+def counting(length: Dim, trailing: int = 0) -> Array:
+    """0, 1, ... length - 1, along an axis that so many others follow."""
+    return reshape(ARANGE(length=length), length, *[1] * trailing)
 
 
 def from_end(x: Any, axis: int) -> int:
@@ -133,19 +191,19 @@ def from_end(x: Any, axis: int) -> int:
     return axis - rank if rank and 0 <= axis < rank else axis
 
 
-def along(axis: int, part: Any) -> tuple[Any, ...]:
-    """The key that applies `part` to one axis, whatever the rank."""
-    return (*[WHOLE] * axis, part) if axis >= 0 else (..., part, *[WHOLE] * (-axis - 1))
+def along(axis: int, index: Slice | Dim | None) -> Key:
+    """The key that applies `index` to one axis, whatever the rank."""
+    return (*[WHOLE] * axis, index) if axis >= 0 else (..., index, *[WHOLE] * (-axis - 1))
 
 
-def cut(x: Any, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Any:
+def cut(x: Array, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Array:
     return INDEX(x, key=along(axis, (start, stop, step)))
 
 
-def reshape(x: Any, *shape: int) -> Any:
+def reshape(x: Array, *shape: Dim) -> Array:
     return RESHAPE(x, shape=shape)
 
 
-def per_channel(values: Any, rank: int) -> Any:
+def per_channel(values: Array, rank: int) -> Array:
     """A vector shaped to broadcast along axis 1."""
     return reshape(values, -1, *[1] * (rank - 2))

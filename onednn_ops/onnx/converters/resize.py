@@ -1,168 +1,208 @@
-"""Resampling, one axis at a time, and trading space for channels."""
+"""Resize and Upsample: first the new length of each axis, then one axis after another."""
 
-import math
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, F64, Array, is_float
-from onednn_ops.base.spec import distinct_axes
-from onednn_ops.onnx.converters.registry import cast, converter, ints, reshape
-from onednn_ops.onnx.converters.shapes import repeated
-from onednn_ops.ops.arithmetic import ADD, CLIP, MULTIPLY
-from onednn_ops.ops.indexing import TAKE
-from onednn_ops.ops.logic import WHERE
-from onednn_ops.ops.views import PERMUTE
+from onednn_ops.base.dtypes import F32, F64, INT64, Array, is_float
+from onednn_ops.base.sizes import Dim, exact_quotient, within
+from onednn_ops.base.spec import Shape, distinct_axes
+from onednn_ops.onnx.converters.registry import Ints, cast, converter, ints, part, reshape
+from onednn_ops.onnx.converters.resampling import (
+    Coordinates,
+    Nearest,
+    Stretch,
+    interpolated,
+    nearest,
+    real,
+)
+from onednn_ops.ops.arithmetic import CLIP, DIVIDE, MAXIMUM, MINIMUM, MULTIPLY
+from onednn_ops.ops.logic import EQUAL, LESS, WHERE
+from onednn_ops.ops.sizes import as_values
 
-Coordinates = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "tf_half_pixel_for_nn",
-    "align_corners",
-    "asymmetric",
-    "tf_crop_and_resize",
-]
-Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+Mode = Literal["nearest", "linear", "cubic"]
+Policy = Literal["stretch", "not_larger", "not_smaller"]
+EXACT_IN_FP32 = 1 << 24
+SIMPLE_FACTOR = 256
+# In place of a length: the axis's scale is 1; or it is not a positive, finite number.
+UNCHANGED, INVALID = -1, -2
+ABSENT = np.empty(0, F32)
 
 
-def _places(how: str, size: int, length: int, scale: float, start: float, end: float) -> Array:
-    """Where each result lies in the input. In fp32, so that ties fall as onnxruntime's do."""
-    steps = np.arange(length, dtype=F32)
-    match how:
-        case "asymmetric":
-            return steps / scale
-        case "tf_half_pixel_for_nn":
-            return (steps + 0.5) / scale
-        case "align_corners":
-            return steps * (size - 1) / max(length - 1, 1)
-        case "tf_crop_and_resize" if length == 1:
-            return steps + (start + end) * (size - 1) / 2
-        case "tf_crop_and_resize":
-            return start * (size - 1) + steps * (end - start) * (size - 1) / (length - 1)
-        case "pytorch_half_pixel" if length == 1:
-            return steps
-        case "half_pixel_symmetric":
-            offset = size / 2 * (1 - length / (F32.type(scale) * size))
-            return offset + (steps + 0.5) / scale - 0.5
-    return (steps + 0.5) / scale - 0.5
+def _chosen(x: Array, axes: Ints | None) -> Sequence[int]:
+    return range(len(x.shape)) if axes is None else distinct_axes(axes, len(x.shape))
 
 
-def _taps(places: Array, cubic: float | None, shrink: float) -> tuple[Array, Array]:
-    """Indices and weights, a row for each neighbour. `shrink` widens the filter, to antialias."""
-    reach = math.ceil((1 if cubic is None else 2) / shrink)
-    indices = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    d = np.abs(indices - places) * shrink
-    if cubic is None:
-        return indices, np.maximum(1 - d, 0)
-    near, far = ((cubic + 2) * d - cubic - 3) * d * d + 1, cubic * (((d - 5) * d + 8) * d - 4)
-    return indices, np.select([d <= 1, d < 2], [near, far])
+def _scaled_exactly(size: Dim, scale: float) -> Dim | None:
+    """The whole part of their product in fp32, if integer arithmetic can tell it."""
+    if scale == 1 or not 0 < scale < np.inf:
+        return UNCHANGED if scale == 1 else INVALID
+    if isinstance(size, int):
+        return int(F32.type(scale) * size)
+    numerator, denominator = scale.as_integer_ratio()
+    simple = max(numerator, denominator) <= SIMPLE_FACTOR
+    exact = simple and within(size * numerator, EXACT_IN_FP32)
+    return size * numerator // denominator if exact else None
 
 
-def _pick(x: Any, indices: Array, axis: int) -> Any:
-    size = x.shape[axis]
-    indices, times = indices.astype(np.int64).clip(0, size - 1), len(indices) // max(size, 1)
-    if np.array_equal(indices, np.arange(size).repeat(times)):
-        return repeated(x, axis, times)
-    return TAKE(x, indices, axis=axis)
+def _scaled(old: Shape, scales: Array) -> Array:
+    if type(scales) is np.ndarray:
+        lengths = [*map(_scaled_exactly, old, scales.tolist())]
+        if len(known := tuple(n for n in lengths if n is not None)) == len(old):
+            return as_values(known)
+    products = MULTIPLY(cast(as_values(old), F32), scales)
+    valid = np.logical_and(LESS(0.0, scales), LESS(products, 2.0**62))
+    marked = WHERE(EQUAL(scales, 1.0), float(UNCHANGED), WHERE(valid, products, float(INVALID)))
+    return cast(marked, INT64)
 
 
-def _geometry(old: list[int], scales: Any, sizes: Any, policy: str) -> tuple[Any, Any]:
-    """The new length and the scale of each axis."""
-    scales, sizes = (() if given is None else ints(given) for given in (scales, sizes))
-    if sorted((len(scales), len(sizes))) != [0, len(old)]:
-        raise ValueError(f"expected {len(old)} scales or sizes, got {scales} and {sizes}")
-    if not all(0 < scale < math.inf for scale in scales) or min(sizes, default=0) < 0:
-        raise ValueError(f"cannot resize axes of {old} by or to {scales or sizes}")
-    if scales:
-        return [int(F32.type(s) * n) for s, n in zip(scales, old, strict=True)], scales
-    scales = [new / n if n else 1.0 for new, n in zip(sizes, old, strict=True)]
-    if policy == "stretch":
-        return sizes, scales
-    scale = min(scales) if policy == "not_larger" else max(scales)
-    return [int(scale * n + 0.5) for n in old], [scale] * len(old)
+@part("Resize", addresses=(1,))
+def _lengths(x: Array, scales: Array, sizes: Array, *, axes: Ints | None) -> Array:
+    """A step of its own, so that C can read the lengths where sizes alone do not give them."""
+    old = tuple(x.shape[axis] for axis in _chosen(x, axes))
+    if sorted((scales.size, sizes.size)) != [0, len(old)]:
+        given = (tuple(np.asarray(each).ravel().tolist()) for each in (scales, sizes))
+        raise ValueError("expected {} scales or sizes, got {} and {}".format(len(old), *given))
+    return _scaled(old, reshape(cast(scales, F32), -1)) if scales.size else sizes
 
 
-@converter("Resize", since=11)
+def _ratio(length: Dim, size: Dim) -> Array:
+    whole = exact_quotient(length, size) if size else 1
+    return real(whole) if isinstance(whole, int) else DIVIDE(real(length), real(size))
+
+
+def _to_sizes(old: Shape, new: Shape, policy: Policy) -> list[tuple[Dim, Array] | None]:
+    """The length and the scale of each axis that changes."""
+    ratios = [(length, size) if size else (1, 1) for length, size in zip(new, old, strict=True)]
+    if policy != "stretch":
+        a, b = ratios[0]
+        for c, d in ratios[1:]:
+            a, b = (c, d) if (c * b < a * d) == (policy == "not_larger") else (a, b)
+        ratios, new = [(a, b)] * len(old), tuple((2 * a * n + b) // (2 * b) for n in old)
+    pairs = zip(new, ratios, strict=True)
+    return [None if a == b else (length, _ratio(a, b)) for length, (a, b) in pairs]
+
+
+def _stretches(
+    x: Array,
+    roi: Array,
+    scales: Array,
+    lengths: Array,
+    axes: Ints | None,
+    how: Coordinates,
+    policy: Policy,
+) -> list[Stretch]:
+    chosen, new = _chosen(x, axes), ints(lengths)
+    old, crops = tuple(x.shape[axis] for axis in chosen), how == "tf_crop_and_resize"
+    if any(n == INVALID if scales.size else n < 0 for n in new):
+        given = tuple(np.asarray(scales).tolist()) or new
+        raise ValueError(f"cannot resize axes of {[*old]} by or to {given}")
+    if crops and roi.size not in (0, 2 * len(old)):
+        raise ValueError(f"roi {tuple(np.asarray(roi).tolist())} does not fit {len(old)} axes")
+    changes = (
+        _to_sizes(old, new, policy)
+        if not scales.size
+        else [None if n == UNCHANGED else (n, cast(scales, F32)[i, ...]) for i, n in enumerate(new)]
+    )
+    stretches = []
+    for i, (axis, size, change) in enumerate(zip(chosen, old, changes, strict=True)):
+        if change or crops:
+            length, scale = change or (size, real(1))
+            stretch = Stretch(axis, size, length, scale, how)
+            if crops:
+                bounds = reshape(cast(roi, F32), 2, -1)[:, i] if roi.size else np.array([0, 1], F32)
+                stretch = stretch._replace(region=(bounds[0, ...], bounds[1, ...]))
+            stretches.append(stretch)
+    # The last axis is the dearest to pick along, so it goes before the others have grown.
+    return sorted(stretches, key=lambda stretch: -stretch.axis)
+
+
+def _outside(stretch: Stretch, rank: int) -> Array:
+    places = stretch.column(stretch.places(), rank)
+    return np.logical_or(LESS(places, 0.0), LESS(real(stretch.size - 1), places))
+
+
+@part("Resize", addresses=(1, 2))
+def _resampled(
+    x: Array,
+    roi: Array,
+    scales: Array,
+    lengths: Array,
+    *,
+    axes: Ints | None = None,
+    how: Coordinates,
+    policy: Policy = "stretch",
+    mode: Mode,
+    rounding: Nearest,
+    cubic: float | None = None,
+    antialias: bool = False,
+    exclude_outside: bool = False,
+    fill: float = 0.0,
+) -> Array:
+    stretches, dtype = _stretches(x, roi, scales, lengths, axes, how, policy), x.dtype
+    if mode != "nearest":
+        x = cast(x, F32 if is_float(dtype) and dtype != F64 else F64)
+    for stretch in stretches:
+        if mode == "nearest":
+            x = nearest(x, stretch, rounding)
+        else:
+            x = interpolated(x, stretch, cubic, antialias, exclude_outside)
+    if x.dtype != dtype and dtype.kind in "iu":
+        x = CLIP(np.rint(x), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+    if how != "tf_crop_and_resize":
+        return cast(x, dtype)
+    outside = reduce(np.logical_or, [_outside(stretch, x.ndim) for stretch in stretches])
+    return WHERE(outside, np.array(fill).astype(dtype), cast(x, dtype))
+
+
+@converter("Resize", since=11, addresses=(1, 2))
 def resize(
-    x: Any,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    x: Array,
+    roi: Array | None = None,
+    scales: Array | None = None,
+    sizes: Array | None = None,
     *,
     antialias: int = 0,
-    axes: Any = None,
+    axes: Ints | None = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    keep_aspect_ratio_policy: Policy = "stretch",
+    mode: Mode = "nearest",
     nearest_mode: Nearest = "round_prefer_floor",
-) -> Any:
-    shape, dtype, how = x.shape, x.dtype, coordinate_transformation_mode
-    axes = range(len(shape)) if axes is None else distinct_axes(axes, len(shape))
-    lengths, scales = _geometry([shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
-    crops = how == "tf_crop_and_resize"
-    bounds = ints(roi) if crops and roi is not None else (0,) * len(axes) + (1,) * len(axes)
-    if len(bounds) != 2 * len(axes):
-        raise ValueError(f"roi {bounds} does not fit {len(axes)} axes")
-    if mode != "nearest":
-        x = cast(x, F32 if is_float(dtype) and dtype != F64 else F64)
-    outside = np.zeros((), bool)
-    # The last axis is the dearest to pick along, so it goes before the others have grown.
-    for i, axis in sorted(enumerate(axes), key=lambda item: -item[1]):
-        size, scale, column = shape[axis], scales[i], (-1, *[1] * (len(shape) - axis - 1))
-        if scale == 1 and not crops:
-            continue
-        places = _places(how, size, lengths[i], scale, *bounds[i :: len(axes)])
-        if crops:
-            outside = outside | ((places < 0) | (places > size - 1)).reshape(column)
-        if mode == "nearest":
-            x = _pick(x, ROUNDINGS[nearest_mode](places), axis)
-            continue
-        shrink = min(scale or 1, 1) if antialias else 1
-        indices, weights = _taps(places, cubic_coeff_a if mode == "cubic" else None, shrink)
-        if exclude_outside:
-            weights *= (indices >= 0) & (indices < size)
-        weights = (weights / weights.sum(0)).astype(x.dtype)
-        pairs = zip(indices, weights, strict=True)
-        x = reduce(ADD, [MULTIPLY(_pick(x, at, axis), w.reshape(column)) for at, w in pairs])
-    if x.dtype != dtype and dtype.kind in "iu":
-        x = CLIP(np.rint(x), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
-    x = cast(x, dtype)
-    return WHERE(outside, np.array(extrapolation_value).astype(dtype), x) if outside.any() else x
+) -> Array:
+    roi, scales, sizes = (ABSENT if given is None else given for given in (roi, scales, sizes))
+    return _resampled(
+        x,
+        roi,
+        scales,
+        _lengths(x, scales, sizes, axes=axes),
+        axes=axes,
+        how=coordinate_transformation_mode,
+        policy=keep_aspect_ratio_policy,
+        mode=mode,
+        rounding=nearest_mode,
+        cubic=cubic_coeff_a if mode == "cubic" else None,
+        antialias=bool(antialias),
+        exclude_outside=bool(exclude_outside),
+        fill=extrapolation_value,
+    )
 
 
-@converter("Resize", "Upsample")
-def upsample(x: Any, scales: Any, *, mode: Literal["nearest", "linear"] = "nearest") -> Any:
+@converter("Resize", "Upsample", addresses=(1,))
+def upsample(
+    x: Array, scales: Array | tuple[float, ...], *, mode: Literal["nearest", "linear"] = "nearest"
+) -> Array:
     """These opsets do not say how to round. onnxruntime rounds up on axes that shrink."""
-    how: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    x = resize(x, None, tuple(min(s, 1) for s in ints(scales)), nearest_mode="ceil", **how)
-    return resize(x, None, tuple(max(s, 1) for s in ints(scales)), nearest_mode="floor", **how)
 
+    def by(x: Array, factors: Array, rounding: Nearest) -> Array:
+        lengths = _lengths(x, factors, ABSENT, axes=None)
+        return _resampled(
+            x, ABSENT, factors, lengths, how="asymmetric", mode=mode, rounding=rounding
+        )
 
-@converter("DepthToSpace")
-def depth_to_space(x: Any, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
-    (batch, channels, height, width), b = x.shape, blocksize
-    depth = channels // (b * b)
-    parts, order = (b, b, depth), (0, 3, 4, 1, 5, 2)
-    if mode == "CRD":
-        parts, order = (depth, b, b), (0, 1, 4, 2, 5, 3)
-    y = PERMUTE(reshape(x, batch, *parts, height, width), axes=order)
-    return reshape(y, batch, depth, height * b, width * b)
-
-
-@converter("SpaceToDepth")
-def space_to_depth(x: Any, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
-    (batch, channels, height, width), b = x.shape, blocksize
-    y = reshape(x, batch, channels, height // b, b, width // b, b)
-    y = PERMUTE(y, axes=(0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return reshape(y, batch, channels * b * b, height // b, width // b)
+    factors = np.array(scales, F32) if isinstance(scales, tuple) else scales
+    return by(by(x, MINIMUM(factors, 1.0), "ceil"), MAXIMUM(factors, 1.0), "floor")

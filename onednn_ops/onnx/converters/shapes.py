@@ -1,22 +1,36 @@
-"""Constants, shapes, and moving or picking values."""
+"""Constants, shapes, and moving values."""
 
 import itertools
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.base.dtypes import F32, F64
-from onednn_ops.base.spec import broadcast_shapes, distinct_axes
-from onednn_ops.onnx.converters.registry import WHOLE, Ints, along, converter, cut, ints, reshape
-from onednn_ops.ops.indexing import CONCATENATE, TAKE
-from onednn_ops.ops.logic import WHERE
-from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, UPDATE
+from onednn_ops.base.dtypes import F32, Array
+from onednn_ops.base.sizes import LARGEST_SIZE, Dim, ceil_div, larger, same, smaller
+from onednn_ops.base.spec import Shape, broadcast_shapes, distinct_axes
+from onednn_ops.onnx.converters.registry import (
+    WHOLE,
+    Given,
+    Ints,
+    along,
+    converter,
+    counting,
+    cut,
+    fixed_ints,
+    ints,
+    reshape,
+)
+from onednn_ops.ops.arithmetic import ADD, MAXIMUM, MINIMUM
+from onednn_ops.ops.indexing import CONCATENATE
+from onednn_ops.ops.logic import LESS_EQUAL, WHERE
+from onednn_ops.ops.sizes import as_values
+from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, Slice
 
 ZERO = np.zeros((), F32)
 converter("Identity")(lambda x: x)
-converter("Size")(lambda x: np.array(x.size, np.int64))
+converter("Size")(lambda x: as_values(x.size))
 
 
 @converter("Constant")
@@ -44,31 +58,19 @@ def constant(
 
 
 @converter("ConstantOfShape")
-def constant_of_shape(shape: Any, *, value: Any = ZERO) -> Any:
-    return np.broadcast_to(value.reshape(()), ints(shape))
-
-
-@converter("Range")
-def arange(start: Any, limit: Any, delta: Any, *, stash_type: Literal[1, 11] = 1) -> Any:
-    first, last, step = (x.item() for x in (start, limit, delta))
-    if not step:
-        raise ValueError("delta is 0")
-    if start.dtype.kind in "iu":
-        return np.arange(first, last, step, dtype=start.dtype)
-    dtype = F64 if start.dtype == F64 or stash_type == 11 else F32
-    count = max(math.ceil((last - first) / step), 0)
-    return (first + np.arange(count, dtype=dtype) * step).astype(start.dtype)
+def constant_of_shape(shape: Array, *, value: Array = ZERO) -> Array:
+    return BROADCAST(value.reshape(()), shape=ints(shape))
 
 
 @converter("Shape")
-def shape_of(x: Any, *, start: int = 0, end: int | None = None) -> Any:
-    return np.array(x.shape[start:end], np.int64)
+def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return as_values(x.shape[start:end])
 
 
 @converter("Reshape")
-def reshape_to(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+def reshape_to(x: Array, shape: Given, *, allowzero: int = 0) -> Array:
     sizes = ints(shape)
-    if 0 in sizes and not allowzero:
+    if not allowzero and 0 in sizes:
         if 0 in sizes[x.ndim :]:
             raise ValueError(f"cannot reshape an array of shape {x.shape} into {sizes}")
         sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
@@ -76,55 +78,53 @@ def reshape_to(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
 
 
 @converter("Flatten")
-def flatten(x: Any, *, axis: int = 1) -> Any:
+def flatten(x: Array, *, axis: int = 1) -> Array:
     if abs(axis) > len(x.shape):
         raise ValueError(f"axis {axis} is out of range for shape {x.shape}")
     return reshape(x, math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @converter("Squeeze")
-def squeeze(x: Any, axes: Any = None) -> Any:
+def squeeze(x: Array, axes: Given | None = None) -> Array:
     shape = x.shape
-    ones = [axis for axis, size in enumerate(shape) if size == 1]
-    gone = ones if axes is None else distinct_axes(ints(axes), len(shape))
-    if not set(gone) <= set(ones):
+    if axes is None:
+        return reshape(x, *(size for size in shape if size != 1))
+    gone = distinct_axes(fixed_ints(axes), len(shape))
+    if any(shape[axis] != 1 for axis in gone):
         raise ValueError(f"cannot squeeze axes {gone} of shape {shape}")
     return reshape(x, *(size for axis, size in enumerate(shape) if axis not in gone))
 
 
 @converter("Unsqueeze")
-def unsqueeze(x: Any, axes: Any) -> Any:
-    axes = ints(axes)
-    if len(axes) == 1:
-        key = along(axes[0], None)
-    else:
-        axes = distinct_axes(axes, x.ndim + len(axes))
-        key = tuple(None if axis in axes else WHOLE for axis in range(x.ndim + len(axes)))
-    return INDEX(x, key=key)
+def unsqueeze(x: Array, axes: Given) -> Array:
+    if len(new := fixed_ints(axes)) == 1:
+        return INDEX(x, key=along(new[0], None))
+    new = distinct_axes(new, rank := x.ndim + len(new))
+    return INDEX(x, key=tuple(None if axis in new else WHOLE for axis in range(rank)))
 
 
 @converter("Transpose")
-def transpose(x: Any, *, perm: Ints | None = None) -> Any:
+def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     return PERMUTE(x, axes=perm)
 
 
 @converter("Expand")
-def expand(x: Any, shape: Any) -> Any:
+def expand(x: Array, shape: Array) -> Array:
     return BROADCAST(x, shape=broadcast_shapes(ints(shape), x.shape))
 
 
 @converter("Tile")
-def tile(x: Any, repeats: Any) -> Any:
+def tile(x: Array, repeats: Array) -> Array:
     if len(counts := ints(repeats)) != len(x.shape):
         raise ValueError(f"repeats {counts} do not fit shape {x.shape}")
     pairs = list(zip(counts, x.shape, strict=True))
     spread = BROADCAST(INDEX(x, key=(None, WHOLE) * x.ndim), shape=sum(pairs, ()))
-    return reshape(spread, *map(math.prod, pairs))
+    return reshape(spread, *(count * size for count, size in pairs))
 
 
-def repeated(x: Any, axis: int, times: int) -> Any:
+def repeated(x: Array, axis: int, times: Dim) -> Array:
     """Each item along an axis, so many times in a row."""
-    if times == 1:
+    if same(times, 1):
         return x
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = BROADCAST(INDEX(x, key=along(axis + 1, None)), shape=(*before, size, times, *after))
@@ -132,84 +132,65 @@ def repeated(x: Any, axis: int, times: int) -> Any:
 
 
 @converter("Concat")
-def concat(*parts: Any, axis: int) -> Any:
+def concat(*parts: Array, axis: int) -> Array:
     return parts[0] if len(parts) == 1 else CONCATENATE(*parts, axis=axis)
+
+
+def _even_parts(length: Dim, count: int) -> Shape:
+    step = ceil_div(length, count)
+    ends = [0, *(smaller(i * step, length) for i in range(1, count)), length]
+    return tuple(stop - start for start, stop in itertools.pairwise(ends))
 
 
 @converter("Split")
 def split(
-    x: Any, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
-) -> Any:
+    x: Array,
+    split: Given | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    outputs: int,
+) -> tuple[Array, ...]:
     length = x.shape[normalize_axis_index(axis, x.ndim)]
     if split is None or not (sizes := ints(split)):
         if not outputs <= (count := num_outputs or outputs) <= outputs + length:
             raise ValueError(f"num_outputs {count} does not fit {outputs} outputs of {x.shape}")
-        step = -(-length // count)
-        sizes = tuple(min(step, max(length - i * step, 0)) for i in range(count))
-    if sum(sizes) != length or min(sizes) < 0 or len(sizes) < outputs:
+        sizes = _even_parts(length, count)
+    if sum(sizes) != length or any(size < 0 for size in sizes) or len(sizes) < outputs:
         raise ValueError(f"cannot split an axis of {length} into {outputs} parts of sizes {sizes}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(cut(x, axis, *bound) for bound in bounds)
 
 
+def _unless_endless(bound: Dim, direction: Dim) -> Dim | None:
+    """Exporters write an open end as a huge number, which a guard could not hold."""
+    return None if isinstance(bound, int) and bound * direction >= LARGEST_SIZE else bound
+
+
 @converter("Slice")
-def slice_of(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    starts, key = ints(starts), list[Any]([WHOLE] * x.ndim)
-    axes = range(len(starts)) if axes is None else ints(axes)
-    steps = (1,) * len(starts) if steps is None else ints(steps)
-    for axis, start, end, step in zip(axes, starts, ints(ends), steps, strict=True):
-        axis = normalize_axis_index(axis, len(key))
+def slice_of(
+    x: Array, starts: Given, ends: Given, axes: Given | None = None, steps: Given | None = None
+) -> Array:
+    firsts, lasts, key = ints(starts), ints(ends), list[Slice]([WHOLE] * x.ndim)
+    chosen = range(len(firsts)) if axes is None else fixed_ints(axes)
+    strides = (1,) * len(firsts) if steps is None else fixed_ints(steps)
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
+        axis, direction = normalize_axis_index(axis, len(key)), -1 if step < 0 else 1
+        start = _unless_endless(first, -direction)
         # Going backwards from before the first item, ONNX starts at it and Python is empty.
-        key[axis] = (max(start, -x.shape[axis]) if step < 0 else start, end, step)
+        if step < 0 and start is not None:
+            start = larger(larger(start, -LARGEST_SIZE // 2), -x.shape[axis])
+        key[axis] = (start, _unless_endless(last, direction), step)
     return INDEX(x, key=tuple(key))
 
 
-@converter("Gather")
-def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
-    if type(x) is not np.ndarray and type(indices) is np.ndarray and indices.ndim == 0:
-        return INDEX(x, key=along(axis, indices.item()))
-    return TAKE(x, indices, axis=axis)
-
-
 @converter("Trilu")
-def trilu(x: Any, k: Any = None, *, upper: int = 1) -> Any:
-    rows, columns = x.shape[-2:]
-    offsets, k = np.arange(columns) - np.arange(rows)[:, None], 0 if k is None else k.item()
-    return WHERE(offsets >= k if upper else offsets <= k, x, np.zeros((), x.dtype))
-
-
-@converter("Pad")
-def pad(
-    x: Any,
-    pads: Any,
-    value: Any = None,
-    axes: Any = None,
-    *,
-    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
-) -> Any:
-    pads, shape = ints(pads), x.shape
-    axes = range(len(shape)) if axes is None else distinct_axes(ints(axes), len(shape))
-    if len(pads) != 2 * len(axes):
-        raise ValueError(f"pads {pads} do not fit {len(axes)} axes")
-    widths = [(0, 0)] * len(shape)
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        if (length := shape[axis] + before + after) < 0:
-            raise ValueError(f"pads {pads} take more than there is of shape {shape}")
-        if min(before, after) < 0:
-            x = cut(x, axis, max(-before, 0), max(shape[axis] + min(after, 0), 0))
-        widths[axis] = min(max(before, 0), length), min(max(after, 0), length)
-    if mode == "constant":
-        return padded(x, widths, 0 if value is None else value)
-    for axis, width in enumerate(widths):
-        if any(width):
-            x = TAKE(x, np.pad(np.arange(x.shape[axis]), width, mode), axis=axis)
-    return x
-
-
-def padded(x: Any, widths: Any, value: Any = 0) -> Any:
-    if not any(map(any, widths)):
-        return x
-    sizes = list(zip(x.shape, widths, strict=True))
-    fill = reshape(value) if hasattr(value, "dtype") else np.array(value, x.dtype)
-    blank = BROADCAST(fill, shape=tuple(size + sum(width) for size, width in sizes))
-    return UPDATE(blank, x, key=tuple((before, before + n, None) for n, (before, _) in sizes))
+def trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
+    if len(x.shape) < 2:
+        raise ValueError(f"expected matrices, got shape {x.shape}")
+    diagonal, columns = counting(x.shape[-2], 1), counting(x.shape[-1])
+    if k is not None:
+        bounded = MINIMUM(MAXIMUM(reshape(k), -LARGEST_SIZE // 2), LARGEST_SIZE // 2)
+        diagonal = ADD(diagonal, bounded)
+    kept = LESS_EQUAL(diagonal, columns) if upper else LESS_EQUAL(columns, diagonal)
+    return WHERE(kept, x, np.zeros((), x.dtype))

@@ -1,0 +1,214 @@
+/* What Python says to a kernel: its operands, by the names here, and its options. Whatever follows
+ * from shapes and strides the kernel works out for itself, when a call binds its sizes.
+ * cffi reads this file, so it has no includes or macros. */
+
+enum { MAX_DIMS = 12, MAX_OPERANDS = 16, MAX_CODE = 96, REGISTERS = 24, PANEL = 16 };
+
+/* Items in a task: a few microseconds of work, about what it costs to hand it to another thread. */
+enum { GRAIN = 16384 };
+
+enum kernel {
+    K_HOST, /* this and the next are the runtime's */
+    K_ONEDNN,
+    K_SIZES,
+    K_COPY,
+    K_MAP,
+    K_REDUCE,
+    K_SOFTMAX,
+    K_NORM,
+    K_CROSS,
+    K_PACK,
+    K_GEMM,
+    K_CONV,
+    K_ATTENTION,
+    K_WINDOW,
+    K_WINOGRAD,
+    K_ARANGE,
+    K_INTEGERS,
+    K_TAKE,
+    K_FLAT_INDEX,
+    K_SCATTER,
+    K_CUMSUM,
+    K_SCAN,
+    KERNELS
+};
+enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_I32, T_I64, T_F64, T_OTHER };
+enum opcode {
+    OP_NONE,
+    OP_FILL,
+    OP_NEGATE,
+    OP_ABS,
+    OP_SQRT,
+    OP_EXP,
+    OP_LOG,
+    OP_TANH,
+    OP_SIGMOID,
+    OP_SOFTPLUS,
+    OP_ERF,
+    OP_GELU,
+    OP_GELU_TANH,
+    OP_SILU,
+    OP_RELU,
+    OP_EXPM1,
+    OP_ROUND_BF16,
+    OP_RINT,
+    OP_FLOOR,
+    OP_CEIL,
+    OP_SIN,
+    OP_COS,
+    OP_POWER,
+    OP_ADD,
+    OP_SUBTRACT,
+    OP_MULTIPLY,
+    OP_DIVIDE,
+    OP_MAXIMUM,
+    OP_MINIMUM,
+    OP_LESS,
+    OP_LESS_EQUAL,
+    OP_EQUAL,
+    OP_NOT_EQUAL,
+    OP_SELECT,
+    /* For integers only. */
+    OP_FLOOR_DIVIDE,
+    OP_REMAINDER,
+    OP_FMOD,
+    OP_BITWISE_AND,
+    OP_BITWISE_OR,
+    OP_BITWISE_XOR,
+    OP_ARGMAX, /* for scans only */
+    /* Two operations on one trip through memory: (a first b) second c, each rounded. */
+    OP_ADD_ADD,
+    OP_ADD_SUBTRACT,
+    OP_ADD_MULTIPLY,
+    OP_SUBTRACT_ADD,
+    OP_SUBTRACT_SUBTRACT,
+    OP_SUBTRACT_MULTIPLY,
+    OP_SUBTRACT_DIVIDE,
+    OP_MULTIPLY_ADD,
+    OP_MULTIPLY_SUBTRACT,
+    OP_MULTIPLY_MULTIPLY,
+    OP_MULTIPLY_DEDUCT /* c - a * b */
+};
+
+/* Writes the step's sizes into a dense int64 array. */
+enum { SIZES_OUT };
+
+/* Writes 0, 1, 2 ... into a dense int64 vector. */
+enum { ARANGE_OUT };
+
+/* Two tensors of one shape, with the axes in the order that `out` has in memory. */
+enum { COPY_OUT, COPY_X };
+
+/* All have one shape, as for a copy. The inputs follow `out`, and start in the first registers. */
+enum { MAP_OUT, MAP_INPUTS };
+typedef struct {
+    uint8_t opcode, dst, a, b, c;
+    float value;
+} instruction;
+typedef struct {
+    int constants, length, result; /* code starts with `constants` fills */
+    instruction code[MAX_CODE];
+} map_options;
+
+/* As a map, in int64 and into a dense `out`. Inputs that are floats are truncated. */
+enum { INTEGERS_OUT, INTEGERS_INPUTS };
+typedef map_options integers_options;
+
+/* numpy.take into a dense `out`. */
+enum { TAKE_OUT, TAKE_X, TAKE_INDICES };
+typedef struct {
+    int axis;
+} take_options;
+
+/* All have one shape, and `out` is dense int64. The step has a size for each array of indices. */
+enum { FLAT_INDEX_OUT, FLAT_INDEX_INDICES };
+
+/* Updates rows of the dense matrix `out` from a dense row for each index. OP_NONE replaces them;
+ * other opcodes combine, in fp32, int32 or int64. */
+enum { SCATTER_OUT, SCATTER_INDICES, SCATTER_UPDATES };
+typedef struct {
+    int opcode;
+} scatter_options;
+
+/* Dense (outer, length, inner), of fp32, int32 or int64. */
+enum { CUMSUM_OUT, CUMSUM_X };
+
+/* Each item of the dense `out` comes from as many consecutive items of `x`, in C order. They are
+ * integers, or for OP_ARGMAX they may be dense fp32. */
+enum { SCAN_OUT, SCAN_X };
+typedef struct {
+    int opcode;
+} scan_options;
+
+/* Dense (outer, length, inner) to fp32 (outer, chunks, inner). */
+enum { REDUCE_OUT, REDUCE_X };
+typedef struct {
+    int opcode, chunk;
+} reduce_options;
+
+/* Dense matrices, and dense fp32 rows that may be absent. */
+enum { SOFTMAX_OUT, SOFTMAX_X };
+enum { NORM_OUT, NORM_X, NORM_WEIGHT, NORM_BIAS };
+typedef struct {
+    int log;
+} softmax_options;
+typedef struct {
+    int center;
+    float eps;
+} norm_options;
+
+/* Dense (rows, 3). */
+enum { CROSS_OUT, CROSS_A, CROSS_B };
+
+/* A matrix (..., k, n) to panels (..., ceil(n / PANEL), k, PANEL). */
+enum { PACK_OUT, PACK_X };
+
+/* What follows a sum: activation(clamp(sum + bias + residual, low, high)) * gate. The bias is
+ * fp32; the residual and the gate have the result's shape. Only products activate and gate. */
+typedef struct {
+    int activation, clamp;
+    float low, high;
+} ending;
+
+/* Stacks of matrices with one shape of stack. B is a matrix, or panels if it has one more axis. */
+enum { GEMM_OUT, GEMM_A, GEMM_B, GEMM_BIAS, GEMM_RESIDUAL, GEMM_GATE };
+typedef ending gemm_options;
+
+/* The sizes of a step that slides windows over x: (images, channels, three axes), channels last. */
+typedef struct {
+    int64_t out[3], kernel[3], stride[3], dilation[3], before[3], after[3];
+} geometry;
+
+/* A product whose rows are windows: `out` is (groups, pixels, channels of a group). */
+enum { CONV_OUT, CONV_X, CONV_PANELS, CONV_BIAS, CONV_RESIDUAL };
+typedef ending conv_options;
+
+/* `out` is (pixels, channels). OP_MULTIPLY convolves each channel by itself, with fp32 weights
+ * (taps, channels); OP_ADD takes means, and OP_MAXIMUM maxima. */
+enum { WINDOW_OUT, WINDOW_X, WINDOW_WEIGHTS, WINDOW_BIAS, WINDOW_RESIDUAL };
+typedef struct {
+    int opcode, count_padding;
+    ending ending;
+} window_options;
+
+/* `out` is (pixels, channels), and both counts of channels are multiples of 8. The weights come
+ * transformed, WINOGRAD_COLUMNS output channels at a time, and also as plain panels. */
+enum { WINOGRAD_COLUMNS = 32 };
+enum {
+    WINOGRAD_OUT,
+    WINOGRAD_X,
+    WINOGRAD_POINTS,
+    WINOGRAD_BIAS,
+    WINOGRAD_RESIDUAL,
+    WINOGRAD_PANELS
+};
+typedef ending winograd_options;
+
+/* Stacks with one shape of stack, of fp32 q (queries, depth), k (depth, keys), v (keys, width) and
+ * maybe a mask (queries, keys). Only k and v may have a column stride other than 1. */
+enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK };
+typedef struct {
+    int zero_nan;
+    int replaces; /* the mask's items other than 0 stand in for the scores, and are not added */
+    float scale;
+} attention_options;

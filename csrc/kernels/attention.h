@@ -1,0 +1,196 @@
+/* Attention for a block of queries, with the scores never leaving the cache. */
+#pragma once
+#include "gemm.h"
+#include "rows.h"
+
+enum { ATTENTION_ROWS = 24, FEW_QUERIES = 3, KEY_BLOCK = 64 };
+
+/* A task takes `block` queries of `group` heads that share their keys and values. */
+typedef struct {
+    int64_t queries, keys, depth, width, block, group, row[5], col[5];
+    int out_type;
+    int packs; /* whether there are enough queries to pay for laying the keys and values out */
+    attention_options options;
+    walk heads[5];
+} attention_params;
+
+/* Turns scores into unnormalised weights, and returns their sum. */
+static float weigh(const attention_params *p, float *scores, const float *mask) {
+    vf top = splat(-INFINITY);
+    EACH_VECTOR(i, n, p->keys, {
+        vf x = load(scores + i) * p->options.scale;
+        if (mask)
+            x = p->options.replaces ? pick(load_n(mask + i, n) != 0, load_n(mask + i, n), x)
+                                    : x + load_n(mask + i, n);
+        if (n < LANES) x = pick(first_lanes(n), x, splat(-INFINITY));
+        store(scores + i, x);
+        top = above(x, top);
+    });
+    top = fold(above, top);
+    vf total = {0};
+    for (int64_t i = 0; i < p->keys; i += LANES)
+        total += stored(scores + i, exp_negative(load(scores + i) - top), LANES);
+    float sum = fold(add, total)[0];
+    if (!p->options.zero_nan || sum == sum) return sum;
+    fill(scores, 0, p->keys);
+    return 1;
+}
+
+INLINE int64_t row_offset(const attention_params *p, int operand, int64_t head, int64_t row) {
+    return walk_offset(&p->heads[operand], head) + row * p->row[operand];
+}
+
+INLINE const float *row_of(const attention_params *p, char *const *operands, int operand,
+                           int64_t head, int64_t row) {
+    return operands[operand] ? (float *)operands[operand] + row_offset(p, operand, head, row)
+                             : NULL;
+}
+
+static void write_mixed(const attention_params *p, char *out, int64_t head, int64_t row,
+                        const float *mixed, float total) {
+    int64_t at = row_offset(p, ATTENTION_OUT, head, row);
+    float scale = 1 / total;
+    EACH_VECTOR(i, n, p->width, store_as(p->out_type, out, at + i, load(mixed + i) * scale, n));
+}
+
+static void attend_packed(const attention_params *p, char *const *operands, int64_t first_head,
+                          int64_t first, int64_t end, float *scratch) {
+    int64_t keys = round_up(p->keys, PANEL), width = round_up(p->width, PANEL);
+    float *k = scratch, *v = k + keys * p->depth, *scores = v + width * p->keys;
+    float *mixed = scores + ATTENTION_ROWS * (keys + PANEL), totals[ATTENTION_ROWS];
+    pack_block(T_F32, (char *)k, (char *)row_of(p, operands, ATTENTION_K, first_head, 0), p->depth,
+               p->keys, p->row[ATTENTION_K], p->col[ATTENTION_K]);
+    pack_block(T_F32, (char *)v, (char *)row_of(p, operands, ATTENTION_V, first_head, 0), p->keys,
+               p->width, p->row[ATTENTION_V], p->col[ATTENTION_V]);
+    int64_t step = even(end - first, ATTENTION_ROWS, 1);
+    for (int64_t head = first_head; head < first_head + p->group; head++)
+        for (int64_t row = first; row < end; row += step) {
+            product s = {.m = least(step, end - row),
+                         .n = keys,
+                         .k = p->depth,
+                         .b = (char *)k,
+                         .a = row_of(p, operands, ATTENTION_Q, head, row),
+                         .lda = p->row[ATTENTION_Q],
+                         .c = scores,
+                         .ldc = keys + PANEL,
+                         .row_bytes = 4 * PANEL,
+                         .panel_bytes = 4 * PANEL * p->depth};
+            multiply(&s, 0);
+            const float *mask = row_of(p, operands, ATTENTION_MASK, head, row);
+            for (int64_t r = 0; r < s.m; r++)
+                totals[r] =
+                    weigh(p, scores + r * s.ldc, mask ? mask + r * p->row[ATTENTION_MASK] : NULL);
+            product o = {.m = s.m,
+                         .n = width,
+                         .k = p->keys,
+                         .a = scores,
+                         .lda = s.ldc,
+                         .b = (char *)v,
+                         .c = mixed,
+                         .ldc = width,
+                         .row_bytes = 4 * PANEL,
+                         .panel_bytes = 4 * PANEL * p->keys};
+            multiply(&o, 0);
+            for (int64_t r = 0; r < s.m; r++)
+                write_mixed(p, operands[ATTENTION_OUT], head, row + r, mixed + r * width,
+                            totals[r]);
+        }
+}
+
+/* The scores of one query against LANES keys; those past the last repeat it. */
+INLINE vf score_keys(const attention_params *p, const float *q, const float *k, int64_t first) {
+    vf sums[LANES] = {0};
+    const float *key[LANES];
+    UNROLL
+    EACH_LANE (i) key[i] = k + least(first + i, p->keys - 1) * p->col[ATTENTION_K];
+    EACH_VECTOR(d, n, p->depth, {
+        vf query = load_n(q + d, n);
+        UNROLL
+        EACH_LANE (i) sums[i] = madd(query, load_n(key[i] + d, n), sums[i]);
+    });
+    return lane_sums(sums);
+}
+
+/* Adds `count` weighted rows of v to `vectors` of sums; only a lone one may be short, of n items.
+ */
+INLINE void mix_values(float *mixed, const float *weights, const float *v, int64_t row,
+                       int64_t count, const int vectors, int64_t n) {
+    vf sums[8];
+    UNROLL
+    for (int i = 0; i < vectors; i++) sums[i] = load(mixed + i * LANES);
+    for (int64_t j = 0; j < count; j++) UNROLL
+    for (int i = 0; i < vectors; i++)
+        sums[i] = madd(splat(weights[j]), load_n(v + j * row + i * LANES, n), sums[i]);
+    UNROLL
+    for (int i = 0; i < vectors; i++) store(mixed + i * LANES, sums[i]);
+}
+
+/* A decoder's step: each key and value is read from memory once, where it lies, for all rows. */
+static void attend_in_place(const attention_params *p, char *const *operands, int64_t head,
+                            float *scratch) {
+    const int64_t rows = p->group * p->queries, keys = round_up(p->keys, LANES);
+    const int64_t width = round_up(p->width, LANES), down = p->row[ATTENTION_V];
+    const float *k = row_of(p, operands, ATTENTION_K, head, 0), *q[ATTENTION_ROWS];
+    const float *v = row_of(p, operands, ATTENTION_V, head, 0);
+    float *scores = scratch, *mixed = scores + rows * keys, totals[ATTENTION_ROWS];
+    for (int64_t r = 0; r < rows; r++)
+        q[r] = row_of(p, operands, ATTENTION_Q, head + r / p->queries, r % p->queries);
+    for (int64_t j = 0; j < keys; j += LANES)
+        for (int64_t r = 0; r < rows; r++) store(scores + r * keys + j, score_keys(p, q[r], k, j));
+    for (int64_t r = 0; r < rows; r++)
+        totals[r] =
+            weigh(p, scores + r * keys,
+                  row_of(p, operands, ATTENTION_MASK, head + r / p->queries, r % p->queries));
+    fill(mixed, 0, rows * width);
+    for (int64_t j = 0; j < p->keys; j += KEY_BLOCK)
+        for (int64_t r = 0; r < rows; r++) {
+            const float *weights = scores + r * keys + j, *values = v + j * down;
+            int64_t count = least(KEY_BLOCK, p->keys - j), c = 0;
+            for (; c + 8 * LANES <= p->width; c += 8 * LANES)
+                mix_values(mixed + r * width + c, weights, values + c, down, count, 8, LANES);
+            for (; c + 2 * LANES <= p->width; c += 2 * LANES)
+                mix_values(mixed + r * width + c, weights, values + c, down, count, 2, LANES);
+            EACH_VECTOR(
+                i, n, p->width - c,
+                mix_values(mixed + r * width + c + i, weights, values + c + i, down, count, 1, n));
+        }
+    for (int64_t r = 0; r < rows; r++)
+        write_mixed(p, operands[ATTENTION_OUT], head + r / p->queries, r % p->queries,
+                    mixed + r * width, totals[r]);
+}
+
+static effort attention_prepare(const request *r, void *params) {
+    attention_params *p = params;
+    const tensor *out = &r->operands[ATTENTION_OUT], *k = &r->operands[ATTENTION_K];
+    p->options = *(const attention_options *)r->options, p->out_type = out->type;
+    p->queries = extent(out, 2), p->width = extent(out, 1);
+    p->depth = extent(k, 2), p->keys = extent(k, 1);
+    for (int i = 0; i < r->operand_count; i++) {
+        const tensor *t = &r->operands[i];
+        p->row[i] = pitch(t, 2), p->col[i] = pitch(t, 1), p->heads[i] = walk_of(t, 2);
+    }
+    p->packs = p->queries > FEW_QUERIES || p->row[ATTENTION_K] != 1 || p->col[ATTENTION_V] != 1;
+    int64_t heads = walk_length(&p->heads[ATTENTION_OUT]), wanted = (p->packs ? 4 : 1) * r->threads;
+    int shared = out->ndim > 2 && !pitch(k, 3) && !pitch(&r->operands[ATTENTION_V], 3);
+    int64_t sharing = shared ? extent(out, 3) : 1;
+    p->group = least(least(sharing, ATTENTION_ROWS / FEW_QUERIES), most(heads / wanted, 1));
+    while (sharing % p->group) p->group--;
+    int64_t parts = least(ceil_div(wanted, heads), ceil_div(p->queries, 48));
+    p->block = even(p->queries, ceil_div(p->queries, parts), 6);
+    int64_t keys = p->keys + 2 * PANEL, width = p->width + PANEL;
+    int64_t floats =
+        ATTENTION_ROWS * (keys + width) + p->packs * (keys * p->depth + width * p->keys);
+    return (effort){heads / p->group * ceil_div(p->queries, p->block), 4 * floats};
+}
+
+static void attention_task(const void *params, char *const *operands, int64_t task,
+                           worker *worker) {
+    const attention_params *p = params;
+    int64_t blocks = ceil_div(p->queries, p->block), head = task / blocks * p->group;
+    int64_t first = task % blocks * p->block, end = least(first + p->block, p->queries);
+    if (p->packs) attend_packed(p, operands, head, first, end, (float *)worker->scratch);
+    else attend_in_place(p, operands, head, (float *)worker->scratch);
+}
+
+static const kernel attention_kernel = {attention_prepare, attention_task,
+                                        sizeof(attention_params)};

@@ -1,0 +1,238 @@
+/* Matrix products with a fused epilogue. B is packed into panels of 16 columns, in fp32 or bf16. */
+#pragma once
+#include "pack.h"
+#include "tiles.h"
+#include "windows.h"
+
+/* Multiply-adds below which a second thread does not pay for waking it. */
+enum { TASK_WORK = 1 << 18 };
+
+/* A stack of matrices. */
+typedef struct {
+    int type;
+    int64_t row;
+    walk batch;
+} stack;
+
+/* If `window` has taps, A's rows are those windows. */
+typedef struct {
+    int64_t m, n, k, b_panel, bias_batch, block_m, block_n, block_k;
+    int rows_outer, prefetch;
+    int pack; /* B is a plain matrix, and each task packs what it needs into its scratch */
+    stack a, b, c, residual, gate;
+    ending ending;
+    window window;
+} gemm_params;
+
+/* Covers `across` strips of `width` columns from `column` on, the last of which may be narrower.
+ * Rows are dealt evenly to tiles, since one of under four rows cannot fill the FMA units.
+ * While a strip is in use the next is prefetched; p->ahead is what follows the last, or null
+ * if B is in cache already. */
+INLINE void sweep(const product *p, int64_t column, int64_t across, int64_t width, int rows_outer,
+                  void (*run)(const product *)) {
+    product t = *p;
+    int64_t down = ceil_div(p->m, TILE_ROWS), height = p->m / down, taller = p->m % down;
+    t.ahead_step = p->ahead && !rows_outer ? ceil_div(p->row_bytes, down) : 0;
+    for (int64_t outer = 0; outer < (rows_outer ? down : across); outer++)
+        for (int64_t inner = 0; inner < (rows_outer ? across : down); inner++) {
+            int64_t i = rows_outer ? outer : inner,
+                    left = column + (rows_outer ? inner : outer) * width;
+            move_tile(&t, p, i * height + least(i, taller), left);
+            t.m = height + (i < taller), t.n = least(width, p->n - left);
+            t.ahead =
+                left + width < p->n || !p->ahead ? t.b + width / PANEL * p->panel_bytes : p->ahead;
+            t.ahead += i * t.ahead_step * p->k;
+            run(&t);
+        }
+}
+
+INLINE void any_tile(const product *t) { tiles[t->m](t); }
+
+static void multiply(const product *p, int rows_outer) {
+    int64_t column = 0;
+#ifdef AVX2
+    if (ops_wide && p->n >= 2 * PANEL) { /* strips of four panels, and none left with only one */
+        int64_t panels = p->n / PANEL, fours = (panels - 2) / WIDE_PANELS;
+        sweep(p, 0, fours, WIDE_PANELS * PANEL, rows_outer, any_wide_tile);
+        for (panels -= fours * WIDE_PANELS, column = fours * WIDE_PANELS * PANEL; panels;) {
+            int64_t strip = panels > WIDE_PANELS ? 3 : panels;
+            sweep(p, column, 1, strip * PANEL, rows_outer, any_wide_tile);
+            panels -= strip, column += strip * PANEL;
+        }
+    }
+#endif
+    if (p->m <= 2) { /* these take several panels at once instead */
+        product t = *p;
+        for (t.n = 4 / p->m * PANEL; column + t.n <= p->n; column += t.n) {
+            move_tile(&t, p, 0, column);
+            t.ahead = t.b + 16 * p->row_bytes, t.ahead_step = p->row_bytes;
+            (p->m == 1 ? tile_1x4 : tile_2x2)(&t);
+        }
+    }
+    sweep(p, column, ceil_div(p->n - column, PANEL), PANEL, rows_outer, any_tile);
+}
+
+/* Columns [k, k + block->k) of a block of A, as fp32: in place if they lie so, else in `buffer`. */
+static void read_rows(const gemm_params *p, product *block, const char *a, int64_t row, int64_t k,
+                      float *buffer) {
+    if (p->a.type == T_F32 && !p->window.taps) {
+        block->a = (const float *)a + row * p->a.row + k, block->lda = p->a.row;
+        return;
+    }
+    block->a = buffer, block->lda = p->block_k + PANEL;
+    if (p->window.taps)
+        gather_windows(&p->window, buffer, block->lda, p->a.type, a, row, block->m, k, block->k,
+                       (const char **)(buffer + ceil_div(p->block_m * block->lda, 2) * 2));
+    else
+        for (int64_t r = 0; r < block->m; r++)
+            copy_run(T_BF16, buffer + r * block->lda, a, (row + r) * p->a.row + k, block->k);
+}
+
+static stack stack_of(const tensor *t, int inner) {
+    return (stack){t->type, pitch(t, 2), walk_of(t, inner)};
+}
+
+/* A block of A stays in L2 while panels of B pass through L1. */
+static effort cut_into_tasks(gemm_params *p, int threads) {
+    const int64_t m = p->m, n = p->n, batches = walk_length(&p->c.batch);
+    p->block_k = even(p->k, p->pack ? 256 : m > 6 ? 768 : 4096, 1);
+    int64_t rows = p->pack ? least(384, 65536 / p->block_k) : least(192, 49152 / p->block_k);
+    int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : 256;
+    p->block_m = even(m, most(24, rows), 6), p->block_n = even(n, columns, PANEL);
+    /* When all of B fits in L2, C is better written along its rows. */
+    p->rows_outer = p->k * n <= 1 << 15 && m > most(n, 6);
+    int64_t narrowest = m <= 2 || ops_wide ? 4 * PANEL : PANEL; /* the columns of a tile */
+    /* Small tasks even out threads that run at different speeds, but cost more if each packs. */
+    double work = (double)batches * most(m, 4) * n * p->k / TASK_WORK;
+    int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : 10) * threads, work) : 1, tasks;
+    while ((tasks = batches * ceil_div(m, p->block_m) * ceil_div(n, p->block_n)) < wanted) {
+        int narrow = p->block_n <= most(narrowest, PANEL * (p->pack ? 1 : 2));
+        if (p->block_m > 24 && (p->rows_outer || narrow)) p->block_m = even(m, p->block_m / 2, 6);
+        else if (p->block_n <= narrowest) break;
+        else p->block_n = even(n, p->block_n / 2, p->block_n > 128 ? narrowest : PANEL);
+    }
+    int64_t floats = p->c.type == T_F32 ? 0 : p->block_m * (p->block_n + PANEL);
+    if (p->pack) floats += p->block_k * p->block_n;
+    if (p->window.taps || p->a.type != T_F32)
+        floats += p->block_m * (p->block_k + PANEL) + 2 * (p->window.taps + 1);
+    return (effort){tasks, 4 * floats};
+}
+
+/* All but A, which a convolution reads in its own way. */
+static void describe_product(gemm_params *p, const request *r) {
+    const tensor *out = &r->operands[GEMM_OUT], *b = &r->operands[GEMM_B];
+    p->m = extent(out, 2), p->n = extent(out, 1), p->k = extent(b, 2);
+    p->c = stack_of(out, 2), p->residual = stack_of(&r->operands[GEMM_RESIDUAL], 2);
+    p->ending = *(const ending *)r->options;
+    p->prefetch = b->ndim > out->ndim;
+    p->b = stack_of(b, 2 + p->prefetch);
+    p->b_panel = p->prefetch ? pitch(b, 3) : PANEL * pitch(b, 1);
+    /* Rows of B that stay in L1 serve as panels where they are. */
+    int in_place = b->type == T_F32 && p->b.row == p->n && pitch(b, 1) == 1 && p->n % PANEL == 0 &&
+                   p->k * p->n <= 1 << 12;
+    p->pack = !p->prefetch && !in_place;
+}
+
+static effort gemm_prepare(const request *r, void *params) {
+    gemm_params *p = params;
+    describe_product(p, r);
+    p->a = stack_of(&r->operands[GEMM_A], 2), p->gate = stack_of(&r->operands[GEMM_GATE], 2);
+    return cut_into_tasks(p, r->threads);
+}
+
+_Static_assert((int)CONV_X == GEMM_A && (int)CONV_RESIDUAL == GEMM_RESIDUAL, "they share a task");
+
+static effort conv_prepare(const request *r, void *params) {
+    gemm_params *p = params;
+    const tensor *x = &r->operands[CONV_X];
+    describe_product(p, r);
+    window *w = &p->window;
+    *w = window_of(x, r->sizes);
+    int64_t groups = r->operands[CONV_OUT].shape[0], pointwise = w->taps == 1;
+    w->channels /= groups, p->bias_batch = p->n;
+    p->a = (stack){.type = x->type, .batch = {1, {groups}, {w->channels}}};
+    tensor pixels = *x;
+    pixels.shape[1] = 1;
+    walk rows = walk_of(&pixels, 0);
+    for (int i = 0; i < 3; i++) pointwise &= w->stride[i] == 1 && !w->before[i] && !w->after[i];
+    if (pointwise && rows.ndim == 1) w->taps = 0, p->a.row = rows.stride[0];
+    /* With no padding in the way, a whole row of the kernel is gathered as one run. */
+    else if (w->step[3] == w->channels && w->dilation[2] == 1 && !w->before[2] && !w->after[2])
+        w->channels *= w->kernel[2], w->taps /= w->kernel[2], w->kernel[2] = 1;
+    return cut_into_tasks(p, r->threads);
+}
+
+INLINE char *item_of(const stack *s, char *base, int64_t batch, int64_t row, int64_t column) {
+    return base + (walk_offset(&s->batch, batch) + row * s->row + column) * float_size(s->type);
+}
+
+/* Scratch holds whichever are needed of: C in fp32, packed B, and A in fp32. */
+static void gemm_task(const void *params, char *const *operands, int64_t task, worker *worker) {
+    const gemm_params *p = params;
+    const ending *e = &p->ending;
+    int64_t down = ceil_div(p->m, p->block_m), across = ceil_div(p->n, p->block_n);
+    int64_t batch = task / (down * across), row = task / across % down * p->block_m;
+    int64_t column = task % across * p->block_n;
+    int64_t size = float_size(p->b.type), direct = p->c.type == T_F32;
+    char *c = item_of(&p->c, operands[GEMM_OUT], batch, row, column);
+    const char *a = item_of(&p->a, operands[GEMM_A], batch, 0, 0);
+    const char *b = item_of(&p->b, operands[GEMM_B], batch, 0, column / PANEL * p->b_panel);
+    const float *bias = (const float *)operands[GEMM_BIAS];
+    char *residual = operands[GEMM_RESIDUAL],
+         *gate = p->gate.batch.ndim ? operands[GEMM_GATE] : NULL;
+    if (residual) residual = item_of(&p->residual, residual, batch, row, column);
+    if (gate) gate = item_of(&p->gate, gate, batch, row, column);
+    char *panels = worker->scratch + (direct ? 0 : 4 * p->block_m * (p->block_n + PANEL));
+    float *rows = (float *)panels + (p->pack ? p->block_k * p->block_n : 0);
+    product block = {.m = least(p->block_m, p->m - row),
+                     .n = least(p->block_n, p->n - column),
+                     .start = bias ? bias + batch * p->bias_batch + column : NULL,
+                     .c = (float *)(direct ? c : worker->scratch),
+                     .ldc = direct ? p->c.row : p->block_n + PANEL,
+                     .ld_residual = p->residual.row,
+                     .row_bytes = p->b.row * size,
+                     .panel_bytes = p->b_panel * size,
+                     .b_type = p->b.type,
+                     .low = e->low,
+                     .high = e->high};
+    if (residual && p->residual.type == T_BF16) { /* the sums start from it */
+        for (int64_t r = 0; r < block.m; r++)
+            EACH_VECTOR(i, n, block.n, {
+                vf y = load_as(T_BF16, residual, r * p->residual.row + i, n);
+                store_n(block.c + r * block.ldc + i,
+                        block.start ? y + load_n(block.start + i, n) : y, n);
+            });
+        block.start = block.c, block.ld_start = block.ldc, residual = NULL;
+    }
+    for (int64_t k = 0; k < p->k; k += p->block_k) {
+        block.k = least(p->block_k, p->k - k);
+        read_rows(p, &block, a, row, k, rows);
+        block.b = b + k * p->b.row * size;
+        block.ahead = block.b + block.k * p->b.row * size;
+        if (k + block.k == p->k) {
+            block.ahead = b + p->block_n / PANEL * block.panel_bytes;
+            block.residual = (const float *)residual, block.clamp = e->clamp;
+        }
+        if (p->pack) {
+            pack_block(p->b.type, panels, block.b, block.k, block.n, p->b.row, p->b_panel / PANEL);
+            block.b = panels, block.row_bytes = PANEL * size,
+            block.panel_bytes = block.k * PANEL * size;
+        }
+        if (!p->prefetch) block.ahead = NULL;
+        multiply(&block, p->rows_outer);
+        block.start = block.c, block.ld_start = block.ldc;
+    }
+    for (int64_t r = 0; r < block.m && (e->activation || gate || !direct); r++) {
+        float *sums = block.c + r * block.ldc;
+        if (e->activation) apply(e->activation, sums, sums, sums, sums, block.n);
+        if (gate)
+            EACH_VECTOR(i, n, block.n, {
+                vf factor = load_as(p->gate.type, gate, r * p->gate.row + i, n);
+                store_n(sums + i, load_n(sums + i, n) * factor, n);
+            });
+        if (!direct) write_run(p->c.type, c, r * p->c.row, sums, block.n);
+    }
+}
+
+static const kernel gemm_kernel = {gemm_prepare, gemm_task, sizeof(gemm_params)};
+static const kernel conv_kernel = {conv_prepare, gemm_task, sizeof(gemm_params)};

@@ -1,0 +1,166 @@
+/* Eight-lane vectors, with an AVX2 and a portable form of whatever C has no operator for. */
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "shapes.h"
+
+#ifdef QUICK_BUILD /* slower kernels that compile sooner, for sanitizers and tests of installing \
+                    */
+#define INLINE static inline
+#define UNROLL
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define LANES 8
+#define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+
+typedef float vf __attribute__((vector_size(32)));
+typedef int32_t vi __attribute__((vector_size(32)));
+typedef uint32_t vu __attribute__((vector_size(32)));
+typedef uint16_t vh __attribute__((vector_size(16)));
+
+INLINE vf splat(float x) { return (vf){x, x, x, x, x, x, x, x}; }
+INLINE vi first_lanes(int64_t n) { return (vi){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)n; }
+
+/* above(a, b) and below(a, b) are a maximum and a minimum that give b when either is NaN. */
+#ifdef AVX2
+INLINE vf load(const void *p) { return _mm256_loadu_ps(p); }
+INLINE void store(void *p, vf x) { _mm256_storeu_ps(p, x); }
+INLINE vf madd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf pick(vi mask, vf a, vf b) { return _mm256_blendv_ps(b, a, (vf)mask); }
+INLINE vf above(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vf below(vf a, vf b) { return _mm256_min_ps(a, b); }
+INLINE vf root(vf x) { return _mm256_sqrt_ps(x); }
+INLINE int any(vi mask) { return _mm256_movemask_ps((vf)mask); }
+INLINE vu widen_halves(vh x) { return (vu)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE vh narrow_halves(vu x) {
+    return (vh)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                _mm256_extracti128_si256((__m256i)x, 1));
+}
+INLINE vf load_head(const float *p, int64_t n) {
+    return _mm256_maskload_ps(p, (__m256i)first_lanes(n));
+}
+#else
+INLINE vf load(const void *p) {
+    vf x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+INLINE void store(void *p, vf x) { memcpy(p, &x, sizeof x); }
+INLINE vf madd(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf pick(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
+INLINE vf above(vf a, vf b) { return pick(a > b, a, b); }
+INLINE vf below(vf a, vf b) { return pick(a < b, a, b); }
+INLINE vf root(vf x) {
+    EACH_LANE (i) x[i] = sqrtf(x[i]);
+    return x;
+}
+INLINE int any(vi mask) {
+    int set = 0;
+    EACH_LANE (i) set |= mask[i];
+    return set;
+}
+INLINE vu widen_halves(vh x) { return __builtin_convertvector(x, vu); }
+INLINE vh narrow_halves(vu x) { return __builtin_convertvector(x, vh); }
+INLINE vf load_head(const float *p, int64_t n) {
+    vf x = {0};
+    memcpy(&x, p, 4 * n);
+    return x;
+}
+#endif
+
+/* Copies fewer than LANES items without a call; AVX2's masked store is very slow on AMD. */
+INLINE void copy_head(void *to, const void *from, int64_t n, int size) {
+    char *dst = to;
+    const char *src = from;
+    UNROLL
+    for (int part = 4; part; part /= 2)
+        if (n & part) {
+            memcpy(dst, src, part * size);
+            dst += part * size, src += part * size;
+        }
+}
+
+/* load_n and store_n touch only the first n lanes' memory; other lanes load as zero. */
+INLINE vf load_n(const float *p, int64_t n) { return n >= LANES ? load(p) : load_head(p, n); }
+INLINE void store_n(float *p, vf x, int64_t n) {
+    if (n >= LANES) store(p, x);
+    else {
+        float lanes[LANES];
+        store(lanes, x);
+        copy_head(p, lanes, n, 4);
+    }
+}
+
+/* Runs the statements for each vector of `count` items, with n a constant in all but the last. */
+#define EACH_VECTOR(i, n, count, ...)                                      \
+    do {                                                                   \
+        int64_t i = 0;                                                     \
+        _Pragma("GCC unroll 2") for (; i + LANES <= (count); i += LANES) { \
+            const int64_t n = LANES;                                       \
+            __VA_ARGS__;                                                   \
+        }                                                                  \
+        if (i < (count)) {                                                 \
+            const int64_t n = ((count) - i) & (LANES - 1);                 \
+            __VA_ARGS__;                                                   \
+        }                                                                  \
+    } while (0)
+
+INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7fffffff); }
+INLINE vf with_sign(vf positive, vf sign) { return (vf)((vu)positive | ((vu)sign & 0x80000000u)); }
+INLINE vf maximum(vf a, vf b) { return pick(a != a, a, above(a, b)); }
+INLINE vf minimum(vf a, vf b) { return pick(a != a, a, below(a, b)); }
+INLINE vf add(vf a, vf b) { return a + b; }
+
+/* Combines the lanes, leaving the result in all of them. */
+INLINE vf fold(vf (*combine)(vf, vf), vf x) {
+    x = combine(x, (vf){x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
+    x = combine(x, (vf){x[2], x[3], x[0], x[1], x[6], x[7], x[4], x[5]});
+    return combine(x, (vf){x[1], x[0], x[3], x[2], x[5], x[4], x[7], x[6]});
+}
+
+/* Lane i of the result is the sum of x[i]'s lanes. */
+INLINE vf lane_sums(const vf *x) {
+#ifdef AVX2
+    vf low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    vf high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
+    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    vf sums;
+    EACH_LANE (i) sums[i] = fold(add, x[i])[0];
+    return sums;
+#endif
+}
+
+/* Nearest even in the upper 16 bits. A NaN is made quiet instead, or it could round to infinity. */
+INLINE vu round_bits(vf x) { return (vu)x + 0x7fff + ((vu)x >> 16 & 1); }
+INLINE vu bf16_bits(vf x) { return (vu)pick(x != x, (vf)((vu)x | 0x400000), (vf)round_bits(x)); }
+
+INLINE float from_bf16(uint16_t half) {
+    return (union {
+               uint32_t bits;
+               float value;
+           }){(uint32_t)half << 16}
+        .value;
+}
+
+/* Reads or writes n items from index i of an fp32 or bf16 array. */
+INLINE vf load_as(int type, const void *p, int64_t i, int64_t n) {
+    if (type == T_F32) return load_n((const float *)p + i, n);
+    vh halves = {0};
+    if (n >= LANES) memcpy(&halves, (const uint16_t *)p + i, sizeof halves);
+    else copy_head(&halves, (const uint16_t *)p + i, n, 2);
+    return (vf)(widen_halves(halves) << 16);
+}
+INLINE void store_as(int type, void *p, int64_t i, vf x, int64_t n) {
+    if (type == T_F32) {
+        store_n((float *)p + i, x, n);
+        return;
+    }
+    vh halves = narrow_halves(bf16_bits(x) >> 16);
+    if (n >= LANES) memcpy((uint16_t *)p + i, &halves, sizeof halves);
+    else copy_head((uint16_t *)p + i, &halves, n, 2);
+}
+INLINE int64_t float_size(int type) { return type == T_F32 ? 4 : 2; }

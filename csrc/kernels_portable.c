@@ -1,3 +1,0 @@
-/* Every kernel, for any CPU. */
-#define KERNEL_TABLE ops_portable_kernels
-#include "kernels.h"

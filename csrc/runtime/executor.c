@@ -1,0 +1,172 @@
+/* Runs a bound plan: our kernels on one OpenMP team, and oneDNN's primitives, without the GIL. */
+#include "runtime.h"
+
+#include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "openmp.h"
+
+double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + 1e-9 * t.tv_nsec;
+}
+
+typedef struct {
+    const binding *binding;
+    char *const *arrays;
+    char *arena;
+    double *seconds;
+    atomic_int faulty_step; /* the one that met a bad index, or -1 */
+    int64_t index, length;
+} call;
+
+static char *address(const call *c, location at) {
+    char *base = at.slot < 0 ? NULL : at.slot ? c->arrays[at.slot - 1] : c->arena;
+    return (char *)((uintptr_t)base + at.offset);
+}
+
+static void locate(const call *c, int step, char **pointers) {
+    for (int i = 0; i < c->binding->plan->steps[step].operand_count; i++)
+        pointers[i] = address(c, c->binding->jobs[step].operands[i]);
+}
+
+/* Two cursors, used in turn, so that one is reset while the other is in use. */
+typedef struct {
+    _Alignas(64) atomic_llong taken[2];
+} share;
+
+/* OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take.
+ * The last thread to arrive notes the time, since another may have lost its core by then. */
+static void wait_for(atomic_llong *arrived, int64_t count, double *time) {
+    if (atomic_fetch_add(arrived, 1) == count - 1 && time) *time = now();
+    for (int spins = 0; atomic_load_explicit(arrived, memory_order_acquire) < count; spins++) {
+        if (spins > 2000) sched_yield();
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+}
+
+/* Each thread works through its own share of a step's tasks, then helps the others. */
+static void share_out(const job *j, char *const *pointers, worker *w, int me, int team,
+                      share *shares, int cursor) {
+    for (int turn = 0; turn < team; turn++) {
+        int owner = (me + turn) % team;
+        int64_t low = ceil_div(j->tasks * owner, team),
+                high = ceil_div(j->tasks * (owner + 1), team), task;
+        while ((task = low + atomic_fetch_add(&shares[owner].taken[cursor], 1)) < high)
+            j->kernel->task(j->params, pointers, task, w);
+    }
+    atomic_store(&shares[me].taken[!cursor], 0);
+}
+
+/* The first thread does the steps of one task by itself, with no barriers between them. After a
+ * fault the threads skip their tasks, but still meet at every barrier. */
+static void work(call *c, int first, int end, int me, int team, share *shares,
+                 atomic_llong *arrived) {
+    const binding *b = c->binding;
+    worker w = {c->arena + b->scratch_offset + me * b->scratch_bytes};
+    char *pointers[MAX_OPERANDS];
+    for (int64_t i = first, barriers = 0, shared = 0; i < end; i++) {
+        const job *j = &b->jobs[i];
+        int alone = team == 1 || j->tasks == 1, none = -1;
+        if (atomic_load_explicit(&c->faulty_step, memory_order_relaxed) < 0 && !(alone && me)) {
+            locate(c, i, pointers);
+            if (!alone) share_out(j, pointers, &w, me, team, shares, shared++ & 1);
+            else
+                for (int64_t task = 0; task < j->tasks; task++)
+                    j->kernel->task(j->params, pointers, task, &w);
+            if (w.faulted && atomic_compare_exchange_strong(&c->faulty_step, &none, i))
+                c->index = w.index, c->length = w.length;
+        }
+        double *time = c->seconds ? c->seconds + i : NULL;
+        if (!alone || (team > 1 && i + 1 < end && j[1].tasks > 1))
+            wait_for(arrived, ++barriers * team, time);
+        else if (time && !me) *time = now();
+    }
+}
+
+static void run_kernels(call *c, int first, int end, int team) {
+    if (team == 1) {
+        work(c, first, end, 0, 1, NULL, NULL);
+        return;
+    }
+    share shares[team];
+    atomic_llong arrived = 0;
+    for (int i = 0; i < team; i++) {
+        atomic_init(&shares[i].taken[0], 0);
+        atomic_init(&shares[i].taken[1], 0);
+    }
+#pragma omp parallel num_threads(team)
+    work(c, first, end, omp_get_thread_num(), omp_get_num_threads(), shares, &arrived);
+}
+
+/* Runs steps up to the next one for Python, or to a failure; returns oneDNN's status. Needs no GIL.
+ */
+static int run_compiled(call *c, int *next) {
+    const binding *b = c->binding;
+    const plan *p = b->plan;
+    int status = 0, first, end;
+    for (first = *next; first < p->step_count && !status && c->faulty_step < 0; first = end) {
+        if (p->steps[first].kernel == K_HOST) break;
+        int team = 1;
+        double start = c->seconds ? now() : 0;
+        for (end = first; end < p->step_count && b->jobs[end].kernel; end++)
+            if (b->jobs[end].tasks > 1) team = b->team;
+        if (end > first) {
+            run_kernels(c, first, end, team);
+        } else {
+            char *pointers[MAX_OPERANDS];
+            locate(c, first, pointers);
+            pointers[p->steps[first].operand_count] = c->arena + b->scratch_offset;
+            status = run_primitive((onednn_params *)b->jobs[end++].params, pointers);
+            if (c->seconds) c->seconds[first] = now();
+        }
+        for (int i = end - 1; c->seconds && i >= first; i--) /* from end times to durations */
+            c->seconds[i] = fmax(0, c->seconds[i] - (i > first ? c->seconds[i - 1] : start));
+    }
+    *next = first;
+    return status;
+}
+
+static int run_in_python(const call *c, int index) {
+    const binding *b = c->binding;
+    const step *s = &b->plan->steps[index];
+    double start = c->seconds ? now() : 0;
+    PyObject *args = PyTuple_New(1 + s->operand_count);
+    for (int i = -1; args && i < s->operand_count; i++) {
+        PyObject *arg = i < 0 ? sizes_tuple(s, &b->jobs[index])
+                              : array_of(b, &b->plan->operands[s->operands + i],
+                                         address(c, b->jobs[index].operands[i]));
+        if (!arg || PyTuple_SetItem(args, 1 + i, arg)) Py_CLEAR(args);
+    }
+    PyObject *result = args ? PyObject_CallObject((PyObject *)s->options, args) : NULL;
+    Py_XDECREF(args);
+    Py_XDECREF(result);
+    if (c->seconds) c->seconds[index] = now() - start;
+    return result ? 0 : -1;
+}
+
+int execute(const binding *b, char *const *arrays, char *arena, double *seconds) {
+    call c = {b, arrays, (char *)(((uintptr_t)arena + 63) & ~(uintptr_t)63), seconds, -1};
+    for (int next = 0; next < b->plan->step_count;) {
+        if (b->plan->steps[next].kernel == K_HOST) {
+            if (run_in_python(&c, next++)) return -1;
+            continue;
+        }
+        PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
+        int status = run_compiled(&c, &next);
+        if (state) PyEval_RestoreThread(state);
+        if (status == 1) PyErr_SetString(PyExc_MemoryError, "oneDNN ran out of memory");
+        else if (status)
+            PyErr_SetString(PyExc_RuntimeError,
+                            "oneDNN failed to run a primitive that it had accepted");
+        else if (c.faulty_step < 0) continue;
+        else raise_bad_index(c.index, c.length, c.faulty_step);
+        return -1;
+    }
+    return 0;
+}

@@ -1,0 +1,50 @@
+/* The choice of kernels, and the control of OpenMP's threads. */
+#include "runtime.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "openmp.h"
+
+const kernel *const *ops_kernels = ops_portable_kernels;
+int ops_wide;
+
+int ops_select(int highest) {
+    ops_kernels = ops_portable_kernels, ops_wide = 0;
+#ifdef __x86_64__
+    if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        ops_kernels = ops_avx2_kernels;
+        ops_wide =
+            highest >= 2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    }
+#endif
+    return (ops_kernels != ops_portable_kernels) + ops_wide;
+}
+
+int ops_default_threads(void) { return omp_get_max_threads(); }
+int ops_thread_limit(void) { return omp_get_thread_limit(); }
+
+/* oneDNN leaves work undone if its team is smaller than it asked for, hence no dynamic teams. */
+int ops_swap_threads(int threads) {
+    int previous = omp_get_max_threads();
+    omp_set_dynamic(0);
+    omp_set_num_threads(threads);
+    return previous;
+}
+
+/* Weak, because the copy of libgomp that another package loaded first may be too old for it. */
+#if defined(_OPENMP) && defined(__linux__)
+#pragma weak omp_pause_resource_all
+void ops_stop_workers(void) {
+    if (omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
+}
+#else
+void ops_stop_workers(void) {}
+#endif
+
+void ops_return_free_memory(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}

@@ -1,0 +1,65 @@
+/* What the parts of the runtime share. A function that returns -1 or null has set a Python error.
+ * All need the GIL, unless they say otherwise. */
+#pragma once
+#ifndef Py_LIMITED_API
+#define Py_LIMITED_API 0x030A0000
+#endif
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL ops_numpy_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "../kernels/shapes.h"
+#include "api.h"
+
+/* Slots are as in `buffer`. */
+typedef struct {
+    int64_t slot, offset;
+} location;
+
+/* A step, ready to run. */
+typedef struct {
+    const kernel *kernel; /* null for Python and oneDNN */
+    const void *params;
+    int64_t tasks;
+    location *operands;
+    int64_t *sizes;
+} job;
+
+/* A plan at one set of sizes. */
+typedef struct {
+    const plan *plan;
+    int valid, team;
+    int brief; /* it is over sooner than the GIL could be handed on */
+    int64_t arena_bytes, scratch_offset, scratch_bytes;
+    int64_t *numbers, *offsets;
+    job *jobs;
+    PyObject *primitives; /* keeps alive what the jobs point to */
+} binding;
+
+/* binding.c. `take_binding` gives 1 and a binding, to be put back; or 0 if a guard fails. With no
+ * `inputs` the plan must have no readings. */
+extern const kernel *const *ops_kernels;
+int take_binding(plan *plan, PyObject *inputs, binding **taken);
+void put_back(plan *plan, binding *b);
+PyObject *sizes_tuple(const step *s, const job *j);
+/* An array like the operand: a view of `data`, or a new one if that is null. */
+PyObject *array_of(const binding *b, const operand *o, char *data);
+
+/* executor.c. `seconds`, unless null, receives each step's time. */
+int execute(const binding *b, char *const *arrays, char *arena, double *seconds);
+double now(void);
+
+/* primitive.c. It needs no GIL, and returns oneDNN's status. */
+int run_primitive(onednn_params *p, char *const *pointers);
+
+/* module.c */
+void raise_bad_index(int64_t index, int64_t length, int step);
+
+/* driver.c */
+PyObject *drive(PyObject *module, PyObject *args);

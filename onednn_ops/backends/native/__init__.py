@@ -1,0 +1,26 @@
+"""Steps for our own kernels, which are in csrc/kernels."""
+
+from onednn_ops.backends.native import products, windows
+from onednn_ops.backends.native.copies import (
+    copy,
+    copy_into,
+    in_native_byte_order,
+    join,
+    require_dtype,
+    require_plain_data,
+    reshape,
+    reshape_in_order,
+)
+from onednn_ops.backends.native.indexing import flat_index, scatter, take
+from onednn_ops.backends.native.integers import arange, evaluate_integers
+from onednn_ops.backends.native.maps import as_term, convert, dense, evaluate, sizes
+from onednn_ops.backends.native.rows import by_rows, cross, cumsum, reduce, scan
+
+__all__ = [
+    "products", "windows",
+    "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
+    "require_dtype", "require_plain_data",
+    "as_term", "convert", "dense", "evaluate", "sizes",
+    "by_rows", "cross", "cumsum", "reduce", "scan",
+    "arange", "evaluate_integers", "flat_index", "scatter", "take",
+]  # fmt: skip

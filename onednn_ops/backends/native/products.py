@@ -1,0 +1,103 @@
+"""Steps for our matrix product, with its fused ending, and for attention."""
+
+import math
+from collections.abc import Callable
+
+from onednn_ops.backends.native.copies import copy
+from onednn_ops.backends.native.formula import Formula, Term, opcode, times
+from onednn_ops.backends.native.maps import convert, dense, evaluate
+from onednn_ops.backends.native.panels import panels_of
+from onednn_ops.base.dtypes import F32, FLOATS, DType
+from onednn_ops.base.sizes import same
+from onednn_ops.base.spec import Shape, Spec
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
+
+Epilogue = Callable[[Term], Term] | None
+Ending = dict[str, object]  # the fields of `ending` in csrc/kernels/api.h
+
+
+def ending(epilogue: Epilogue, activates: bool = True) -> tuple[Ending, Epilogue]:
+    """A kernel's ending, and the epilogue if that needs a pass of its own, on an fp32 result."""
+    x = Formula("sum")
+    match epilogue and epilogue(x):
+        case None:
+            return {}, None
+        case Formula(name="relu", operands=(source,)) if source is x:
+            return {"clamp": 1, "low": 0.0, "high": math.inf}, None
+        case Formula(name=name, operands=(source,)) if source is x and activates:
+            return {"activation": opcode(name)}, None
+        case Formula(
+            name="minimum",
+            operands=(Formula(name="maximum", operands=(source, float(low))), float(high)),
+        ) if source is x and low <= high:
+            return {"clamp": 1, "low": low, "high": high}, None
+    return {}, epilogue
+
+
+def _in_rows(b: Builder, x: Tensor) -> Tensor:
+    """fp32 or bf16, with the items of each row adjacent."""
+    if x.dtype in FLOATS and (same(x.strides[-1], 1) or x.shape[-1] == 1):
+        return x
+    return dense(b, x, x.dtype if x.dtype in FLOATS else F32)
+
+
+def _stacked(x: Tensor, batch: Shape, inner: int = 2) -> Tensor:
+    return x.broadcast(batch + x.shape[-inner:])
+
+
+def product(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    shape: Shape,
+    dtype: DType,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    epilogue: Epilogue = None,
+    gate: Tensor | None = None,
+) -> Tensor:
+    """epilogue(x @ w + bias + residual) * gate, for stacks whose batch axes broadcast."""
+    batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
+    x, w = _in_rows(b, x), w if w.dtype in FLOATS else dense(b, w, F32)
+    # With few rows, each task packs the part of w that it needs.
+    packs = w.packed or (k * n > 1 << 12 and m > 384)
+    options, pending = ending(epilogue)
+    operands = {
+        "a": _stacked(x, batch),
+        "b": _stacked(panels_of(b, w), batch, 3) if packs else _stacked(w, batch),
+        "bias": bias and dense(b, bias, F32),
+        "residual": residual and _in_rows(b, residual),
+        "gate": _in_rows(b, gate) if gate and not pending else None,
+    }
+    out = b.empty(shape, F32 if pending else dtype)
+    b.emit("gemm", {"out": out, **operands}, options, pitched=True)
+    if not pending:
+        return out
+    return evaluate(b, times(pending(out), gate) if gate else pending(out), shape, dtype)
+
+
+def attention(
+    b: Builder,
+    out: Spec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    zero_nan: bool,
+    replaces: bool = False,
+) -> Tensor:
+    """softmax(scale * q @ k + mask) @ v. The heads stay interleaved as they are in q."""
+    heads, queries, keys = out.shape[:-2], out.shape[-2], k.shape[-1]
+    q, k, v = (convert(b, t, t.shape, F32) for t in (q, k, v))
+    q = q if same(q.strides[-1], 1) else copy(b, q)
+    if mask:
+        mask = mask.broadcast((*(mask.shape[:-1] or (1,)), keys))
+        mask = _in_rows(b, convert(b, mask, mask.shape, F32)).broadcast((*heads, queries, keys))
+    like_q = q.ndim == out.ndim and q.order[-1] == q.ndim - 1
+    y = b.empty(out.shape, out.dtype, q.order if like_q else None)
+    stacks = {name: _stacked(t, heads) for name, t in (("q", q), ("k", k), ("v", v))}
+    options = {"scale": scale, "zero_nan": zero_nan, "replaces": replaces}
+    b.emit("attention", {"out": y, **stacks, "mask": mask}, options, pitched=True)
+    return y

@@ -1,0 +1,192 @@
+"""Steps for our convolution and pooling, on tensors shaped (N, C, ...) and stored channels-last."""
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from onednn_ops.backends.native import panels
+from onednn_ops.backends.native.copies import copy_into, reshape
+from onednn_ops.backends.native.formula import opcode
+from onednn_ops.backends.native.maps import dense, evaluate
+from onednn_ops.backends.native.panels import PANEL
+from onednn_ops.backends.native.products import Ending, Epilogue, ending
+from onednn_ops.base.dtypes import F32, FLOATS, Array
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller
+from onednn_ops.base.spec import Spec
+from onednn_ops.base.windows import Window, first_axes, own_axes
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.extension import lib
+from onednn_ops.runtime.packed import aligned_empty
+from onednn_ops.runtime.plan import compute
+from onednn_ops.runtime.tensor import Tensor, constant
+
+COLUMNS = lib.WINOGRAD_COLUMNS
+WINOGRAD_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # as in csrc/kernels/winograd.h
+# The result and the residual, each a matrix with a row for each pixel, and the bias.
+Ends = dict[str, Tensor | None]
+
+
+def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """`x` with a convolution's padding written out, and the same windows on that."""
+    if all(same(amount, 0) for amount in window.before + window.after):
+        return x, window
+    axes = [*zip(window.before, window.size, window.after, strict=True)]
+    padded = tuple(before + size + after for before, size, after in axes)
+    inside = whole = b.empty(x.shape[:2] + padded, x.dtype, own_axes(x.ndim, True))
+    zero = constant(np.zeros((), x.dtype))
+    for axis, (before, size, after) in enumerate(axes, 2):
+        # Padding that changes with the size is 0 or 1 by turns. Zeroing more spares those guards.
+        length = before + size + after
+        low, high = (n if is_fixed(n) else smaller(larger(n, 2), length) for n in (before, after))
+        for edge in (inside.narrow(axis, 0, low), inside.narrow(axis, length - high, high)):
+            copy_into(b, edge, zero.broadcast(edge.shape))
+        inside = inside.narrow(axis, before, size)
+    copy_into(b, inside, x)
+    nothing = (0,) * len(window.size)
+    return whole, window._replace(size=padded, before=nothing, after=nothing)
+
+
+def _channels_last(b: Builder, x: Tensor, gapless: bool = False) -> Tensor:
+    if x.dtype in FLOATS and same(x.strides[1], 1) and not gapless:
+        return x
+    return dense(b, x, x.dtype if x.dtype in FLOATS else F32, own_axes(x.ndim, True))
+
+
+def _pixels(b: Builder, y: Tensor) -> Tensor:
+    y = _channels_last(b, y).permute(own_axes(y.ndim, True))
+    return reshape(b, y, (math.prod(y.shape[:-1]), y.shape[-1]))
+
+
+def _slide(
+    b: Builder, kernel: str, x: Tensor, window: Window, operands: Ends, options: dict[str, object]
+) -> None:
+    """Kernels always see three spatial axes."""
+    x, missing = _channels_last(b, x), 5 - x.ndim
+    ones, zeros = (1,) * missing, (0,) * missing
+    x = x.view(x.shape[:2] + ones + x.shape[2:], x.strides[:2] + zeros + x.strides[2:])
+    counts = window.out, window.kernel, window.strides, window.dilations
+    geometry = [*(ones + own for own in counts), zeros + window.before, zeros + window.after]
+    sizes = [size for field in geometry for size in field]
+    b.emit(kernel, {"x": x, **operands}, options, sizes, pitched=True)
+
+
+def conv(
+    b: Builder,
+    out: Spec,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    window: Window,
+    groups: int,
+    *,
+    epilogue: Epilogue,
+) -> Tensor:
+    """epilogue(conv(x, w) + bias + residual)."""
+    w = w if w.dtype in FLOATS else dense(b, w, F32)
+    ends = {"bias": bias and dense(b, bias, F32), "residual": residual and _pixels(b, residual)}
+    lower = _winograd if _suits_winograd(w, window, groups) else _as_product
+    lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
+    end, pending = ending(epilogue, lower is _as_product)
+    y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
+    lower(b, x, w, window, ends | {"out": _pixels(b, y)}, end)
+    return evaluate(b, pending(y), out.shape, out.dtype) if pending else y
+
+
+def _panels(b: Builder, w: Tensor, groups: Dim) -> Tensor:
+    """For each group, a matrix with a row for each tap and input channel, packed."""
+    each, last = w.shape[0] // groups, own_axes(w.ndim, True)
+
+    def lay_out(b: Builder, w: Tensor) -> Tensor:
+        rows = reshape(b, w.permute(last), (groups, each, math.prod(w.shape[1:])))
+        return panels.pack(b, rows.permute((0, 2, 1)))
+
+    shape = tuple(w.shape[axis] for axis in last)
+
+    def undo(packed: Array) -> Array:
+        filters = panels.unpack(packed, int(each)).swapaxes(1, 2).reshape(shape)
+        return np.ascontiguousarray(filters.transpose(first_axes(len(shape), True)))
+
+    return (
+        panels.frozen(b, w.packed, ("conv", groups), lay_out, undo) if w.packed else lay_out(b, w)
+    )
+
+
+def _as_product(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
+    """A product with a row for each pixel; each task gathers the windows that it needs."""
+    outputs, channels = w.shape[:2]
+    groups = int(x.shape[1] // channels)
+    if groups == 1 and channels < 16 and window.dilations[-1] == 1 and window.kernel[-1] > 1:
+        # With few channels, a whole row of the kernel is best gathered as one run.
+        x, window = zero_padded(b, x, window)
+        x = _channels_last(b, x, gapless=True)
+
+    def by_group(y: Tensor | None) -> Tensor | None:
+        each = outputs // groups
+        return y and y.view((groups, y.shape[0], each), (each * (groups > 1), y.strides[0], 1))
+
+    stacks = {name: by_group(ends[name]) for name in ("out", "residual")}
+    _slide(b, "conv", x, window, ends | stacks | {"panels": _panels(b, w, groups)}, end)
+
+
+def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
+    def by_tap(b: Builder, w: Tensor) -> Tensor:
+        view = w.permute((*range(1, w.ndim), 0))
+        return evaluate(b, view, view.shape, F32, range(w.ndim))
+
+    taps = constant(w.packed.form("taps", lambda a: compute(by_tap, a))) if w.packed else None
+    options = {"opcode": opcode("multiply"), "ending": end}
+    _slide(b, "window", x, window, ends | {"weights": taps or by_tap(b, w)}, options)
+
+
+def pool(
+    b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool | None = None
+) -> Tensor:
+    """Each window's maximum; or, given whether padding counts, its mean."""
+    if count_padding is not None and math.prod(window.kernel) > 1024:
+        raise Refusal("a running sum drifts over windows of more than 1,024 items")
+    y = b.empty(out.shape, out.dtype, own_axes(x.ndim, True))
+    name = "maximum" if count_padding is None else "add"
+    operands = {"out": _pixels(b, y), "weights": None, "bias": None, "residual": None}
+    options: dict[str, object] = {"opcode": opcode(name), "count_padding": bool(count_padding)}
+    _slide(b, "window", x, window, operands, options)
+    return y
+
+
+def _suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
+    """The weights grow fourfold, which pays only if they are frozen and each is used often."""
+    plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    if not (w.packed and plain and groups == 1):
+        return False
+    if not all(size >= 16 and size % 8 == 0 for size in w.shape[:2]):
+        return False
+    side, channels = reduce(smaller, window.out), math.isqrt(w.shape[0] * w.shape[1])
+    if is_fixed(side):
+        return side >= 10
+    # A size that crosses the line costs another plan, and transforming the weights there and then.
+    # So light ones, which lose little on any image, have no line; heavy ones must gain more.
+    return channels <= 128 or side >= (10 if channels <= 256 else 14)
+
+
+def _at_points(w: Array) -> Array:
+    """Transformed weights as (columns, point, panel, channel, PANEL): the order they are read."""
+    points = np.array(WINOGRAD_POINTS)
+    gaps = (points[:, None] - points + np.eye(5)).prod(axis=1, keepdims=True)
+    g = np.vstack([points[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
+    (outputs, channels), both_axes = w.shape[:2], np.kron(g, g)
+    made = aligned_empty((ceil_div(outputs, COLUMNS), 36, COLUMNS // PANEL, channels, PANEL), F32)
+    for i, block in enumerate(made):
+        part = np.zeros((COLUMNS, channels, 3, 3))
+        part[: outputs - i * COLUMNS] = w[i * COLUMNS : (i + 1) * COLUMNS]
+        by_tap = part.reshape(-1, PANEL, channels, 9).transpose(3, 0, 2, 1).reshape(9, -1)
+        block[...] = (both_axes @ by_tap).reshape(block.shape)
+    return made
+
+
+def _winograd(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
+    assert w.packed
+    with np.errstate(all="ignore"):
+        points = constant(w.packed.form("winograd", _at_points))
+    _slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)

@@ -1,0 +1,53 @@
+"""Passes that only remove work."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from onednn_ops.base.dtypes import SCALARS
+from onednn_ops.base.sizes import map_sizes, simplest
+from onednn_ops.compiler.graph import Argument, Graph, Node, Value
+
+
+def drop_dead(graph: Graph) -> None:
+    needed = {value for value in graph.outputs if type(value) is Value}
+    kept = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def _identity(arg: Argument) -> Hashable:
+    """Arrays are told apart by their first items here, and by the rest only if that is needed."""
+    if type(arg) is np.ndarray:
+        return arg.shape, arg.dtype, arg.flat[:16].tobytes()
+    return repr(arg) if type(arg) in SCALARS else id(arg)
+
+
+def _same_constants(a: Node, b: Node) -> bool:
+    pairs = zip(a.args, b.args, strict=True)
+    arrays = ((x, y) for x, y in pairs if type(x) is np.ndarray and type(y) is np.ndarray)
+    return all(x is y or x.tobytes() == y.tobytes() for x, y in arrays)
+
+
+def merge_duplicates(graph: Graph) -> None:
+    seen: dict[Hashable, list[Node]] = {}
+    merged: dict[Value, Value] = {}
+    kept = []
+    for node in graph.nodes:
+        node.args = [merged.get(arg, arg) if type(arg) is Value else arg for arg in node.args]
+        op = node.op
+        what = node if op.varies or not (op.infer or op.expand) else op
+        attrs = map_sizes(simplest, (*node.attrs.items(),))
+        alike = seen.setdefault((what, attrs, *map(_identity, node.args)), [])
+        first = next((other for other in alike if _same_constants(node, other)), None)
+        if first is None:
+            alike.append(node)
+            kept.append(node)
+        else:
+            merged.update(zip(node.outputs, first.outputs, strict=True))
+            first.names = (*node.names, *first.names)
+    graph.nodes = kept
+    graph.outputs = [merged.get(v, v) if type(v) is Value else v for v in graph.outputs]

@@ -1,0 +1,1 @@
+"""Tensors, plans, threads and packed weights: the Python side of csrc/runtime."""

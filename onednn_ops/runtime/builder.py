@@ -1,0 +1,111 @@
+"""Collects the steps of a plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from onednn_ops.base.dtypes import F32, Array, DType, Number
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.layouts import dense_strides
+from onednn_ops.base.sizes import Dim, hint
+from onednn_ops.base.spec import Shape
+from onednn_ops.runtime import threads
+from onednn_ops.runtime.extension import ISA, ffi, lib
+from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.tensor import ARENA, Buffer, Tensor, constant
+
+Result = TypeVar("Result")
+
+
+class Step(NamedTuple):
+    kernel: int
+    name: str
+    operands: list[Tensor | None]
+    options: object  # a C struct; or for Python and oneDNN a function, as csrc/runtime/api.h says
+    sizes: Sequence[Dim]
+    # Whether its operands' rows may lie any distance apart.
+    pitched: bool = False
+    # A copy that is the only write to its destination, so that its source could be made there.
+    avoidable: bool = False
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.threads = threads.count
+        self.steps: list[Step] = []
+        self.inputs: list[Tensor | None] = []
+        self.remarks: list[str] = []  # what lowerings want explain() to say
+
+    def input(self, shape: Shape, dtype: DType, strides: Shape) -> Tensor:
+        """Declare that the call's next argument is such an array."""
+        self.inputs.append(tensor := Tensor(shape, dtype, strides, Buffer(len(self.inputs) + 1)))
+        return tensor
+
+    def array(self, like: Array) -> Tensor:
+        strides = tuple(stride // (like.itemsize or 1) for stride in like.strides)
+        return self.input(like.shape, like.dtype, strides)
+
+    def argument(self, like: Array | Packed | Number | None) -> Tensor | None:
+        """Declare any argument. A Python number will arrive as a 0-d fp32 array."""
+        if isinstance(like, np.ndarray):
+            return self.array(like)
+        if like is None or isinstance(like, Packed):
+            self.inputs.append(None)
+            return None if like is None else constant(like)
+        number = self.input((), F32, ())
+        number.weak = type(like)
+        return number
+
+    def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Tensor:
+        """Arena space, dense with its axes in `order`."""
+        tensor = Tensor(shape, dtype, dense_strides(shape, order), Buffer(ARENA))
+        tensor.buffer.nbytes = tensor.size * dtype.itemsize
+        if hint(tensor.buffer.nbytes) >> 48:  # the executor has the same limit, for later sizes
+            raise MemoryError(f"cannot allocate {tensor.buffer.nbytes} bytes for {tensor}")
+        return tensor
+
+    def emit(
+        self,
+        kernel: str,
+        operands: Mapping[str, Tensor | list[Tensor] | None],
+        options: Mapping[str, object] | None = None,
+        sizes: Sequence[Dim] = (),
+        pitched: bool = False,
+        avoidable: bool = False,
+    ) -> None:
+        """Add one of our kernels, with its operands and options by their names in api.h."""
+        prefix = kernel.upper()
+        tensors: list[Tensor | None] = []
+        for name in sorted(operands, key=lambda name: getattr(lib, f"{prefix}_{name.upper()}")):
+            assert getattr(lib, f"{prefix}_{name.upper()}") == len(tensors), "one is left out"
+            given = operands[name]
+            tensors += given if isinstance(given, list) else [given]
+        if any(tensor and tensor.ndim > lib.MAX_DIMS for tensor in tensors):
+            raise Refusal(f"more than {lib.MAX_DIMS} axes that cannot be merged")
+        if len(tensors) > lib.MAX_OPERANDS:
+            raise Refusal(f"more than {lib.MAX_OPERANDS} operands")
+        struct = None if options is None else ffi.new(f"{kernel}_options *", options)
+        code, name = getattr(lib, f"K_{prefix}"), f"{kernel}:{ISA}"
+        self.steps.append(Step(code, name, tensors, struct, sizes, pitched, avoidable))
+
+    def emit_host(
+        self, function: Callable[..., None], tensors: Sequence[Tensor], sizes: Sequence[Dim] = ()
+    ) -> None:
+        """Add a Python function, to be called with a tuple of the sizes and then the arrays."""
+        self.steps.append(Step(lib.K_HOST, "reference", [*tensors], function, sizes))
+
+    def attempt(self, lower: Callable[..., Result], *args: object, **attrs: object) -> Result:
+        """Run a lowering, and take its steps back if it refuses."""
+        steps, remarks = len(self.steps), len(self.remarks)
+        try:
+            return lower(*args, **attrs)
+        except Refusal:
+            del self.steps[steps:], self.remarks[remarks:]
+            raise
+
+    def kernel_name(self, since: int = 0) -> str:
+        """oneDNN's names for the primitives among these steps, or else ours for the kernels."""
+        steps = self.steps[since:]
+        primitives = [step for step in steps if step.kernel == lib.K_ONEDNN]
+        return "+".join(dict.fromkeys(step.name for step in primitives or steps))

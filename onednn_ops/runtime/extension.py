@@ -1,0 +1,52 @@
+"""Loads our C extension and chooses its instruction set."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from onednn_ops.base.dtypes import Array
+
+__all__ = ["ISA", "WIDE_PRODUCTS", "BadIndex", "address_of", "ffi", "lib", "short_spins"]
+
+# C adds these two to this module; csrc/runtime/module.c and driver.c describe them.
+run: Callable[..., bool]
+drive: Callable[..., list[Array]]
+
+
+class BadIndex(IndexError):
+    """A kernel met an index that is out of range. The arguments: it, the length, and the step."""
+
+    def __str__(self) -> str:
+        return f"index {self.args[0]} is out of bounds for an axis of size {self.args[1]}"
+
+
+def address_of(pointer: object) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+@contextmanager
+def short_spins() -> Iterator[None]:
+    """Have libgomp, if it loads now, idle briefly: long spins starve NumPy's BLAS threads."""
+    ours = "GOMP_SPINCOUNT" not in os.environ and "OMP_WAIT_POLICY" not in os.environ
+    if ours:
+        os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
+with short_spins():
+    from onednn_ops.runtime._native import ffi, lib
+
+_wanted = os.environ.get("ONEDNN_OPS_KERNELS") or "auto"
+_choices = ("portable", "avx2", "auto")
+if _wanted not in _choices:
+    raise ValueError(f"ONEDNN_OPS_KERNELS must be 'auto', 'avx2' or 'portable', got {_wanted!r}")
+_level = lib.ops_select(_choices.index(_wanted))
+ISA, WIDE_PRODUCTS = "avx2" if _level else "portable", _level == 2
+
+if lib.ops_install(id(sys.modules[__name__])):
+    raise ImportError("onednn_ops needs NumPy 2's C interface")
