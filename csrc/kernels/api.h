@@ -23,6 +23,7 @@ enum kernel {
     K_ATTENTION,
     K_WINDOW,
     K_WINOGRAD,
+    K_NARROW,
     K_ARANGE,
     K_INTEGERS,
     K_TAKE,
@@ -190,6 +191,12 @@ typedef struct {
     int opcode, count_padding;
     ending ending;
 } window_options;
+
+/* A convolution whose groups have at most NARROW_OUTPUTS outputs. `out` is (pixels, channels), x is
+ * fp32, and so are the weights: (groups, taps, channels of a group, NARROW_OUTPUTS). */
+enum { NARROW_OUTPUTS = 8 };
+enum { NARROW_OUT, NARROW_X, NARROW_WEIGHTS, NARROW_BIAS, NARROW_RESIDUAL };
+typedef ending narrow_options;
 
 /* `out` is (pixels, channels), and both counts of channels are multiples of 8. The weights come
  * transformed, WINOGRAD_COLUMNS output channels at a time, and also as plain panels. */

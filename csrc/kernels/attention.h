@@ -118,9 +118,11 @@ INLINE void mix_values(float *mixed, const float *weights, const float *v, int64
     vf sums[8];
     UNROLL
     for (int i = 0; i < vectors; i++) sums[i] = load(mixed + i * LANES);
-    for (int64_t j = 0; j < count; j++) UNROLL
-    for (int i = 0; i < vectors; i++)
-        sums[i] = madd(splat(weights[j]), load_n(v + j * row + i * LANES, n), sums[i]);
+    for (int64_t j = 0; j < count; j++) {
+        UNROLL
+        for (int i = 0; i < vectors; i++)
+            sums[i] = madd(splat(weights[j]), load_n(v + j * row + i * LANES, n), sums[i]);
+    }
     UNROLL
     for (int i = 0; i < vectors; i++) store(mixed + i * LANES, sums[i]);
 }

@@ -112,9 +112,11 @@ static void run_actions(const action *first, const action *end, int64_t count,
                         const float **streams) {
     int64_t i = 0;
     for (; end - first > 1 && i + STRIP <= count; i += STRIP) {
-        for (const float **stream = streams; *stream; stream++) UNROLL
-        for (int line = 0; line < STRIP; line += 16)
-            __builtin_prefetch(*stream + i + BLOCK + line, 0, 2);
+        for (const float **stream = streams; *stream; stream++) {
+            UNROLL
+            for (int line = 0; line < STRIP; line += 16)
+                __builtin_prefetch(*stream + i + BLOCK + line, 0, 2);
+        }
         for (const action *s = first; s < end; s++)
             operate(s->opcode, s->dst + i, s->a + i, s->b + i, s->c + i, STRIP, 1);
     }

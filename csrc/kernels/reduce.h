@@ -11,9 +11,11 @@ typedef struct {
 INLINE vf reduce_row(vf (*combine)(vf, vf), vf identity, int type, const char *src, int64_t count) {
     vf acc[4] = {identity, identity, identity, identity};
     int64_t done = 0;
-    for (; done + 4 * LANES <= count; done += 4 * LANES) UNROLL
-    for (int j = 0; j < 4; j++)
-        acc[j] = combine(acc[j], load_as(type, src, done + j * LANES, LANES));
+    for (; done + 4 * LANES <= count; done += 4 * LANES) {
+        UNROLL
+        for (int j = 0; j < 4; j++)
+            acc[j] = combine(acc[j], load_as(type, src, done + j * LANES, LANES));
+    }
     EACH_VECTOR(
         i, n, count - done,
         acc[0] = combine(acc[0], pick(first_lanes(n), load_as(type, src, done + i, n), identity)));

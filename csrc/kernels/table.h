@@ -7,6 +7,7 @@
 #include "integers.h"
 #include "kernel.h"
 #include "map.h"
+#include "narrow.h"
 #include "reduce.h"
 #include "rows.h"
 #include "scans.h"
@@ -27,6 +28,7 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_CONV] = &conv_kernel,
     [K_ATTENTION] = &attention_kernel,
     [K_WINDOW] = &window_kernel,
+    [K_NARROW] = &narrow_kernel,
     [K_WINOGRAD] = &winograd_kernel,
     [K_ARANGE] = &arange_kernel,
     [K_INTEGERS] = &integers_kernel,

@@ -33,10 +33,10 @@ static __attribute__((noinline)) void finish_edge(const product *t, const vf *ac
         });
 }
 
-#define EACH_ACCUMULATOR(r, v)            \
-    UNROLL                                \
-    for (int r = 0; r < rows; r++) UNROLL \
-    for (int v = 0; v < 2 * panels; v++)
+#define UNROLLED(i, count) \
+    UNROLL                 \
+    for (int i = 0; i < (count); i++)
+#define EACH_ACCUMULATOR(r, v) UNROLLED(r, rows) UNROLLED(v, 2 * panels)
 
 INLINE void tile(const product *t, const int rows, const int panels, const int type,
                  const int prefetch) {
@@ -120,10 +120,7 @@ AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels,
     const float *a = t->a, *a_lower = a + 3 * lda;
     const char *b = t->b, *ahead = t->ahead;
     __m512 acc[TILE_ROWS][WIDE_PANELS];
-#define EACH_WIDE(r, j)                   \
-    UNROLL                                \
-    for (int r = 0; r < rows; r++) UNROLL \
-    for (int j = 0; j < panels; j++)
+#define EACH_WIDE(r, j) UNROLLED(r, rows) UNROLLED(j, panels)
     EACH_WIDE (r, j) acc[r][j] = _mm512_setzero_ps();
     for (int64_t k = t->k; k > 0; k--) {
         __m512 row[WIDE_PANELS];

@@ -125,13 +125,15 @@ INLINE void window_channels(const window_params *p, const pixel_ending *e, char 
     vf acc[4];
     UNROLL
     for (int v = 0; v < vectors; v++) acc[v] = splat(opcode == OP_MAXIMUM ? -INFINITY : 0);
-    for (int64_t t = 0; t < p->window.taps; t++) UNROLL
-    for (int v = 0; v < vectors; v++) {
-        int64_t c = channel + v * LANES;
-        vf x = load_as(type, taps[t], c, n);
-        acc[v] = opcode == OP_MAXIMUM ? maximum(acc[v], x)
-                 : opcode == OP_ADD   ? acc[v] + x
-                                      : madd(x, load_n(weight + t * channels + c, n), acc[v]);
+    for (int64_t t = 0; t < p->window.taps; t++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            int64_t c = channel + v * LANES;
+            vf x = load_as(type, taps[t], c, n);
+            acc[v] = opcode == OP_MAXIMUM ? maximum(acc[v], x)
+                     : opcode == OP_ADD   ? acc[v] + x
+                                          : madd(x, load_n(weight + t * channels + c, n), acc[v]);
+        }
     }
     UNROLL
     for (int v = 0; v < vectors; v++)

@@ -93,11 +93,13 @@ static void finish_tile(const winograd_params *p, char *const *operands, place a
             find_taps(&p->tiles, at, operands[WINOGRAD_X], float_size(p->in_type), zeros, taps);
             sum_tile(p, taps, operands[WINOGRAD_PANELS], column + c, y);
         }
-        for (int64_t r = 0; r < rows; r++) UNROLL
-        for (int x = 0; x < 4; x++)
-            if (x < cols)
-                store_ended(&e, out, (float *)bias, residual, corner + r * down + x, column + c,
-                            y[4 * r + x], LANES);
+        for (int64_t r = 0; r < rows; r++) {
+            UNROLL
+            for (int x = 0; x < 4; x++)
+                if (x < cols)
+                    store_ended(&e, out, (float *)bias, residual, corner + r * down + x, column + c,
+                                y[4 * r + x], LANES);
+        }
     }
 }
 

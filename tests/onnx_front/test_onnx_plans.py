@@ -68,6 +68,17 @@ def test_sizes_that_were_equal_by_chance_may_differ_later(plans):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_sums_and_products_of_any_length_share_a_plan(plans, axis):
+    made = model(
+        f"""g (float[N, M] x) => (float[?, ?] mean, float[N, N] square) {{
+        mean = ReduceMean<axes = [{axis}]>(x)  t = Transpose(x)  square = MatMul(x, t) }}"""
+    )
+    shapes = (5, 7), (128, 129), (129, 4097), (700, 30)
+    assert_agrees(made, *({"x": floats(*shape) + 1} for shape in shapes))
+    assert len(plans) == 1
+
+
 def test_minilm_is_one_plan_and_one_call(plans):
     path = models.path("minilm")
     session = assert_agrees(path, *(models.feeds("minilm", 1, n) for n in (12, 2, 64, 33)))

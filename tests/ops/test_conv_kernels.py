@@ -14,14 +14,15 @@ def draw_geometry(rng, kernel):
         widths = rng.choice([16, 24, 136]), rng.choice([16, 40, 72])
         return rng.integers(12, 23, 2), 1, *widths, (3, 3), (1, 1), (1, 1)
     rank = rng.integers(1, 4)
-    widths = rng.choice([1, 1, 3]), rng.choice([3, 16, 70]), rng.choice([1, 17, 48])
+    widths = rng.choice([1, 1, 3]), rng.choice([3, 16, 70]), rng.choice([9, 17, 48])
     widths = (rng.integers(2, 50), 1, 1) if kernel == "window" else widths
+    widths = (*widths[:2], rng.choice([1, 3, 8])) if kernel == "narrow" else widths
     sizes = (tuple(rng.integers(1, top, rank).tolist()) for top in (4, 3, 3))
     return rng.integers(5, [60, 10, 7][rank - 1], rank), *map(int, widths), *sizes
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("kernel", ["conv", "window", "winograd"])
+@pytest.mark.parametrize("kernel", ["conv", "narrow", "window", "winograd"])
 def test_kernel_agrees_with_the_reference(kernel, seed):
     rng = np.random.default_rng(seed)
     size, groups, channels, outputs, taps, strides, dilations = draw_geometry(rng, kernel)

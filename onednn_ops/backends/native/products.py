@@ -8,7 +8,7 @@ from onednn_ops.backends.native.formula import Formula, Term, opcode, times
 from onednn_ops.backends.native.maps import convert, dense, evaluate
 from onednn_ops.backends.native.panels import panels_of
 from onednn_ops.base.dtypes import F32, FLOATS, DType
-from onednn_ops.base.sizes import same
+from onednn_ops.base.sizes import at_most, same
 from onednn_ops.base.spec import Shape, Spec
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -60,8 +60,8 @@ def product(
     """epilogue(x @ w + bias + residual) * gate, for stacks whose batch axes broadcast."""
     batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
     x, w = _in_rows(b, x), w if w.dtype in FLOATS else dense(b, w, F32)
-    # With few rows, each task packs the part of w that it needs.
-    packs = w.packed or (k * n > 1 << 12 and m > 384)
+    # Unless the rows are sure to be many, each task packs the part of w that it needs.
+    packs = w.packed or (at_most(385, m) and not at_most(k * n, 1 << 12))
     options, pending = ending(epilogue)
     operands = {
         "a": _stacked(x, batch),

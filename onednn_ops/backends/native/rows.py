@@ -1,17 +1,27 @@
 """Steps that work along axes: reductions, running sums, softmax, norms and cross products."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from onednn_ops.backends.native.copies import require_known
 from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import convert, dense
 from onednn_ops.base.dtypes import F32, FLOATS, INT32, INT64, DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import ceil_div
+from onednn_ops.base.sizes import Dim, ceil_div, is_fixed
 from onednn_ops.base.spec import Ints, Spec, inverse
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
+
+
+def _passes(length: Dim, chunk: int) -> Iterator[tuple[int, Dim]]:
+    """The size and the number of each pass's chunks."""
+    if not is_fixed(length):  # two passes, so that one plan serves all but the longest
+        yield chunk, (length := ceil_div(length, chunk))
+        chunk = max(chunk, 1024)
+    while length > chunk:
+        yield chunk, (length := ceil_div(length, chunk))
+    yield chunk, 1
 
 
 def reduce(b: Builder, name: str, x: Tensor, axes: Ints) -> Tensor:
@@ -28,9 +38,7 @@ def reduce(b: Builder, name: str, x: Tensor, axes: Ints) -> Tensor:
         while start and chosen[start - 1]:
             start -= 1
         outer, length, inner = map(math.prod, (shape[:start], shape[start:end], shape[end:]))
-        chunk = 4096 if inner == 1 else 128
-        while length > 1:
-            chunks = ceil_div(length, chunk) if length > chunk else 1
+        for chunk, chunks in _passes(length, 4096 if inner == 1 else 128):
             partial = b.empty((outer, chunks, inner), F32)
             operands = {"out": partial, "x": x.dense_as(outer, length, inner)}
             b.emit("reduce", operands, {"opcode": opcode(name), "chunk": chunk})

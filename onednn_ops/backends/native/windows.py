@@ -88,6 +88,7 @@ def conv(
     w = w if w.dtype in FLOATS else dense(b, w, F32)
     ends = {"bias": bias and dense(b, bias, F32), "residual": residual and _pixels(b, residual)}
     lower = _winograd if _suits_winograd(w, window, groups) else _as_product
+    lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
     end, pending = ending(epilogue, lower is _as_product)
     y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
@@ -139,6 +140,28 @@ def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end
     taps = constant(w.packed.form("taps", lambda a: compute(by_tap, a))) if w.packed else None
     options = {"opcode": opcode("multiply"), "ending": end}
     _slide(b, "window", x, window, ends | {"weights": taps or by_tap(b, w)}, options)
+
+
+def _suits_narrow(w: Tensor, groups: int) -> bool:
+    """The kernel's sums are of one run, which would drift if it were very long."""
+    if not w.packed:
+        return False
+    return w.shape[0] // groups <= lib.NARROW_OUTPUTS and math.prod(w.shape[1:]) <= 2048
+
+
+def _narrow(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
+    assert w.packed
+    groups = int(x.shape[1] // w.shape[1])
+
+    def by_group(filters: Array) -> Array:
+        own = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1).T
+        made = aligned_empty((groups, *own.shape[:2], lib.NARROW_OUTPUTS), F32)
+        made[...], made[..., : own.shape[2]] = 0, np.moveaxis(own, -1, 0)
+        return made
+
+    weights = constant(w.packed.form(("narrow", groups), by_group))
+    x = x if x.dtype == F32 else dense(b, x, F32, own_axes(x.ndim, True))
+    _slide(b, "narrow", x, window, ends | {"weights": weights}, end)
 
 
 def pool(
