@@ -119,9 +119,9 @@ def test_one_thread_means_no_workers_for_any_caller():
         import os
         from concurrent.futures import ThreadPoolExecutor
         def workers_started():
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))  # an old thread may yet leave
             work(1)
-            return len(os.listdir("/proc/self/task")) - before
+            return len(set(os.listdir("/proc/self/task")) - before)
         for count in (1, 2):
             dnn.set_num_threads(count)
             with ThreadPoolExecutor(1) as pool:

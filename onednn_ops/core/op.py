@@ -80,7 +80,7 @@ class Op:
     # Refusal. It applies only to calls that pass `routing.require_float_arithmetic`.
     formula: Callable[..., Term] | None = None
     # (**attrs) -> the oneDNN post-op that computes it, if that keeps NaN and accuracy.
-    post_op: Callable[..., PostOp] | None = None
+    post_op: Callable[..., PostOp | None] | None = None
     # Values are moved or cast as they are, in any dtype, with no rounding of bf16.
     moves: bool = False
     # The lowering of an op that only changes shape and strides; it belongs to no device.

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.native.formula import Formula, keep_nan, less, select, times
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan, less, select, times
+from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core.op import Op, Tolerance
@@ -125,10 +126,18 @@ def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
     return MULTIPLY(g, ADD(below, MULTIPLY(x, _bell(x, 2, 1 / math.sqrt(2 * math.pi)))))
 
 
+def _mend_gelu(x: Term, y: Term, approximate: str) -> Term:
+    """On AVX-512 the erf form is over 1e-6 out near -3, overflows, and is NaN at infinity."""
+    if approximate == "tanh" or not library.WIDE_VECTORS:
+        return y
+    return select(less(Formula("abs", x), 2.0), y, Formula("gelu", x))
+
+
 GELU = unary(
     "gelu",
     in_float64(_gelu),
     lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
+    _mend_gelu,
     formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
     grad=(_gelu_grad,),
     variants=({"approximate": "none"}, {"approximate": "tanh"}),

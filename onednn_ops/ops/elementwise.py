@@ -93,8 +93,13 @@ def unary(
         y = onednn.eltwise(b, x, *post_op(**attrs))
         return native.convert(b, guard(x, y, **attrs) if guard else y, out.shape, out.dtype)
 
+    def fusable(**attrs: object) -> onednn.PostOp | None:
+        """A guard reads the input, which a fused primitive never stores."""
+        x, y = Formula("input"), Formula("result")
+        return post_op(**attrs) if post_op and (not guard or guard(x, y, **attrs) is y) else None
+
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
-    rest |= {"onednn": post_op and lower, "post_op": None if guard else post_op}
+    rest |= {"onednn": post_op and lower, "post_op": fusable}
     return elementwise(name, reference, samples=samples, **rest)
 
 
