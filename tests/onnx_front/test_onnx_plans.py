@@ -235,6 +235,19 @@ def test_a_training_dropout_of_a_constant_draws_on_each_run():
     assert {*first} == {*second} == {0, 2} and (first != second).any()
 
 
+def test_channels_stay_last_through_an_upsampling():
+    made = model(
+        """g (float[1, 16, H, W] x) => (float[1, 16, P, Q] y) {
+        coarse = Conv(x, w)  fine = Resize(coarse, , twice)  y = Conv(fine, w) }""",
+        w=floats(16, 16, 1, 1),
+        twice=np.float32([1, 1, 2, 2]),
+    )
+    session, feeds = InferenceSession(made, device="native"), {"x": floats(1, 16, 5, 7)}
+    assert_near(session.run(None, feeds)[0], ReferenceEvaluator(made).run(None, feeds)[0])
+    last = [step for step in session.explain(feeds) if step.op == "conv"][-1]
+    assert last.backend == "native" and last.kernel.startswith("conv")
+
+
 def test_a_length_is_not_rounded_on_its_way_to_a_size():
     made = model(
         """g (float[N] x, int64[1] n, bool c) => (float[M] y) { y = If(c) <

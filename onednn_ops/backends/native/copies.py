@@ -95,5 +95,12 @@ def reshape_in_order(b: Builder, x: Tensor, shape: Shape) -> Tensor:
         groups[-1].append(axis)
         groups += [[]] * any(same(total, cut) for cut in cuts)
     order = x.order
-    groups.sort(key=lambda group: max((order.index(a) for a in group if x.shape[a] > 1), default=0))
+
+    def depth(group: list[int]) -> int:
+        """An axis that only repeats items lies nowhere in memory, so the others decide."""
+        real = [axis for axis in group if x.shape[axis] > 1]
+        stored = [axis for axis in real if not same(x.strides[axis], 0)]
+        return max(map(order.index, stored or real), default=0)
+
+    groups.sort(key=depth)
     return reshape(b, copy(b, x, [axis for group in groups for axis in group]), shape)
