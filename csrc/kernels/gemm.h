@@ -51,7 +51,8 @@ INLINE void any_tile(const product *t) { tiles[t->m](t); }
 static void multiply(const product *p, int rows_outer) {
     int64_t column = 0;
 #ifdef AVX2
-    if (ops_wide && p->n >= 2 * PANEL) { /* strips of four panels, and none left with only one */
+    /* Strips of four panels, and none left with only one. A row or two wait on memory instead. */
+    if (ops_wide && p->m > 2 && p->n >= 2 * PANEL) {
         int64_t panels = p->n / PANEL, fours = (panels - 2) / WIDE_PANELS;
         sweep(p, 0, fours, WIDE_PANELS * PANEL, rows_outer, any_wide_tile);
         for (panels -= fours * WIDE_PANELS, column = fours * WIDE_PANELS * PANEL; panels;) {

@@ -165,8 +165,6 @@ AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels,
 
 AVX512 static void any_wide_tile(const product *t) {
     switch (t->m * 8 + t->n / PANEL) {
-        WIDE_CASES(1)
-        WIDE_CASES(2)
         WIDE_CASES(3)
         WIDE_CASES(4)
         WIDE_CASES(5)

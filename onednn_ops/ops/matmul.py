@@ -163,11 +163,10 @@ def _onednn(
     return native.reshape(b, y, out.shape)
 
 
-def product_backends(x: Tensor, w: Tensor, changing: bool = False) -> tuple[str, ...]:
-    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such;
-    and where sizes are `changing`, since oneDNN generates code for each."""
+def product_backends(x: Tensor, w: Tensor, suits_ours: bool = False) -> tuple[str, ...]:
+    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such."""
     narrow_weights = w.dtype == BF16 and not (library.NATIVE_BF16 and x.dtype == BF16)
-    ours = not library.WIDE_VECTORS or narrow_weights or changing or panels.halves(w.packed)
+    ours = not library.WIDE_VECTORS or narrow_weights or suits_ours or panels.halves(w.packed)
     if extension.ISA == "avx2" and ours:
         return "native", "onednn"
     return "onednn", "native"
@@ -177,8 +176,9 @@ def _auto(
     x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
 ) -> tuple[str, ...]:
     fused = activation or any(addends)
-    changing = not is_fixed(x.size, w.size)
-    backends = product_backends(x, w, changing)
+    changing = not is_fixed(x.size, w.size)  # oneDNN generates code for each size
+    streams_weights = not changing and bool(w.packed) and x.size <= 2 * x.shape[-1]
+    backends = product_backends(x, w, changing or streams_weights)
     if x.dtype == w.dtype == F32 and not w.packed and not fused and not changing:
         rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
         # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
