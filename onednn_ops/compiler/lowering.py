@@ -261,9 +261,8 @@ class Lowering:
         if result.dtype not in (*FLOATS, BOOL):
             precision = result.dtype.name
         elif precision != "fp32":
-            operands = [self.values.get(a) if type(a) is Value else a for a in last.args[:2]]
-            in_bf16 = all(t.dtype == BF16 for t in operands if isinstance(t, Spec | np.ndarray))
-            hardware = library.NATIVE_BF16 and choice.backend == "onednn" and in_bf16
+            sources = [s.operands[0] for s in self.b.steps[first:] if s.kernel == lib.K_ONEDNN]
+            hardware = library.NATIVE_BF16 and any(t and t.dtype == BF16 for t in sources)
             precision += " (native)" if hardware else " (emulated)"
         op, names = (
             label(nodes),

@@ -9,7 +9,7 @@ import numpy as np
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import times
 from onednn_ops.base import windows
-from onednn_ops.base.dtypes import BF16, F32, F64, Array, DType, is_float
+from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
 from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
 from onednn_ops.core.op import Attrs, Lowering, Op, Pullback, Sample
@@ -184,10 +184,8 @@ def _avg_reference(x: Array, window: Window, count_padding: bool) -> Array:
 
 def _avg_onednn(b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool) -> Tensor:
     # oneDNN would count ceil mode's overhang as padding, so its mean of real items is scaled.
-    scaled = count_padding and any(window.before + window.after)
-    may_round = out.dtype == BF16 and not scaled
-    y = onednn.windows.pool(b, x, window, "avg_exclude_padding", may_round)
-    if not scaled:
+    y = onednn.windows.pool(b, x, window, "avg_exclude_padding")
+    if not count_padding or not any(window.before + window.after):
         return native.convert(b, y, out.shape, out.dtype)
     counts = window.fixed().counts
     share = constant((counts(False) / counts(True)).astype(F32))

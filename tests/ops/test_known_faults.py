@@ -51,6 +51,38 @@ def test_a_maximum_does_not_leak_its_starting_value(device, dtype, tile):
     assert_within(run(device, "min", -x, axis=1, keepdims=True), -expected)
 
 
+@pytest.mark.parametrize("depth", [1, 3, 17, 33, 34, 48, 64, 100])
+@pytest.mark.parametrize("freeze", [np.asarray, dnn.pack], ids=["plain", "packed"])
+def test_nan_stays_in_its_row_of_a_product(device, dtype, depth, freeze):
+    x, w = normal((65, depth), dtype), normal((depth, 33), dtype, seed=1)
+    x[1::7, 0] = NAN
+    y = run(device, "matmul", x, freeze(w))
+    np.testing.assert_array_equal(np.isnan(y), np.isnan(x[:, :1]).repeat(33, 1))
+    expected = cast(x, np.float64) @ cast(w, np.float64)
+    assert_within(y, expected, 1e-5 * np.nanmax(np.abs(expected)))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4, 5, 8, 10, 17, 32, 34, 48])
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 2), (3, 1), (5, 2)])
+@pytest.mark.parametrize(("groups", "freeze"), [(1, np.asarray), (1, dnn.pack), (3, dnn.pack)])
+def test_nan_stays_in_its_windows(device, channels, side, stride, groups, freeze):
+    x = normal((1, groups * channels, 14, 15), BF16)
+    w = normal((groups * 20, channels, side, side), BF16, seed=1)
+    x[0, 0, 5, 6] = x[0, -1, 9, 2] = NAN
+    y = run(device, "conv", x, freeze(w), stride=stride, groups=groups)
+    windows = sliding_window_view(cast(x[0], np.float64), (side, side), (1, 2))
+    windows = windows[:, ::stride, ::stride].reshape(groups, channels, *y.shape[2:], side, side)
+    filters = cast(w, np.float64).reshape(groups, 20, *w.shape[1:])
+    expected = np.einsum("gchwij,gocij->gohw", windows, filters).reshape(y.shape)
+    assert_within(y, expected, 1e-5 * np.nanmax(np.abs(expected)))
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+def test_pooling_keeps_denormals(device, dtype, name):
+    x = np.full((1, 16, 8, 8), 2.0**-130, dtype)
+    assert_same_bits(run(device, name, x, 2), x[..., :4, :4].copy())
+
+
 def test_softplus_keeps_its_tails(device, tile):
     expected = tile([2.0611537e-9, 8.7565109e-27, 95])
     assert_within(run(device, "softplus", tile([-20, -60, 95])), expected, 1e-6 * expected)

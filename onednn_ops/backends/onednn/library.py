@@ -11,7 +11,15 @@ from typing import Any
 from onednn_ops.backends.onednn._dnnl import ffi
 from onednn_ops.runtime import extension
 
-__all__ = ["ERROR", "LIBRARY", "NATIVE_BF16", "WIDE_VECTORS", "ffi"]
+__all__ = [
+    "BF16_BLOCK",
+    "ERROR",
+    "LIBRARY",
+    "NATIVE_BF16",
+    "READS_PAST_ROWS",
+    "WIDE_VECTORS",
+    "ffi",
+]
 
 SONAME = "libdnnl.3.dylib" if sys.platform == "darwin" else "libdnnl.so.3"
 EXECUTOR_CALLS = (
@@ -88,3 +96,8 @@ _isa = LIBRARY.isa if LIBRARY else ""
 WIDE_VECTORS = _isa.startswith(("avx512", "avx10"))
 # Early AVX-512 accepts bf16 but emulates it, at a third of fp32's speed.
 NATIVE_BF16 = WIDE_VECTORS and _isa not in ("avx512_core", "avx512_core_vnni")
+# bf16 kernels sum this many items at once. Some fill a short block with whatever follows it in
+# memory, times zero, and so spread a NaN or an infinity that is there.
+BF16_BLOCK = 32 if "amx" in _isa else 2
+# Convolutions do so in every version; matrix products on AMX in 3.13, but not in 3.2.
+READS_PAST_ROWS = bool(LIBRARY and "amx" in _isa and not LIBRARY.version.startswith("3.2."))

@@ -1,12 +1,14 @@
 """oneDNN's primitives on tensors.
 
 Several misread unusual strides and still report success, so only reorders see anything but dense
-memory with textbook strides. Results are fp32, or bf16 where a native bf16 primitive requires it.
+rows with textbook strides. Results are fp32: bf16 instructions would flush their denormals.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
+
+import numpy as np
 
 from onednn_ops.backends import native
 from onednn_ops.backends.native.formula import Formula
@@ -18,7 +20,7 @@ from onednn_ops.base.layouts import collapse, dense_strides
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
-from onednn_ops.runtime.tensor import Tensor
+from onednn_ops.runtime.tensor import Tensor, constant
 
 INFERENCE = "forward_inference"
 PostOp = tuple[str, float, float]  # an eltwise algorithm, its alpha and its beta
@@ -43,6 +45,20 @@ def widening_pieces(x: Tensor, length: Dim) -> list[tuple[Dim, Dim]]:
 def plain(b: Builder, x: Tensor, dtype: DType, shape: Shape, order: Ints | None = None) -> Tensor:
     """`x` as a dense array of `shape`, whatever strides NumPy gave its unit axes."""
     return native.dense(b, x, dtype, order).view(shape, dense_strides(shape, order))
+
+
+def in_whole_blocks(b: Builder, x: Tensor, axis: int, order: Ints | None = None) -> Tensor:
+    """`x` with zeros at the end of an axis, up to a multiple of `library.BF16_BLOCK`."""
+    depth = x.shape[axis]
+    spare = -depth % library.BF16_BLOCK
+    if x.packed:
+        widths = [(0, int(spare) if i == axis else 0) for i in range(x.ndim)]
+        return constant(x.packed.derived(("blocks", axis), lambda array: np.pad(array, widths)))
+    out = b.empty((*x.shape[:axis], depth + spare, *x.shape[axis + 1 :]), x.dtype, order)
+    tail = out.narrow(axis, depth, spare)
+    native.copy_into(b, tail, constant(np.zeros((), x.dtype)).broadcast(tail.shape))
+    native.copy_into(b, out.narrow(axis, 0, depth), x)
+    return out
 
 
 def _result(b: Builder, src: Tensor, original: Tensor) -> Tensor:
@@ -81,31 +97,24 @@ def cast(b: Builder, x: Tensor, dtype: DType) -> Tensor:
 
 
 def eltwise(b: Builder, x: Tensor, algorithm: str, alpha: float = 0, beta: float = 0) -> Tensor:
-    order = x.order
-
-    def build(dtype: DType) -> Tensor:
-        src = plain(b, x.permute(order), dtype, (x.size,))
-        dst = _result(b, src, x)
-        args = INFERENCE, f"eltwise_{algorithm}", memory(src), memory(dst), alpha, beta
-        emit(b, "eltwise_forward", args, {"SRC": src, "DST": dst})
-        return dst.view(x.shape, dense_strides(x.shape, order))
-
-    return in_best_dtype(b, [x], build)
+    src = plain(b, x.permute(x.order), F32, (x.size,))
+    dst = _result(b, src, x)
+    args = INFERENCE, f"eltwise_{algorithm}", memory(src), memory(dst), alpha, beta
+    emit(b, "eltwise_forward", args, {"SRC": src, "DST": dst})
+    return dst.view(x.shape, dense_strides(x.shape, x.order))
 
 
 def binary(b: Builder, x: Tensor, y: Tensor, algorithm: str, shape: Shape) -> Tensor:
-    def build(dtype: DType) -> Tensor:
-        right = native.dense(b, y, dtype).broadcast(shape)
-        sizes, steps = collapse(shape, right.strides)
-        own = tuple(size if step else 1 for size, step in zip(sizes, steps, strict=True))
-        right = right.view(own, dense_strides(own))
-        left = plain(b, x.broadcast(shape), dtype, sizes)
-        dst = _result(b, left, x) if dtype == F32 else b.empty(left.shape, F32)
-        args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
-        emit(b, "binary", args, {"SRC": left, "SRC_1": right, "DST": dst})
-        return dst.view(shape, dense_strides(shape))
-
-    return in_best_dtype(b, [x, y], build)
+    """On fp32 operands: from bf16 to an fp32 result, oneDNN has only its reference kernel."""
+    right = native.dense(b, y, F32).broadcast(shape)
+    sizes, steps = collapse(shape, right.strides)
+    own = tuple(size if step else 1 for size, step in zip(sizes, steps, strict=True))
+    right = right.view(own, dense_strides(own))
+    left = plain(b, x.broadcast(shape), F32, sizes)
+    dst = _result(b, left, x)
+    args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
+    emit(b, "binary", args, {"SRC": left, "SRC_1": right, "DST": dst})
+    return dst.view(shape, dense_strides(shape))
 
 
 def reduce(b: Builder, x: Tensor, algorithm: str, axes: Ints) -> Tensor:
@@ -196,6 +205,9 @@ def matmul(
 
     def build(dtype: DType) -> Tensor:
         src, weights, dst = operand(x, dtype), operand(w, dtype), b.empty(squeezed(shape), F32)
+        short_block = dtype == BF16 and x.shape[-1] % library.BF16_BLOCK
+        if short_block and library.READS_PAST_ROWS:
+            src = in_whole_blocks(b, src, src.ndim - 1).narrow(src.ndim - 1, 0, x.shape[-1])
         frozen = w.packed if w.dtype == dtype else None
         shift = bias and plain(b, bias, F32, squeezed(bias.shape))
         addend = residual and plain(b, residual, F32, dst.shape)
@@ -204,7 +216,8 @@ def matmul(
         operands: Operands = {"SRC": src, "BIAS": shift, "DST": dst, 0: addend, "WEIGHTS": supplied}
         args = memory(src), wanted, shift and memory(shift), memory(dst)
         work = dst.size * x.shape[-1] // 16 + 1
-        emit(b, "matmul", args, operands, post_ops(addend, activation), work)
+        only = "brg" if short_block else ""  # the other kernels get a short block wrong
+        emit(b, "matmul", args, operands, post_ops(addend, activation), work, only)
         return dst.view(shape, dense_strides(shape))
 
     return in_best_dtype(b, [x, w], build)

@@ -5,9 +5,17 @@ import math
 import numpy as np
 
 from onednn_ops.backends.native.windows import zero_padded
-from onednn_ops.backends.onednn.lowerings import INFERENCE, PostOp, in_best_dtype, plain, post_ops
+from onednn_ops.backends.onednn import library
+from onednn_ops.backends.onednn.lowerings import (
+    INFERENCE,
+    PostOp,
+    in_best_dtype,
+    in_whole_blocks,
+    plain,
+    post_ops,
+)
 from onednn_ops.backends.onednn.primitive import Memory, Operands, Relaid, emit, memory
-from onednn_ops.base.dtypes import F32, DType
+from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Shape
 from onednn_ops.base.windows import Window, own_axes
@@ -47,6 +55,10 @@ def conv(
     edges = zip(window.spans * 2, window.before + window.beyond, strict=True)
     if not may_skip_padding(w) or any(edge >= span for span, edge in edges):
         x, window = zero_padded(b, x, window)
+    # bf16 needs whole blocks of channels. Under 16 channels, the zeros cost more than fp32 does.
+    in_bf16 = library.NATIVE_BF16 and x.dtype == w.dtype == BF16
+    if in_bf16 and groups == 1 and w.shape[1] >= 16 and w.shape[1] % library.BF16_BLOCK:
+        x, w = in_whole_blocks(b, x, 1, own_axes(x.ndim, True)), in_whole_blocks(b, w, 1)
     geometry, shape = _geometry(window), (x.shape[0], w.shape[0], *window.out)
     grouped = w.shape if groups == 1 else (groups, w.shape[0] // groups, *w.shape[1:])
 
@@ -62,11 +74,11 @@ def conv(
         emit(b, "convolution_forward", args, operands, post_ops(addend, activation), work)
         return dst
 
-    return in_best_dtype(b, [x, w], build)
+    return build(F32) if w.shape[1] % library.BF16_BLOCK else in_best_dtype(b, [x, w], build)
 
 
-def pool(b: Builder, x: Tensor, window: Window, algorithm: str, may_round: bool = True) -> Tensor:
-    """Pool with "max" or "avg_exclude_padding". The result is fp32 unless it `may_round`."""
+def pool(b: Builder, x: Tensor, window: Window, algorithm: str) -> Tensor:
+    """Pool with "max" or "avg_exclude_padding", in fp32."""
     geometry = _geometry(window)
     if math.prod(window.kernel) > 1024:
         raise Refusal("oneDNN's sums drift over windows of more than 1,024 items")
@@ -75,12 +87,8 @@ def pool(b: Builder, x: Tensor, window: Window, algorithm: str, may_round: bool 
     may_miss = max(window.dilations) > 1 or any(edge >= span for span, edge in edges)
     if may_miss and not window.fixed().counts(with_padding=False).all():
         raise Refusal("a window holds nothing but padding")
-
-    def build(dtype: DType) -> Tensor:
-        src = channels_last(b, x, dtype)
-        dst = b.empty(x.shape[:2] + window.out, dtype, own_axes(x.ndim, True))
-        args = INFERENCE, f"pooling_{algorithm}", memory(src), memory(dst), window.strides
-        emit(b, "pooling_forward", (*args, window.kernel, *geometry), {"SRC": src, "DST": dst})
-        return dst
-
-    return in_best_dtype(b, [x], build) if may_round else build(F32)
+    src = channels_last(b, x, F32)
+    dst = b.empty(x.shape[:2] + window.out, F32, own_axes(x.ndim, True))
+    args = INFERENCE, f"pooling_{algorithm}", memory(src), memory(dst), window.strides
+    emit(b, "pooling_forward", (*args, window.kernel, *geometry), {"SRC": src, "DST": dst})
+    return dst
