@@ -127,7 +127,7 @@ def _max_reference(x: Array, window: Window) -> Array:
 
 
 def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
-    x = onednn.windows.channels_last(b, x, x.dtype)
+    x = onednn.windows.channels_last(b, x, F32)
 
     def total(flags: Tensor) -> Tensor:
         return onednn.windows.pool(b, flags, window, "avg_exclude_padding")

@@ -10,6 +10,7 @@ from onednn_ops.backends.native.copies import (
     require_plain_data,
     reshape,
     reshape_in_order,
+    zero_into,
 )
 from onednn_ops.backends.native.indexing import flat_index, scatter, take
 from onednn_ops.backends.native.integers import arange, evaluate_integers
@@ -19,7 +20,7 @@ from onednn_ops.backends.native.rows import by_rows, cross, cumsum, reduce, scan
 __all__ = [
     "products", "windows",
     "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
-    "require_dtype", "require_plain_data",
+    "require_dtype", "require_plain_data", "zero_into",
     "as_term", "convert", "dense", "evaluate", "sizes",
     "by_rows", "cross", "cumsum", "reduce", "scan",
     "arange", "evaluate_integers", "flat_index", "scatter", "take",

@@ -14,7 +14,7 @@ from onednn_ops.base.sizes import Dim, same
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
-from onednn_ops.runtime.tensor import TYPES, Tensor
+from onednn_ops.runtime.tensor import TYPES, Tensor, constant
 
 
 def require_plain_data(x: Tensor) -> None:
@@ -51,6 +51,10 @@ def copy_into(b: Builder, dst: Tensor, src: Tensor, avoidable: bool = False) -> 
         out, x = aligned(pair[0].order, *pair)
         b.emit("copy", {"out": out, "x": x}, pitched=True, avoidable=avoidable)
     return dst
+
+
+def zero_into(b: Builder, dst: Tensor) -> None:
+    copy_into(b, dst, constant(np.zeros((), dst.dtype)).broadcast(dst.shape))
 
 
 def copy(b: Builder, x: Tensor, order: Sequence[int] | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from onednn_ops.backends.native import panels
-from onednn_ops.backends.native.copies import copy_into, reshape
+from onednn_ops.backends.native.copies import copy_into, reshape, zero_into
 from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import dense, evaluate
 from onednn_ops.backends.native.panels import PANEL
@@ -35,13 +35,12 @@ def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
     axes = [*zip(window.before, window.size, window.after, strict=True)]
     padded = tuple(before + size + after for before, size, after in axes)
     inside = whole = b.empty(x.shape[:2] + padded, x.dtype, own_axes(x.ndim, True))
-    zero = constant(np.zeros((), x.dtype))
     for axis, (before, size, after) in enumerate(axes, 2):
         # Padding that changes with the size is 0 or 1 by turns. Zeroing more spares those guards.
         length = before + size + after
         low, high = (n if is_fixed(n) else smaller(larger(n, 2), length) for n in (before, after))
         for edge in (inside.narrow(axis, 0, low), inside.narrow(axis, length - high, high)):
-            copy_into(b, edge, zero.broadcast(edge.shape))
+            zero_into(b, edge)
         inside = inside.narrow(axis, before, size)
     copy_into(b, inside, x)
     nothing = (0,) * len(window.size)

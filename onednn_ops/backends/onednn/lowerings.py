@@ -55,8 +55,7 @@ def in_whole_blocks(b: Builder, x: Tensor, axis: int, order: Ints | None = None)
         widths = [(0, int(spare) if i == axis else 0) for i in range(x.ndim)]
         return constant(x.packed.derived(("blocks", axis), lambda array: np.pad(array, widths)))
     out = b.empty((*x.shape[:axis], depth + spare, *x.shape[axis + 1 :]), x.dtype, order)
-    tail = out.narrow(axis, depth, spare)
-    native.copy_into(b, tail, constant(np.zeros((), x.dtype)).broadcast(tail.shape))
+    native.zero_into(b, out.narrow(axis, depth, spare))
     native.copy_into(b, out.narrow(axis, 0, depth), x)
     return out
 

@@ -40,6 +40,15 @@ def _geometry(window: Window) -> tuple[Shape, Shape, Shape]:
     return tuple(d - 1 for d in window.dilations), window.before, window.beyond
 
 
+def _with_whole_channels(b: Builder, x: Tensor, w: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """The operands with their channels in whole blocks, as bf16 kernels need."""
+    if not w.shape[1] % library.BF16_BLOCK:
+        return x, w
+    if groups > 1 or w.shape[1] < 16:  # under 16, the zeros cost more than fp32 does
+        raise Refusal("the channels do not fill bf16's blocks")
+    return in_whole_blocks(b, x, 1, own_axes(x.ndim, True)), in_whole_blocks(b, w, 1)
+
+
 def conv(
     b: Builder,
     x: Tensor,
@@ -55,16 +64,14 @@ def conv(
     edges = zip(window.spans * 2, window.before + window.beyond, strict=True)
     if not may_skip_padding(w) or any(edge >= span for span, edge in edges):
         x, window = zero_padded(b, x, window)
-    # bf16 needs whole blocks of channels. Under 16 channels, the zeros cost more than fp32 does.
-    in_bf16 = library.NATIVE_BF16 and x.dtype == w.dtype == BF16
-    if in_bf16 and groups == 1 and w.shape[1] >= 16 and w.shape[1] % library.BF16_BLOCK:
-        x, w = in_whole_blocks(b, x, 1, own_axes(x.ndim, True)), in_whole_blocks(b, w, 1)
     geometry, shape = _geometry(window), (x.shape[0], w.shape[0], *window.out)
-    grouped = w.shape if groups == 1 else (groups, w.shape[0] // groups, *w.shape[1:])
 
     def build(dtype: DType) -> Tensor:
-        src, dst = channels_last(b, x, dtype), b.empty(shape, F32, own_axes(x.ndim, True))
-        weights = Relaid(plain(b, w, dtype, grouped), w.packed if w.dtype == dtype else None)
+        image, filters = _with_whole_channels(b, x, w, groups) if dtype == BF16 else (x, w)
+        grouped = filters.shape if groups == 1 else (groups, w.shape[0] // groups, *w.shape[1:])
+        src, dst = channels_last(b, image, dtype), b.empty(shape, F32, own_axes(x.ndim, True))
+        frozen = filters.packed if w.dtype == dtype else None
+        weights = Relaid(plain(b, filters, dtype, grouped), frozen)
         shift = bias and plain(b, bias, F32, bias.shape)
         addend = residual and channels_last(b, residual, F32)
         memories = memory(src), Memory(grouped, dtype, None), shift and memory(shift), memory(dst)
@@ -74,7 +81,7 @@ def conv(
         emit(b, "convolution_forward", args, operands, post_ops(addend, activation), work)
         return dst
 
-    return build(F32) if w.shape[1] % library.BF16_BLOCK else in_best_dtype(b, [x, w], build)
+    return in_best_dtype(b, [x, w], build)
 
 
 def pool(b: Builder, x: Tensor, window: Window, algorithm: str) -> Tensor:
