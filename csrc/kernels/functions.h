@@ -127,11 +127,11 @@ INLINE vf v_floor(vf x) {
  * of which the first multiplies exactly. The series are Taylor's. Huge angles go to the C library.
  */
 INLINE vf v_sine(vf x, int cosine) {
-    typedef double vd __attribute__((vector_size(64)));
+    typedef double doubled __attribute__((vector_size(2 * VECTOR_BYTES)));
     vi huge = magnitude(x) > 0x1p26f;
-    vd angle = __builtin_convertvector(pick(huge | (x != x), splat(0), magnitude(x)), vd);
+    doubled angle = __builtin_convertvector(pick(huge | (x != x), splat(0), magnitude(x)), doubled);
     vi turns = __builtin_convertvector(angle * 0.6366197723675814 + 0.5, vi);
-    vd k = __builtin_convertvector(turns, vd);
+    doubled k = __builtin_convertvector(turns, doubled);
     vf r = __builtin_convertvector(angle - k * 0x1.921fb5p0 - k * 0x1.110b4611a6263p-26, vf),
        z = r * r;
     vf odd = madd(r * z, POLYNOMIAL(z, 1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6), r);

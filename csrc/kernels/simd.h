@@ -1,4 +1,4 @@
-/* Eight-lane vectors, with an AVX2 and a portable form of whatever C has no operator for. */
+/* Vectors, with an AVX-512, an AVX2 and a portable form of whatever C has no operator for. */
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -13,19 +13,46 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#ifdef AVX512
+#define VECTOR_BYTES 64
+#define LANES 16
+#else
+#define VECTOR_BYTES 32
 #define LANES 8
+#endif
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 
-typedef float vf __attribute__((vector_size(32)));
-typedef int32_t vi __attribute__((vector_size(32)));
-typedef uint32_t vu __attribute__((vector_size(32)));
-typedef uint16_t vh __attribute__((vector_size(16)));
+typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vh __attribute__((vector_size(VECTOR_BYTES / 2)));
 
+#if VECTOR_BYTES == 64
+INLINE vf splat(float x) { return _mm512_set1_ps(x); }
+INLINE vi first_lanes(int64_t n) {
+    return (vi){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < (int32_t)n;
+}
+INLINE __mmask16 head_mask(int64_t n) { return (1u << n) - 1; }
+#else
 INLINE vf splat(float x) { return (vf){x, x, x, x, x, x, x, x}; }
 INLINE vi first_lanes(int64_t n) { return (vi){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)n; }
+#endif
 
 /* above(a, b) and below(a, b) are a maximum and a minimum that give b when either is NaN. */
-#ifdef AVX2
+#if VECTOR_BYTES == 64
+INLINE vf load(const void *p) { return _mm512_loadu_ps(p); }
+INLINE void store(void *p, vf x) { _mm512_storeu_ps(p, x); }
+INLINE vf madd(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+/* GCC keeps this on the comparison's mask register; an intrinsic takes it to a vector and back. */
+INLINE vf pick(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
+INLINE vf above(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf below(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf root(vf x) { return _mm512_sqrt_ps(x); }
+INLINE int any(vi mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE vu widen_halves(vh x) { return (vu)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE vh narrow_halves(vu x) { return (vh)_mm512_cvtepi32_epi16((__m512i)x); }
+INLINE vf load_head(const float *p, int64_t n) { return _mm512_maskz_loadu_ps(head_mask(n), p); }
+#elif defined(AVX2)
 INLINE vf load(const void *p) { return _mm256_loadu_ps(p); }
 INLINE void store(void *p, vf x) { _mm256_storeu_ps(p, x); }
 INLINE vf madd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -76,7 +103,7 @@ INLINE void copy_head(void *to, const void *from, int64_t n, int size) {
     char *dst = to;
     const char *src = from;
     UNROLL
-    for (int part = 4; part; part /= 2)
+    for (int part = LANES / 2; part; part /= 2)
         if (n & part) {
             memcpy(dst, src, part * size);
             dst += part * size, src += part * size;
@@ -88,9 +115,13 @@ INLINE vf load_n(const float *p, int64_t n) { return n >= LANES ? load(p) : load
 INLINE void store_n(float *p, vf x, int64_t n) {
     if (n >= LANES) store(p, x);
     else {
+#if VECTOR_BYTES == 64
+        _mm512_mask_storeu_ps(p, head_mask(n), x);
+#else
         float lanes[LANES];
         store(lanes, x);
         copy_head(p, lanes, n, 4);
+#endif
     }
 }
 
@@ -116,9 +147,16 @@ INLINE vf add(vf a, vf b) { return a + b; }
 
 /* Combines the lanes, leaving the result in all of them. */
 INLINE vf fold(vf (*combine)(vf, vf), vf x) {
+#if VECTOR_BYTES == 64
+    x = combine(x, _mm512_shuffle_f32x4(x, x, 0x4e));
+    x = combine(x, _mm512_shuffle_f32x4(x, x, 0xb1));
+    x = combine(x, _mm512_permute_ps(x, 0x4e));
+    return combine(x, _mm512_permute_ps(x, 0xb1));
+#else
     x = combine(x, (vf){x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
     x = combine(x, (vf){x[2], x[3], x[0], x[1], x[6], x[7], x[4], x[5]});
     return combine(x, (vf){x[1], x[0], x[3], x[2], x[5], x[4], x[7], x[6]});
+#endif
 }
 
 /* Lane i of the result is the sum of x[i]'s lanes. */
@@ -151,7 +189,11 @@ INLINE vf load_as(int type, const void *p, int64_t i, int64_t n) {
     if (type == T_F32) return load_n((const float *)p + i, n);
     vh halves = {0};
     if (n >= LANES) memcpy(&halves, (const uint16_t *)p + i, sizeof halves);
+#if VECTOR_BYTES == 64
+    else halves = (vh)_mm256_maskz_loadu_epi16(head_mask(n), (const uint16_t *)p + i);
+#else
     else copy_head(&halves, (const uint16_t *)p + i, n, 2);
+#endif
     return (vf)(widen_halves(halves) << 16);
 }
 INLINE void store_as(int type, void *p, int64_t i, vf x, int64_t n) {
@@ -161,6 +203,10 @@ INLINE void store_as(int type, void *p, int64_t i, vf x, int64_t n) {
     }
     vh halves = narrow_halves(bf16_bits(x) >> 16);
     if (n >= LANES) memcpy((uint16_t *)p + i, &halves, sizeof halves);
+#if VECTOR_BYTES == 64
+    else _mm256_mask_storeu_epi16((uint16_t *)p + i, head_mask(n), (__m256i)halves);
+#else
     else copy_head((uint16_t *)p + i, &halves, n, 2);
+#endif
 }
 INLINE int64_t float_size(int type) { return type == T_F32 ? 4 : 2; }
