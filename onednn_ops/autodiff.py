@@ -18,7 +18,7 @@ from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import BROADCAST, RESHAPE
-from onednn_ops.tracing.array import TracedArray
+from onednn_ops.numpy_rules.array import TracedArray
 
 
 class Watched(TracedArray):

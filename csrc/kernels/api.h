@@ -2,7 +2,7 @@
  * from shapes and strides the kernel works out for itself, when a call binds its sizes.
  * cffi reads this file, so it has no includes or macros. */
 
-enum { MAX_DIMS = 12, MAX_OPERANDS = 16, MAX_CODE = 96, REGISTERS = 24, PANEL = 16 };
+enum { MAX_DIMS = 12, MAX_OPERANDS = 16, REGISTERS = 96, PANEL = 16 };
 
 /* Items in a task: a few microseconds of work, about what it costs to hand it to another thread. */
 enum { GRAIN = 16384 };
@@ -13,7 +13,6 @@ enum kernel {
     K_SIZES,
     K_COPY,
     K_MAP,
-    K_REDUCE,
     K_SOFTMAX,
     K_NORM,
     K_CROSS,
@@ -25,20 +24,53 @@ enum kernel {
     K_WINOGRAD,
     K_NARROW,
     K_ARANGE,
-    K_INTEGERS,
     K_TAKE,
     K_FLAT_INDEX,
     K_SCATTER,
     K_CUMSUM,
-    K_SCAN,
+    K_SEARCH,
     KERNELS
 };
-enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_I32, T_I64, T_F64, T_OTHER };
+enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_U32, T_I32, T_U64, T_I64, T_F64, T_C128, T_OTHER, TYPES };
 enum opcode {
     OP_NONE,
     OP_FILL,
+    OP_CAST,
+    OP_UFUNC, /* one of NumPy's own inner loops */
+    OP_SELECT,
     OP_NEGATE,
     OP_ABS,
+    OP_ADD,
+    OP_SUBTRACT,
+    OP_MULTIPLY,
+    OP_MAXIMUM,
+    OP_MINIMUM,
+    OP_LESS,
+    OP_LESS_EQUAL,
+    OP_EQUAL,
+    OP_NOT_EQUAL,
+    OP_BITWISE_AND,
+    OP_BITWISE_OR,
+    OP_BITWISE_XOR,
+    OP_RELU,
+    OP_ROUND_BF16,
+    OP_RINT,
+    OP_FLOOR,
+    OP_CEIL,
+    /* Two operations on one trip through memory: (a first b) second c, each rounded. */
+    OP_ADD_ADD,
+    OP_ADD_SUBTRACT,
+    OP_ADD_MULTIPLY,
+    OP_SUBTRACT_ADD,
+    OP_SUBTRACT_SUBTRACT,
+    OP_SUBTRACT_MULTIPLY,
+    OP_MULTIPLY_ADD,
+    OP_MULTIPLY_SUBTRACT,
+    OP_MULTIPLY_MULTIPLY,
+    OP_MULTIPLY_DEDUCT, /* c - a * b */
+    /* From here on, the arithmetic takes longer than reading and writing. */
+    OP_DIVIDE,
+    OP_SUBTRACT_DIVIDE,
     OP_SQRT,
     OP_EXP,
     OP_LOG,
@@ -49,47 +81,15 @@ enum opcode {
     OP_GELU,
     OP_GELU_TANH,
     OP_SILU,
-    OP_RELU,
     OP_EXPM1,
-    OP_ROUND_BF16,
-    OP_RINT,
-    OP_FLOOR,
-    OP_CEIL,
     OP_SIN,
     OP_COS,
-    OP_POWER,
-    OP_ADD,
-    OP_SUBTRACT,
-    OP_MULTIPLY,
-    OP_DIVIDE,
-    OP_MAXIMUM,
-    OP_MINIMUM,
-    OP_LESS,
-    OP_LESS_EQUAL,
-    OP_EQUAL,
-    OP_NOT_EQUAL,
-    OP_SELECT,
-    /* For integers only. */
-    OP_FLOOR_DIVIDE,
-    OP_REMAINDER,
-    OP_FMOD,
-    OP_BITWISE_AND,
-    OP_BITWISE_OR,
-    OP_BITWISE_XOR,
-    OP_ARGMAX, /* for scans only */
-    /* Two operations on one trip through memory: (a first b) second c, each rounded. */
-    OP_ADD_ADD,
-    OP_ADD_SUBTRACT,
-    OP_ADD_MULTIPLY,
-    OP_SUBTRACT_ADD,
-    OP_SUBTRACT_SUBTRACT,
-    OP_SUBTRACT_MULTIPLY,
-    OP_SUBTRACT_DIVIDE,
-    OP_MULTIPLY_ADD,
-    OP_MULTIPLY_SUBTRACT,
-    OP_MULTIPLY_MULTIPLY,
-    OP_MULTIPLY_DEDUCT /* c - a * b */
+    OPCODES
 };
+
+/* Whether loops.h has the operation for a type, and a reduction by it. */
+int ops_has_loop(int type, int opcode);
+int ops_has_fold(int type, int opcode);
 
 /* Writes the step's sizes into a dense int64 array. */
 enum { SIZES_OUT };
@@ -100,20 +100,21 @@ enum { ARANGE_OUT };
 /* Two tensors of one shape, with the axes in the order that `out` has in memory. */
 enum { COPY_OUT, COPY_X };
 
-/* All have one shape, as for a copy. The inputs follow `out`, and start in the first registers. */
+/* All have one shape, as for a copy. The inputs follow `out`, and start in the first registers.
+ * A `reduction` combines the items along each axis on which `out` has no stride. It does so in as
+ * many parts as the step's first size says, whose results lie its second size apart. */
 enum { MAP_OUT, MAP_INPUTS };
 typedef struct {
-    uint8_t opcode, dst, a, b, c;
-    float value;
+    uint8_t opcode, type, from; /* `from` is for a cast */
+    uint8_t arity, dst, source[3], dst_bytes, source_bytes[3];
+    uint64_t data[2]; /* the item that fills; or a ufunc's loop and its argument */
 } instruction;
 typedef struct {
-    int constants, length, result; /* code starts with `constants` fills */
-    instruction code[MAX_CODE];
+    int constants, length, result, registers, widest; /* code starts with `constants` fills */
+    int reduction;
+    uint64_t identity;
+    instruction code[];
 } map_options;
-
-/* As a map, in int64 and into a dense `out`. Inputs that are floats are truncated. */
-enum { INTEGERS_OUT, INTEGERS_INPUTS };
-typedef map_options integers_options;
 
 /* numpy.take into a dense `out`. */
 enum { TAKE_OUT, TAKE_X, TAKE_INDICES };
@@ -125,27 +126,20 @@ typedef struct {
 enum { FLAT_INDEX_OUT, FLAT_INDEX_INDICES };
 
 /* Updates rows of the dense matrix `out` from a dense row for each index. OP_NONE replaces them;
- * other opcodes combine, in fp32, int32 or int64. */
+ * other opcodes combine. */
 enum { SCATTER_OUT, SCATTER_INDICES, SCATTER_UPDATES };
 typedef struct {
     int opcode;
 } scatter_options;
 
-/* Dense (outer, length, inner), of fp32, int32 or int64. */
+/* Dense (outer, length, inner), of fp32, float64, int32 or int64. */
 enum { CUMSUM_OUT, CUMSUM_X };
 
-/* Each item of the dense `out` comes from as many consecutive items of `x`, in C order. They are
- * integers, or for OP_ARGMAX they may be dense fp32. */
-enum { SCAN_OUT, SCAN_X };
+/* Where the first OP_MAXIMUM or OP_MINIMUM, or NaN, is in each row of a dense matrix of floats. */
+enum { SEARCH_OUT, SEARCH_X };
 typedef struct {
     int opcode;
-} scan_options;
-
-/* Dense (outer, length, inner) to fp32 (outer, chunks, inner). */
-enum { REDUCE_OUT, REDUCE_X };
-typedef struct {
-    int opcode, chunk;
-} reduce_options;
+} search_options;
 
 /* Dense matrices, and dense fp32 rows that may be absent. */
 enum { SOFTMAX_OUT, SOFTMAX_X };

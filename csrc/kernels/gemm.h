@@ -1,5 +1,6 @@
 /* Matrix products with a fused epilogue. B is packed into panels of 16 columns, in fp32 or bf16. */
 #pragma once
+#include "loops.h"
 #include "pack.h"
 #include "tiles.h"
 #include "windows.h"
@@ -225,7 +226,7 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
     }
     for (int64_t r = 0; r < block.m && (e->activation || gate || !direct); r++) {
         float *sums = block.c + r * block.ldc;
-        if (e->activation) apply(e->activation, sums, sums, sums, sums, block.n);
+        if (e->activation) loops[T_F32][e->activation](sums, sums, sums, sums, block.n);
         if (gate)
             EACH_VECTOR(i, n, block.n, {
                 vf factor = load_as(p->gate.type, gate, r * p->gate.row + i, n);

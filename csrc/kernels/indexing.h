@@ -1,6 +1,29 @@
 /* Reading and writing by arrays of indices. Each index is checked before it is used. */
 #pragma once
-#include "integers.h"
+#include "loops.h"
+
+enum { INTEGER_BLOCK = 256 };
+
+/* A tensor of any integer type, to be read in C order. */
+typedef struct {
+    int type;
+    int64_t itemsize;
+    walk walk;
+} integer_source;
+
+static integer_source source_of(const tensor *t) {
+    return (integer_source){t->type, t->itemsize, walk_of(t, 0)};
+}
+
+static void read_integers(const integer_source *in, const char *base, int64_t start, int64_t count,
+                          int64_t *dst) {
+    int64_t last = in->walk.ndim - 1, run = in->walk.stride[last] == 1 ? in->walk.shape[last] : 1;
+    for (int64_t n; count; start += n, dst += n, count -= n) {
+        const char *src = base + walk_offset(&in->walk, start) * in->itemsize;
+        n = least(run - start % run, count);
+        casts[in->type][T_I64](dst, src, src, src, n);
+    }
+}
 
 /* Reads indices, counting negative ones from the end. Returns whether all are in range. */
 static int read_indices(const integer_source *in, const char *base, int64_t start, int64_t count,
@@ -123,24 +146,6 @@ static effort scatter_prepare(const request *r, void *params) {
     return (effort){ceil_div(p->width, p->strip), 0};
 }
 
-/* `wrapping` is the type to add and multiply in. x != x keeps NaN. */
-#define COMBINE(item, wrapping)                                                        \
-    do {                                                                               \
-        for (int64_t i = 0; i < count; i++) {                                          \
-            item x = ((item *)dst)[i], y = ((const item *)src)[i];                     \
-            ((item *)dst)[i] = opcode == OP_ADD        ? (item)((wrapping)x + y)       \
-                               : opcode == OP_MULTIPLY ? (item)((wrapping)x * y)       \
-                               : x != x || (opcode == OP_MAXIMUM ? x > y : x < y) ? x  \
-                                                                                  : y; \
-        }                                                                              \
-    } while (0)
-
-static void combine_row(int opcode, int type, char *dst, const char *src, int64_t count) {
-    if (type == T_F32) COMBINE(float, float);
-    else if (type == T_I32) COMBINE(int32_t, uint32_t);
-    else COMBINE(int64_t, uint64_t);
-}
-
 static void scatter_task(const void *params, char *const *operands, int64_t task, worker *worker) {
     const scatter_params *p = params;
     int64_t places[INTEGER_BLOCK], column = task * p->strip,
@@ -155,7 +160,7 @@ static void scatter_task(const void *params, char *const *operands, int64_t task
             const char *src =
                 operands[SCATTER_UPDATES] + ((start + i) * p->width + column) * p->itemsize;
             if (p->opcode == OP_NONE) memcpy(dst, src, width * p->itemsize);
-            else combine_row(p->opcode, p->type, dst, src, width);
+            else loops[p->type][p->opcode](dst, dst, src, src, width);
         }
     }
 }

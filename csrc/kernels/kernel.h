@@ -40,3 +40,4 @@ typedef struct {
 extern int ops_wide; /* whether the AVX2 kernels' products use AVX-512 */
 extern const kernel *const ops_portable_kernels[KERNELS];
 extern const kernel *const ops_avx2_kernels[KERNELS];
+extern const kernel *const ops_avx512_map;

@@ -1,277 +1,276 @@
-/* Elementwise work: a small register machine that runs a formula on one cache-sized block at a
- * time, so that a chain of operations, its casts and its broadcasts pass over memory once. */
+/* Elementwise work: a small register machine that runs a formula on one cache-sized tile at a
+ * time, so that a chain of operations, its casts, its broadcasts and the reduction that ends it
+ * pass over memory once. */
 #pragma once
-#include "functions.h"
+#include "folds.h"
+#include "tiling.h"
 
-INLINE vf truth(vi mask) { return (vf)(mask & 0x3f800000); }
-
-enum { BLOCK = 512, STRIP = 8 * LANES };
-
-typedef struct {
-    int type, repeats; /* repeats: every block reads the same values */
-    walk walk;
-} map_operand;
+enum { TASK_BYTES = 192 << 10, STREAM_BYTES = 2 << 20, STRIP_BYTES = 512, SUBTOTAL_TILES = 32 };
 
 typedef struct {
-    int64_t size, block, task_size;
-    int inputs;
     const map_options *formula;
-    map_operand operand[];
+    int count, streams;
+    int64_t strip, register_bytes, tasks, parts, part_bytes;
+    tiling tiling;
+    tiled_operand operand[];
 } map_params;
 
-#define ONE_VECTOR(formula, n)                                                 \
-    {                                                                          \
-        __attribute__((unused)) vf x = load_n(a + i, n), y = load_n(b + i, n), \
-                                   z = load_n(c + i, n);                       \
-        store_n(dst + i, formula, n);                                          \
-    }
-#define CASE(opcode, formula)                                                  \
-    case opcode:                                                               \
-        if (strip) {                                                           \
-            UNROLL                                                             \
-            for (int i = 0; i < STRIP; i += LANES) ONE_VECTOR(formula, LANES); \
-        } else {                                                               \
-            EACH_VECTOR(i, n, count, ONE_VECTOR(formula, n));                  \
-        }                                                                      \
-        break;
+#define MOVE_ITEMS(item)                                                                       \
+    if (dst_col == sizeof(item) && !src_col)                                                   \
+        for (int64_t r = 0; r < rows; r++) {                                                   \
+            item x = *(const item *)(src + r * src_row), *to = (item *)(dst + r * dst_row);    \
+            for (int64_t i = 0; i < cols; i++) to[i] = x;                                      \
+        }                                                                                      \
+    else                                                                                       \
+        for (int64_t r = 0; r < rows; r++) {                                                   \
+            const char *from = src + r * src_row;                                              \
+            char *to = dst + r * dst_row;                                                      \
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < cols; i++, from += src_col, to += dst_col) \
+                *(item *)to = *(const item *)from;                                             \
+        }                                                                                      \
+    break;
 
-/* These two are too long to be worth unrolling. */
-static __attribute__((noinline)) void sines(float *dst, const float *a, int64_t count, int cosine) {
-    for (int64_t i = 0; i < count; i += LANES)
-        store_n(dst + i, v_sine(load_n(a + i, count - i), cosine), count - i);
-}
-
-static __attribute__((noinline)) void powers(float *dst, const float *a, const float *b,
-                                             int64_t count) {
-    for (int64_t i = 0; i < count; i++) dst[i] = powf(a[i], b[i]);
-}
-
-INLINE void operate(int opcode, float *dst, const float *a, const float *b, const float *c,
-                    int64_t count, const int strip) {
-    switch (opcode) {
-        CASE(OP_NEGATE, -x)
-        CASE(OP_ABS, magnitude(x))
-        CASE(OP_SQRT, root(x))
-        CASE(OP_EXP, v_exp(x))
-        CASE(OP_LOG, v_log(x))
-        CASE(OP_TANH, v_tanh(x))
-        CASE(OP_SIGMOID, v_sigmoid(x))
-        CASE(OP_SOFTPLUS, v_softplus(x))
-        CASE(OP_ERF, v_erf(x))
-        CASE(OP_GELU, v_gelu(x))
-        CASE(OP_GELU_TANH, v_gelu_tanh(x))
-        CASE(OP_SILU, v_silu(x))
-        CASE(OP_RELU, above(splat(0), x) + 0.0f)
-        CASE(OP_EXPM1, v_expm1(x))
-        CASE(OP_ROUND_BF16, (vf)(bf16_bits(x) & 0xffff0000))
-        CASE(OP_RINT, v_rint(x))
-        CASE(OP_FLOOR, v_floor(x))
-        CASE(OP_CEIL, -v_floor(-x))
-        CASE(OP_ADD, x + y)
-        CASE(OP_SUBTRACT, x - y)
-        CASE(OP_MULTIPLY, x * y)
-        CASE(OP_DIVIDE, x / y)
-        CASE(OP_MAXIMUM, maximum(x, y))
-        CASE(OP_MINIMUM, minimum(x, y))
-        CASE(OP_LESS, truth(x < y))
-        CASE(OP_LESS_EQUAL, truth(x <= y))
-        CASE(OP_EQUAL, truth(x == y))
-        CASE(OP_NOT_EQUAL, truth(x != y))
-        CASE(OP_SELECT, pick(x != 0, y, z))
-        CASE(OP_ADD_ADD, x + y + z)
-        CASE(OP_ADD_SUBTRACT, x + y - z)
-        CASE(OP_ADD_MULTIPLY, (x + y) * z)
-        CASE(OP_SUBTRACT_ADD, x - y + z)
-        CASE(OP_SUBTRACT_SUBTRACT, x - y - z)
-        CASE(OP_SUBTRACT_MULTIPLY, (x - y) * z)
-        CASE(OP_SUBTRACT_DIVIDE, (x - y) / z)
-        CASE(OP_MULTIPLY_ADD, x * y + z)
-        CASE(OP_MULTIPLY_SUBTRACT, x * y - z)
-        CASE(OP_MULTIPLY_MULTIPLY, x * y * z)
-        CASE(OP_MULTIPLY_DEDUCT, z - x * y)
-        case OP_SIN: sines(dst, a, count, 0); break;
-        case OP_COS: sines(dst, a, count, 1); break;
-        case OP_POWER: powers(dst, a, b, count); break;
-    }
-}
-
-static void apply(int opcode, float *dst, const float *a, const float *b, const float *c,
-                  int64_t count) {
-    operate(opcode, dst, a, b, c, count, 0);
-}
-
-typedef struct {
-    int opcode;
-    float *dst;
-    const float *a, *b, *c;
-} action;
-
-/* The whole formula on a few cache lines at a time. Its streams then flow evenly, where one long
- * loop for each action would leave memory idle during the others. `streams` ends with null. */
-static void run_actions(const action *first, const action *end, int64_t count,
-                        const float **streams) {
-    int64_t i = 0;
-    for (; end - first > 1 && i + STRIP <= count; i += STRIP) {
-        for (const float **stream = streams; *stream; stream++) {
-            UNROLL
-            for (int line = 0; line < STRIP; line += 16)
-                __builtin_prefetch(*stream + i + BLOCK + line, 0, 2);
+/* Copies a tile into a register or out of one. Distances are in bytes. */
+static void move(char *dst, int64_t dst_row, int64_t dst_col, const char *src, int64_t src_row,
+                 int64_t src_col, int64_t rows, int64_t cols, int itemsize) {
+    if (cols < 8 && rows > cols) { /* the longer loop goes inside */
+        move(dst, dst_col, dst_row, src, src_col, src_row, cols, rows, itemsize);
+    } else if (dst_col == itemsize && src_col == itemsize) {
+        for (int64_t r = 0; r < rows; r++)
+            memmove(dst + r * dst_row, src + r * src_row, cols * itemsize);
+    } else {
+        switch (itemsize) {
+            case 1: MOVE_ITEMS(uint8_t)
+            case 2: MOVE_ITEMS(uint16_t)
+            case 4: MOVE_ITEMS(uint32_t)
+            case 8: MOVE_ITEMS(uint64_t)
+            default: MOVE_ITEMS(sixteen_bytes)
         }
-        for (const action *s = first; s < end; s++)
-            operate(s->opcode, s->dst + i, s->a + i, s->b + i, s->c + i, STRIP, 1);
-    }
-    for (const action *s = first; s < end && i < count; s++)
-        apply(s->opcode, s->dst + i, s->a + i, s->b + i, s->c + i, count - i);
-}
-
-static void fill(float *dst, float value, int64_t count) {
-    EACH_VECTOR(i, n, count, store_n(dst + i, splat(value), n));
-}
-
-#define READ(type, item, convert)                                                  \
-    case type: {                                                                   \
-        const item *src = (const item *)base + offset;                             \
-        if (stride == 0) fill(dst, convert(*src), count);                          \
-        else if (stride == 1)                                                      \
-            for (int64_t i = 0; i < count; i++) dst[i] = convert(src[i]);          \
-        else                                                                       \
-            for (int64_t i = 0; i < count; i++) dst[i] = convert(src[i * stride]); \
-    } break;
-
-static void read_run(int type, float *restrict dst, const char *base, int64_t offset,
-                     int64_t stride, int64_t count) {
-    switch (type) {
-        READ(T_F32, float, )
-        READ(T_BF16, uint16_t, from_bf16)
-        READ(T_BOOL, uint8_t, !!)
-        READ(T_U8, uint8_t, )
-        READ(T_I8, int8_t, )
-        READ(T_U16, uint16_t, )
-        READ(T_I16, int16_t, )
-        READ(T_I32, int32_t, )
-        READ(T_I64, int64_t, )
-        READ(T_F64, double, )
     }
 }
 
-INLINE void narrow_run(uint16_t *dst, const float *src, int64_t count) {
-#ifdef AVX2
-    for (; count >= 2 * LANES; count -= 2 * LANES, src += 2 * LANES, dst += 2 * LANES) {
-        vf x = load(src), y = load(src + LANES);
-        if (any((vi)_mm256_cmp_ps(x, y, _CMP_UNORD_Q))) break;
-        __m256i both =
-            _mm256_packus_epi32((__m256i)(round_bits(x) >> 16), (__m256i)(round_bits(y) >> 16));
-        store(dst, (vf)_mm256_permute4x64_epi64(both, 0xd8));
-    }
-#endif
-    EACH_VECTOR(i, n, count, store_as(T_BF16, dst, i, load_n(src + i, n), n));
+static void fill_items(char *dst, const void *item, int64_t count, int itemsize) {
+    move(dst, 0, itemsize, item, 0, 0, 1, count, itemsize);
 }
 
-static void write_run(int type, char *base, int64_t offset, const float *restrict src,
-                      int64_t count) {
-    if (type == T_F32) memmove((float *)base + offset, src, 4 * count);
-    else if (type == T_BOOL)
-        for (int64_t i = 0; i < count; i++) base[offset + i] = src[i] != 0;
-    else narrow_run((uint16_t *)base + offset, src, count);
-}
-
-/* Items [start, start + count) of an input as fp32: in place if they lie so, else in `buffer`. */
-static const float *read_block(const map_operand *in, const char *base, int64_t start,
-                               int64_t count, float *buffer) {
-    const walk *w = &in->walk;
-    int64_t last = w->ndim - 1, run = w->shape[last], stride = w->stride[last];
-    int64_t offset = walk_offset(w, start), at = last ? start % run : start;
-    if (in->type == T_F32 && stride == 1 && at + count <= run) return (const float *)base + offset;
-    int64_t rows = last ? w->shape[last - 1] : 1, row = last ? start / run % rows : 0;
-    for (int64_t done = 0;;) {
-        int64_t n = least(run - at, count - done);
-        read_run(in->type, buffer + done, base, offset, stride, n);
-        if ((done += n) == count) return buffer;
-        if (++row < rows) offset += w->stride[last - 1] - at * stride;
-        else offset = walk_offset(w, start + done), row = 0;
-        at = 0;
-    }
-}
-
-/* The counterpart of read_block, for a result whose rows are dense but may lie apart. */
-static void write_block(const map_operand *out, char *base, int64_t start, int64_t count,
-                        const float *values) {
-    int64_t last = out->walk.ndim - 1,
-            run = out->walk.stride[last] == 1 ? out->walk.shape[last] : 1;
-    for (int64_t done = 0, n; done < count; done += n) {
-        n = least(run - (start + done) % run, count - done);
-        write_run(out->type, base, walk_offset(&out->walk, start + done), values + done, n);
-    }
-}
-
-static int64_t common_multiple(int64_t a, int64_t b) {
-    int64_t x = a, y = b;
-    for (int64_t rest; y; x = y, y = rest) rest = x % y;
-    return a / x * b;
+static int cost_of(const instruction *op) {
+    return op->opcode == OP_UFUNC ? 8 : op->opcode >= OP_DIVIDE ? 6 : 1;
 }
 
 static effort map_prepare(const request *r, void *params) {
     map_params *p = params;
-    p->formula = r->options, p->inputs = r->operand_count - MAP_INPUTS;
-    int64_t period = LANES, plain = 1;
-    for (int i = 0; i < r->operand_count; i++) {
-        map_operand *o = &p->operand[i];
-        o->type = r->operands[i].type, o->walk = walk_of(&r->operands[i], 0);
-        p->size = walk_length(&o->walk);
-        plain = plain && is_flat(&o->walk) && (i == MAP_OUT || o->type == T_F32);
-        /* A short pattern that repeats, such as a bias, is laid out once for a whole task. */
-        int64_t pattern = p->size / o->walk.shape[0];
-        o->repeats =
-            !o->walk.stride[0] && pattern <= BLOCK && common_multiple(period, pattern) <= BLOCK;
-        if (o->repeats) period = common_multiple(period, pattern);
+    const map_options *f = p->formula = r->options;
+    const tiling *t = &p->tiling;
+    p->count = r->operand_count;
+    cut_into_tiles(r, f->widest, &p->tiling, p->operand);
+    int64_t size = item_count(r->operands), cost = 0, calls_numpy = 0;
+    for (int i = 0; i < p->count; i++) cost += p->operand[i].in_place || !p->operand[i].col ? 1 : 3;
+    for (const instruction *op = f->code + f->constants; op < f->code + f->length; op++)
+        cost += cost_of(op), calls_numpy |= op->opcode == OP_UFUNC;
+    p->streams = size >= STREAM_BYTES / (f->widest * p->count);
+    p->strip = (p->streams && !calls_numpy ? STRIP_BYTES : REGISTER_BYTES) / f->widest;
+    /* Not a whole number of pages, or loads would wait for stores to other registers. */
+    p->register_bytes = round_up(t->rows * t->pitch * f->widest, 64) + 64;
+    p->parts = f->reduction ? r->sizes[0] : 1;
+    p->part_bytes = f->reduction ? r->sizes[1] * p->operand[MAP_OUT].itemsize : 0;
+    /* Long tasks for long arrays: each start costs the hardware prefetcher its stream. */
+    int64_t wanted = least(size / most(1, TASK_BYTES / (f->widest * cost)),
+                           most(4 * r->threads, size / (4 * GRAIN)));
+    p->tasks = most(1, least(wanted, t->units * p->parts));
+    return (effort){p->tasks, (f->registers + 3) * p->register_bytes};
+}
+
+/* One task's registers, and what each holds for the tile in hand. */
+typedef struct {
+    const map_params *params;
+    char *registers;
+    const char *value[REGISTERS], *gathered[MAX_OPERANDS];
+    int64_t gathered_count[MAX_OPERANDS];
+    uint8_t uniform[REGISTERS]; /* whether its items are all the same */
+} machine;
+
+INLINE char *register_at(const machine *m, int number) {
+    return m->registers + number * m->params->register_bytes;
+}
+
+static void start(machine *m, const map_params *p, char *scratch) {
+    const map_options *f = p->formula;
+    const tiling *t = &p->tiling;
+    m->params = p, m->registers = scratch;
+    for (int i = 0; i < f->registers; i++) m->value[i] = register_at(m, i), m->uniform[i] = 0;
+    for (const instruction *op = f->code; op < f->code + f->constants; op++) {
+        fill_items(register_at(m, op->dst), op->data, t->rows * t->pitch, op->dst_bytes);
+        m->uniform[op->dst] = 1;
     }
-    p->block = BLOCK - BLOCK % period;
-    /* Longer tasks for long arrays: each start costs the hardware prefetcher its stream. */
-    p->task_size = most(GRAIN, least(4 * GRAIN, p->size / (4 * r->threads))) / BLOCK * p->block;
-    /* Where no register is written, a block need not fit one. */
-    if (plain && !p->formula->constants &&
-        p->formula->length <= (p->operand[MAP_OUT].type == T_F32))
-        p->block = p->task_size;
-    return (effort){ceil_div(p->size, p->task_size), 0};
+    for (int i = 0; i < p->count - MAP_INPUTS; i++) {
+        const tiled_operand *in = &p->operand[MAP_INPUTS + i];
+        m->gathered[i] = NULL, m->uniform[i] = !(in->row || in->col);
+        /* Denormals that happened to lie in the gaps would be slow. */
+        if (t->pitch > t->cols && !in->in_place) memset(register_at(m, i), 0, p->register_bytes);
+    }
+}
+
+/* An input that repeats, such as a bias, is still in its register from the tile before. */
+INLINE void read_tile(machine *m, const cursor *c, int64_t rows, int64_t cols) {
+    const map_params *p = m->params;
+    for (int i = 0; i < p->count - MAP_INPUTS; i++) {
+        const tiled_operand *in = &p->operand[MAP_INPUTS + i];
+        const char *at = c->at[MAP_INPUTS + i];
+        m->value[i] = in->in_place ? at : register_at(m, i);
+        if (in->in_place || (m->gathered[i] == at && m->gathered_count[i] >= rows * cols)) continue;
+        move(register_at(m, i), p->tiling.pitch * in->itemsize, in->itemsize, at, in->row, in->col,
+             rows, cols, in->itemsize);
+        m->gathered[i] = at, m->gathered_count[i] = rows * cols;
+    }
+}
+
+static void call_numpy(const instruction *op, const uint8_t *uniform, char *dst, const char *const *src,
+                       intptr_t count) {
+    char *args[4];
+    intptr_t steps[4];
+    for (int i = 0; i < op->arity; i++) /* NumPy has short cuts for a lone divisor or exponent */
+        args[i] = (char *)src[i], steps[i] = uniform[op->source[i]] ? 0 : op->source_bytes[i];
+    args[op->arity] = dst, steps[op->arity] = op->dst_bytes;
+    ((void (*)(char **, const intptr_t *, const intptr_t *, void *))(uintptr_t)op->data[0])(
+        args, &count, steps, (void *)(uintptr_t)op->data[1]);
+}
+
+/* With `adds`, the formula ends in a product, which is added to `out` instead of replacing it. */
+INLINE void run_strip(machine *m, int64_t first, int64_t count, char *out, int adds) {
+    const map_options *f = m->params->formula;
+    const int inputs = m->params->count - MAP_INPUTS;
+    for (const instruction *op = f->code + f->constants, *end = f->code + f->length; op < end; op++) {
+        const char *src[3];
+        UNROLL
+        for (int i = 0; i < 3; i++)
+            src[i] = m->value[op->source[i]] + (op->source[i] < inputs) * first * op->source_bytes[i];
+        char *dst = op + 1 == end ? out + first * op->dst_bytes : register_at(m, op->dst);
+        loop run = op->opcode == OP_CAST     ? casts[op->from][op->type]
+                   : op->opcode == OP_SELECT ? selections[op->dst_bytes]
+                                             : loops[op->type][op->opcode];
+        if (adds && op + 1 == end) loops[op->type][OP_MULTIPLY_ADD](dst, src[0], src[1], dst, count);
+        else if (run) run(dst, src[0], src[1], src[2], count);
+        else call_numpy(op, m->uniform, dst, src, count);
+    }
+}
+
+/* From memory, the whole formula goes over a few cache lines at a time while the next tile's are
+ * fetched. Its streams then flow evenly, where one long loop for each operation would leave memory
+ * idle during the others. Returns the result, which is at `out` unless it is a bare operand. */
+INLINE const char *run_tile(machine *m, const cursor *c, int64_t count, char *out, int adds) {
+    const map_params *p = m->params;
+    const map_options *f = p->formula;
+    const int inner = p->tiling.ndim - 1;
+    for (int64_t first = 0; first < count; first += p->strip) {
+        int64_t n = least(p->strip, count - first);
+        for (int i = 0; p->streams && i < p->count; i++) {
+            const tiled_operand *o = &p->operand[i];
+            if (!o->in_place || !o->step[inner]) continue;
+            uintptr_t next = (uintptr_t)c->at[i] + o->step[inner] + first * o->itemsize;
+            for (int64_t line = 0; line < n * o->itemsize; line += 64)
+                __builtin_prefetch((const void *)(next + line), 0, 2);
+        }
+        run_strip(m, first, n, out, adds);
+    }
+    return f->length > f->constants ? out : m->value[f->result];
+}
+
+static void map_tiles(machine *m, char *const *operands, int64_t first, int64_t end) {
+    const map_params *p = m->params;
+    const tiling *t = &p->tiling;
+    const tiled_operand *out = &p->operand[MAP_OUT];
+    char *spare = register_at(m, p->formula->registers);
+    cursor c;
+    seek(&c, t, p->operand, p->count, operands, first);
+    for (int64_t number = first; number < end; number++, next_tile(&c, t, p->operand, p->count)) {
+        int64_t rows = tile_rows(&c, t), cols = tile_cols(&c, t);
+        read_tile(m, &c, rows, cols);
+        const char *result = run_tile(m, &c, (rows - 1) * t->pitch + cols,
+                                      out->in_place ? c.at[MAP_OUT] : spare, 0);
+        if (result != c.at[MAP_OUT])
+            move(c.at[MAP_OUT], out->row, out->col, result, t->pitch * out->itemsize, out->itemsize,
+                 rows, cols, out->itemsize);
+    }
+}
+
+/* Combines what is to be reduced within a tile, by way of the register `spare`, and stores it. */
+static void fold_tile(const map_params *p, char *dst, const char *x, char *spare, int64_t rows,
+                      int64_t cols) {
+    const tiled_operand *out = &p->operand[MAP_OUT];
+    const int opcode = p->formula->reduction, size = out->itemsize;
+    int64_t pitch = p->tiling.pitch;
+    while (!out->row && rows > 1) {
+        int64_t half = rows / 2, kept = rows - half;
+        if (x != spare && kept > half) memcpy(spare + half * pitch * size, x + half * pitch * size, cols * size);
+        loops[out->type][opcode](spare, x, x + kept * pitch * size, x, (half - 1) * pitch + cols);
+        x = spare, rows = kept;
+    }
+    if (!out->col) {
+        folds[out->type][opcode](spare, x, rows, cols, pitch);
+        x = spare, cols = pitch = 1;
+    }
+    move(dst, out->row, out->col, x, pitch * size, size, rows, cols, size);
+}
+
+/* Tiles are combined item by item, and only then within themselves. Subtotals keep sums accurate.
+ */
+static void reduce_unit(machine *m, cursor *c, char *dst, int64_t tiles) {
+    const map_params *p = m->params;
+    const map_options *f = p->formula;
+    const tiling *t = &p->tiling;
+    const tiled_operand *out = &p->operand[MAP_OUT];
+    const loop combine = loops[out->type][f->reduction];
+    const int adds = f->reduction == OP_ADD && f->length > f->constants &&
+                     f->code[f->length - 1].opcode == OP_MULTIPLY;
+    char *spare = register_at(m, f->registers), *total = spare + p->register_bytes,
+         *subtotal = tiles > SUBTOTAL_TILES ? total + p->register_bytes : total;
+    int64_t rows = tile_rows(c, t), cols = tile_cols(c, t);
+    if (tiles != 1) rows = out->row ? rows : t->rows, cols = out->col ? cols : t->cols;
+    const int64_t full = (rows - 1) * t->pitch + cols;
+    const char *result = total;
+    if (tiles != 1) fill_items(total, &f->identity, full, out->itemsize);
+    for (int64_t k = 0; k < tiles; k++, next_tile(c, t, p->operand, p->count)) {
+        int64_t own_rows = tile_rows(c, t), own_cols = tile_cols(c, t);
+        int64_t count = (own_rows - 1) * t->pitch + own_cols;
+        read_tile(m, c, own_rows, own_cols);
+        if (subtotal != total && k % SUBTOTAL_TILES == 0)
+            fill_items(subtotal, &f->identity, full, out->itemsize);
+        if (tiles == 1) result = run_tile(m, c, count, spare, 0);
+        else if (adds) run_tile(m, c, count, subtotal, 1);
+        else combine(subtotal, subtotal, run_tile(m, c, count, spare, 0), subtotal, count);
+        if (subtotal != total && ((k + 1) % SUBTOTAL_TILES == 0 || k + 1 == tiles))
+            combine(total, total, subtotal, total, full);
+    }
+    fold_tile(p, dst, result, spare, rows, cols);
+}
+
+static void reduce_units(machine *m, char *const *operands, int64_t first, int64_t end) {
+    const map_params *p = m->params;
+    const tiling *t = &p->tiling;
+    cursor c;
+    for (int64_t number = first; number < end; number++) {
+        int64_t part = 0, from = 0, to = t->depth, unit = number;
+        if (p->parts > 1) {
+            part = number / t->units, unit = number % t->units;
+            from = t->depth * part / p->parts, to = t->depth * (part + 1) / p->parts;
+        }
+        if (p->parts > 1 || number == first)
+            seek(&c, t, p->operand, p->count, operands, unit * t->depth + from);
+        reduce_unit(m, &c, c.at[MAP_OUT] + part * p->part_bytes, to - from);
+    }
 }
 
 static void map_task(const void *params, char *const *operands, int64_t task, worker *worker) {
     const map_params *p = params;
-    const map_options *f = p->formula;
-    const map_operand *result = &p->operand[MAP_OUT], *input = &p->operand[MAP_INPUTS];
-    _Alignas(64) float registers[REGISTERS][BLOCK + 16]; /* padded against 4K aliasing */
-    const float *value[REGISTERS];
-    int64_t first = task * p->task_size, end = least(first + p->task_size, p->size);
-    for (int i = 0; i < f->constants; i++) {
-        fill(registers[f->code[i].dst], f->code[i].value, least(p->block, end - first));
-        value[f->code[i].dst] = registers[f->code[i].dst];
+    int64_t first = 0, end = p->tiling.units * p->parts;
+    if (p->tasks > 1) {
+        int64_t each = end / p->tasks, more = end % p->tasks;
+        first = task * each + least(task, more), end = first + each + (task < more);
     }
-    float *direct =
-        result->type == T_F32 && is_flat(&result->walk) ? (float *)operands[MAP_OUT] : NULL;
-    /* NumPy aligns to 16 bytes only. A short first block keeps later stores within cache lines. */
-    int64_t lead = direct && p->size > BLOCK ? -((uintptr_t)direct / 4 + first) % 16 : 0;
-    for (int64_t start = first, count; start < end; start += count) {
-        count = least(start == first && lead ? lead : p->block, end - start);
-        float *out = direct ? direct + start : NULL;
-        for (int i = 0; i < p->inputs; i++)
-            if (start <= first + lead || !input[i].repeats)
-                value[i] =
-                    read_block(&input[i], operands[MAP_INPUTS + i], start, count, registers[i]);
-        const float *streams[MAX_OPERANDS + 1], **next = streams;
-        for (int i = 0; i < p->inputs; i++)
-            if (value[i] != registers[i] && !input[i].repeats) *next++ = value[i];
-        next[0] = out, next[1] = NULL;
-        action actions[MAX_CODE];
-        for (int i = f->constants; i < f->length; i++) {
-            const instruction *op = &f->code[i];
-            float *dst = out && i == f->length - 1 ? out : registers[op->dst];
-            actions[i] = (action){op->opcode, dst, value[op->a], value[op->b], value[op->c]};
-            value[op->dst] = dst;
-        }
-        run_actions(actions + f->constants, actions + f->length, count, streams);
-        if (value[f->result] != out)
-            write_block(result, operands[MAP_OUT], start, count, value[f->result]);
-    }
+    machine m;
+    start(&m, p, worker->scratch);
+    if (p->formula->reduction) reduce_units(&m, operands, first, end);
+    else map_tiles(&m, operands, first, end);
 }
 
-static const kernel map_kernel = {map_prepare, map_task, sizeof(map_params), sizeof(map_operand)};
+static const kernel map_kernel = {map_prepare, map_task, sizeof(map_params), sizeof(tiled_operand)};

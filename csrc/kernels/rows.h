@@ -1,7 +1,7 @@
 /* Softmax and normalisation, a row at a time. A bf16 row is worked on in fp32 scratch. */
 #pragma once
-#include "map.h"
-#include "reduce.h"
+#include "functions.h"
+#include "runs.h"
 
 typedef struct {
     int64_t rows, length, rows_per_task;
@@ -85,7 +85,7 @@ INLINE void each_row(void (*compute)(const row_params *, float *, const float *,
     for (int64_t row = task * p->rows_per_task; row < end; row++) {
         int64_t at = row * p->length;
         float *dst = p->out_type == T_F32 ? (float *)operands[NORM_OUT] + at : scratch;
-        if (p->in_type != T_F32) read_run(p->in_type, dst, operands[NORM_X], at, 1, p->length);
+        if (p->in_type != T_F32) read_run(p->in_type, dst, operands[NORM_X], at, p->length);
         compute(p, dst, p->in_type == T_F32 ? (const float *)operands[NORM_X] + at : dst, operands);
         if (p->out_type != T_F32) write_run(p->out_type, operands[NORM_OUT], at, dst, p->length);
     }

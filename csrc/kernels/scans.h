@@ -1,7 +1,6 @@
-/* Exact work that goes along an axis in order: running sums, argmax, and reductions of integers. */
+/* Exact work that goes along an axis in order: running sums, argmax and argmin. */
 #pragma once
-#include "integers.h"
-#include "reduce.h"
+#include "folds.h"
 
 enum { CUMSUM_STRIP = 1024 };
 
@@ -39,6 +38,7 @@ static void cumsum_task(const void *params, char *const *operands, int64_t task,
         int64_t column = unit % strips * CUMSUM_STRIP, width = least(CUMSUM_STRIP, inner - column);
         int64_t offset = unit / strips * length * inner + column;
         if (p->type == T_F32) RUNNING_SUMS(float);
+        else if (p->type == T_F64) RUNNING_SUMS(double);
         else if (p->type == T_I32) RUNNING_SUMS(uint32_t);
         else RUNNING_SUMS(uint64_t);
     }
@@ -49,57 +49,43 @@ static const kernel cumsum_kernel = {cumsum_prepare, cumsum_task, sizeof(cumsum_
 typedef struct {
     int64_t rows, length, rows_per_task;
     int opcode, type;
-    integer_source x;
-} scan_params;
+} search_params;
 
-static effort scan_prepare(const request *r, void *params) {
-    scan_params *p = params;
-    const tensor *out = &r->operands[SCAN_OUT], *x = &r->operands[SCAN_X];
-    p->opcode = ((const scan_options *)r->options)->opcode, p->type = out->type,
-    p->x = source_of(x);
-    p->rows = item_count(out), p->length = item_count(x) / p->rows;
+static effort search_prepare(const request *r, void *params) {
+    search_params *p = params;
+    const tensor *x = &r->operands[SEARCH_X];
+    p->opcode = ((const search_options *)r->options)->opcode, p->type = x->type;
+    p->rows = x->shape[0], p->length = x->shape[1];
     p->rows_per_task = ceil_div(GRAIN, most(p->length, 16));
     return (effort){ceil_div(p->rows, p->rows_per_task), 0};
 }
 
-static int64_t first_maximum(const float *row, int64_t length) {
-    vf top = reduce_row(maximum, splat(-INFINITY), T_F32, (const char *)row, length);
-    int64_t i = 0;
-    for (; i + LANES < length; i += LANES) {
-        vf x = load(row + i);
-        if (any((x == top) | (x != x))) break;
-    }
-    while (i + 1 < length && row[i] != top[0] && row[i] == row[i]) i++;
-    return i;
-}
+/* A row is folded a span at a time, so that only the winning span is read twice. */
+enum { SEARCH_SPAN = 1024 };
+#define SEARCH_ROW(item)                                                                   \
+    do {                                                                                   \
+        const item *x = (const item *)operands[SEARCH_X] + row * p->length;                \
+        item best = x[0], top;                                                             \
+        for (int64_t start = 0; start < p->length && best == best; start += SEARCH_SPAN) { \
+            folds[p->type][p->opcode](&top, x + start, 1, least(SEARCH_SPAN, p->length - start), 0); \
+            if (top != top || (p->opcode == OP_MAXIMUM ? top > best : top < best))         \
+                best = top, place = start;                                                 \
+        }                                                                                  \
+        for (int found = 0; !found && place + 16 < p->length; place += 16 * !found)        \
+            for (int i = 0; i < 16; i++)                                                   \
+                found |= (x[place + i] == best) | (x[place + i] != x[place + i]);          \
+        while (place + 1 < p->length && x[place] != best && x[place] == x[place]) place++; \
+    } while (0)
 
-static int64_t scan_integers(const scan_params *p, const char *base, int64_t row) {
-    int64_t items[INTEGER_BLOCK], place = 0;
-    int64_t total = p->opcode == OP_ADD ? 0 : p->opcode == OP_MINIMUM ? INT64_MAX : INT64_MIN;
-    for (int64_t start = 0; start < p->length; start += INTEGER_BLOCK) {
-        int64_t n = least(INTEGER_BLOCK, p->length - start);
-        read_integers(&p->x, base, row * p->length + start, n, items);
-        if (p->opcode == OP_ADD)
-            for (int64_t i = 0; i < n; i++) total = (uint64_t)total + items[i];
-        else if (p->opcode == OP_MINIMUM)
-            for (int64_t i = 0; i < n; i++) total = least(total, items[i]);
-        else
-            for (int64_t i = 0; i < n; i++)
-                if (items[i] > total) total = items[i], place = start + i;
-    }
-    return p->opcode == OP_ARGMAX ? place : total;
-}
-
-static void scan_task(const void *params, char *const *operands, int64_t task, worker *worker) {
-    const scan_params *p = params;
-    const char *x = operands[SCAN_X];
+static void search_task(const void *params, char *const *operands, int64_t task, worker *worker) {
+    const search_params *p = params;
     int64_t end = least((task + 1) * p->rows_per_task, p->rows);
     for (int64_t row = task * p->rows_per_task; row < end; row++) {
-        int64_t result = p->x.type == T_F32
-                             ? first_maximum((const float *)x + row * p->length, p->length)
-                             : scan_integers(p, x, row);
-        write_integers(p->type, operands[SCAN_OUT], row, 1, &result);
+        int64_t place = 0;
+        if (p->type == T_F32) SEARCH_ROW(float);
+        else SEARCH_ROW(double);
+        ((int64_t *)operands[SEARCH_OUT])[row] = place;
     }
 }
 
-static const kernel scan_kernel = {scan_prepare, scan_task, sizeof(scan_params)};
+static const kernel search_kernel = {search_prepare, search_task, sizeof(search_params)};

@@ -4,11 +4,9 @@
 #include "cross.h"
 #include "gemm.h"
 #include "indexing.h"
-#include "integers.h"
 #include "kernel.h"
 #include "map.h"
 #include "narrow.h"
-#include "reduce.h"
 #include "rows.h"
 #include "scans.h"
 #include "sizes.h"
@@ -19,7 +17,6 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_SIZES] = &sizes_kernel,
     [K_COPY] = &copy_kernel,
     [K_MAP] = &map_kernel,
-    [K_REDUCE] = &reduce_kernel,
     [K_SOFTMAX] = &softmax_kernel,
     [K_NORM] = &norm_kernel,
     [K_CROSS] = &cross_kernel,
@@ -31,10 +28,9 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_NARROW] = &narrow_kernel,
     [K_WINOGRAD] = &winograd_kernel,
     [K_ARANGE] = &arange_kernel,
-    [K_INTEGERS] = &integers_kernel,
     [K_TAKE] = &take_kernel,
     [K_FLAT_INDEX] = &flat_index_kernel,
     [K_SCATTER] = &scatter_kernel,
     [K_CUMSUM] = &cumsum_kernel,
-    [K_SCAN] = &scan_kernel,
+    [K_SEARCH] = &search_kernel,
 };

@@ -106,10 +106,10 @@ INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column)
 }
 
 #ifdef AVX2
-#define AVX512 __attribute__((target("avx512f,avx512bw")))
+#define WITH_AVX512 __attribute__((target("avx512f,avx512bw")))
 
 /* The same sums in the same order, with a whole row of a panel in each register. */
-AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels, const int type) {
+WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels, const int type) {
     const uint32_t *words =
         (const uint32_t[]){0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
                            0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,
@@ -163,7 +163,7 @@ AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels,
     WIDE_CASE(rows, 3)   \
     WIDE_CASE(rows, 4)
 
-AVX512 static void any_wide_tile(const product *t) {
+WITH_AVX512 static void any_wide_tile(const product *t) {
     switch (t->m * 8 + t->n / PANEL) {
         WIDE_CASES(3)
         WIDE_CASES(4)

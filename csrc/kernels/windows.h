@@ -1,6 +1,6 @@
 /* Sliding windows over channels-last arrays: what they read, pooling and depthwise convolution. */
 #pragma once
-#include "map.h"
+#include "runs.h"
 
 /* Windows on three axes of an array whose channels are adjacent. `step` holds its strides: from
  * image to image, and along each axis. A tap is a run of `channels` items. */

@@ -24,9 +24,10 @@ typedef struct {
 } size_line;
 
 /* Slot 0 is the arena, where it lives from step `first` to step `last`; those come in the order of
- * their first steps. Slot i is the call's i-th array, and slot -1 is the memory at `address`. */
+ * their first steps. Slot i is the call's i-th array, and slot -1 is the memory at `address`. An
+ * array that is `made` by a step in Python may be an output, or have a slot after the outputs. */
 typedef struct {
-    int slot, bytes, first, last;
+    int slot, bytes, first, last, made;
     uintptr_t address;
 } buffer;
 
@@ -37,10 +38,12 @@ typedef struct {
     int type, itemsize, ndim, axes, buffer, offset;
 } operand;
 
-/* The options of K_HOST and K_ONEDNN are Python functions of the step's sizes. The first also gets
- * the operands, and does the work; the second gives a primitive, or None if there is none. */
+/* The options of K_HOST and K_ONEDNN are Python functions. The second takes a tuple of the step's
+ * sizes and gives a primitive, or None. The first takes such a tuple if there are sizes, and then
+ * the operands, but for the first `results`, which it returns. An operand of dtype object stands
+ * for an array of any shape. */
 typedef struct {
-    int kernel, operand_count, operands, size_count, sizes;
+    int kernel, operand_count, operands, size_count, sizes, results;
     uintptr_t options;
 } step;
 
@@ -55,7 +58,7 @@ typedef struct {
 } onednn_params;
 
 typedef struct {
-    int number_count, reading_count, line_count, buffer_count, step_count, inputs, outputs, threads;
+    int number_count, reading_count, line_count, buffer_count, step_count, inputs, outputs, slots, threads;
     const int64_t *numbers; /* the constants among them */
     const int *lists;       /* runs of indices of numbers */
     const reading *readings;
@@ -77,12 +80,15 @@ typedef struct {
     int64_t used; /* when it last began, on a clock that counts stages */
 } stage;
 
-/* Adds `run` and `drive` to a module that has the exception `BadIndex`. Returns whether it failed.
- */
+/* Adds `run`, `drive` and `overlap` to a module that has the exceptions `BadIndex` and `Diverged`
+ * and the context `QUIET`. Returns whether it failed. */
 int ops_install(uintptr_t module);
 void ops_release_plan(plan *plan);
 /* Copies the numbers of the latest call, and returns whether there is one. */
 int ops_latest_numbers(const plan *plan, int64_t *numbers);
+
+/* Gives the inner loop of a ufunc's `types[index]` and its argument, or returns 0. */
+int ops_ufunc_loop(uintptr_t ufunc, int index, uint64_t *found);
 
 void ops_bind_onednn(void *engine, void **functions);
 void ops_release_primitive(onednn_params *params);
@@ -93,7 +99,7 @@ void ops_return_free_memory(void);
 /* Keeps each thread's arithmetic units busy, and returns the operations that they did. */
 double ops_spin(int64_t rounds, int threads);
 
-/* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2; 2, AVX-512 products. */
+/* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2; 2, AVX-512 in part. */
 int ops_select(int highest);
 int ops_default_threads(void);
 int ops_thread_limit(void);

@@ -98,21 +98,25 @@ static int tell(journey *t, const char *event, PyObject *owner, PyObject *values
 /* Runs the plan, and appends its outputs to `arrays`. A watcher gets the steps' `seconds`. */
 static int run_plan(journey *t, const binding *b, PyObject *arrays, PyObject **seconds) {
     const plan *p = b->plan;
-    for (int i = 0; i < p->outputs; i++) {
-        PyObject *output = array_of(b, &p->operands[p->inputs + i], NULL);
+    const int kept = p->inputs + p->outputs;
+    for (int i = p->inputs; i < p->slots; i++) {
+        int later = i >= kept || p->buffers[p->operands[i].buffer].made;
+        PyObject *output = later ? Py_NewRef(Py_None) : array_of(b, &p->operands[i], NULL);
         int failed = !output || PyList_Append(arrays, output);
         Py_XDECREF(output);
         if (failed) return -1;
     }
-    char *arena = arena_of(t, b->arena_bytes), *data[p->inputs + p->outputs + 1];
-    for (int i = 0; i < p->inputs + p->outputs; i++)
-        data[i] =
-            p->operands[i].dtype ? PyArray_BYTES((PyArrayObject *)PyList_GetItem(arrays, i)) : NULL;
-    if (!arena) return -1;
-    if (!t->watching) return execute(b, data, arena, NULL);
     npy_intp steps = p->step_count;
-    if (!(*seconds = PyArray_ZEROS(1, &steps, NPY_DOUBLE, 0))) return -1;
-    return execute(b, data, arena, PyArray_DATA((PyArrayObject *)*seconds));
+    if (t->watching && !(*seconds = PyArray_ZEROS(1, &steps, NPY_DOUBLE, 0))) return -1;
+    char *arena = arena_of(t, b->arena_bytes), **data = PyMem_Malloc(p->slots * sizeof *data);
+    for (int i = 0; data && i < kept; i++) {
+        PyObject *array = PyList_GetItem(arrays, i);
+        data[i] = PyArray_CheckExact(array) ? PyArray_BYTES((PyArrayObject *)array) : NULL;
+    }
+    double *times = *seconds ? PyArray_DATA((PyArrayObject *)*seconds) : NULL;
+    int status = !arena ? -1 : data ? execute(b, data, arrays, arena, times) : (PyErr_NoMemory(), -1);
+    PyMem_Free(data);
+    return status || p->slots == kept ? status : PyList_SetSlice(arrays, kept, p->slots, NULL);
 }
 
 static PyObject *pick(const stage *s, PyObject *arrays, int first, int end) {
@@ -274,10 +278,8 @@ static PyObject *travel(journey *t, PyObject *junction, PyObject *given) {
 static int make_fresh(journey *t, PyObject *results) {
     for (Py_ssize_t i = 0; i < PyList_Size(results); i++) {
         PyObject *value = PyList_GetItem(results, i);
-        int flags = NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY;
-        if (PyArray_CheckExact(value) && Py_REFCNT(value) == 1 &&
-            PyArray_CHKFLAGS((PyArrayObject *)value, flags))
-            continue;
+        PyArrayObject *x = (PyArrayObject *)value;
+        if (PyArray_CheckExact(value) && PyArray_IS_C_CONTIGUOUS(x) && is_unshared(x)) continue;
         PyObject *copy = PyObject_CallMethod(t->caller, "fresh", "(O)", value);
         if (!copy || PyList_SetItem(results, i, copy)) return -1;
     }

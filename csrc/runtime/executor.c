@@ -23,14 +23,9 @@ typedef struct {
     int64_t index, length;
 } call;
 
-static char *address(const call *c, location at) {
-    char *base = at.slot < 0 ? NULL : at.slot ? c->arrays[at.slot - 1] : c->arena;
-    return (char *)((uintptr_t)base + at.offset);
-}
-
 static void locate(const call *c, int step, char **pointers) {
     for (int i = 0; i < c->binding->plan->steps[step].operand_count; i++)
-        pointers[i] = address(c, c->binding->jobs[step].operands[i]);
+        pointers[i] = address(c->binding->jobs[step].operands[i], c->arrays, c->arena);
 }
 
 /* Two cursors, used in turn, so that one is reset while the other is in use. */
@@ -132,41 +127,33 @@ static int run_compiled(call *c, int *next) {
     return status;
 }
 
-static int run_in_python(const call *c, int index) {
+static int run_steps(call *c, host *h, char **arrays) {
     const binding *b = c->binding;
-    const step *s = &b->plan->steps[index];
-    double start = c->seconds ? now() : 0;
-    PyObject *args = PyTuple_New(1 + s->operand_count);
-    for (int i = -1; args && i < s->operand_count; i++) {
-        PyObject *arg = i < 0 ? sizes_tuple(s, &b->jobs[index])
-                              : array_of(b, &b->plan->operands[s->operands + i],
-                                         address(c, b->jobs[index].operands[i]));
-        if (!arg || PyTuple_SetItem(args, 1 + i, arg)) Py_CLEAR(args);
-    }
-    PyObject *result = args ? PyObject_CallObject((PyObject *)s->options, args) : NULL;
-    Py_XDECREF(args);
-    Py_XDECREF(result);
-    if (c->seconds) c->seconds[index] = now() - start;
-    return result ? 0 : -1;
-}
-
-int execute(const binding *b, char *const *arrays, char *arena, double *seconds) {
-    call c = {b, arrays, (char *)(((uintptr_t)arena + 63) & ~(uintptr_t)63), seconds, -1};
     for (int next = 0; next < b->plan->step_count;) {
         if (b->plan->steps[next].kernel == K_HOST) {
-            if (run_in_python(&c, next++)) return -1;
+            double start = c->seconds ? now() : 0;
+            if (run_in_python(h, b, next, arrays, c->arena)) return -1;
+            if (c->seconds) c->seconds[next] = now() - start;
+            next++;
             continue;
         }
         PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
-        int status = run_compiled(&c, &next);
+        int status = run_compiled(c, &next);
         if (state) PyEval_RestoreThread(state);
         if (status == 1) PyErr_SetString(PyExc_MemoryError, "oneDNN ran out of memory");
         else if (status)
             PyErr_SetString(PyExc_RuntimeError,
                             "oneDNN failed to run a primitive that it had accepted");
-        else if (c.faulty_step < 0) continue;
-        else raise_bad_index(c.index, c.length, c.faulty_step);
-        return -1;
+        else if (c->faulty_step >= 0) raise_bad_index(c->index, c->length, c->faulty_step);
+        if (PyErr_Occurred()) return -1; /* one of SciPy's loops may have set it, too */
     }
     return 0;
+}
+
+int execute(const binding *b, char **arrays, PyObject *objects, char *arena, double *seconds) {
+    call c = {b, arrays, (char *)(((uintptr_t)arena + 63) & ~(uintptr_t)63), seconds, -1};
+    host h = {objects};
+    int status = run_steps(&c, &h, arrays);
+    Py_XDECREF(h.run);
+    return status;
 }

@@ -15,8 +15,13 @@ int ops_select(int highest) {
 #ifdef __x86_64__
     if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         ops_kernels = ops_avx2_kernels;
-        ops_wide =
-            highest >= 2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+        ops_wide = highest >= 2 && __builtin_cpu_supports("avx512bw") &&
+                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    }
+    if (ops_wide) {
+        static const kernel *wide[KERNELS];
+        memcpy(wide, ops_avx2_kernels, sizeof wide);
+        wide[K_MAP] = ops_avx512_map, ops_kernels = wide;
     }
 #endif
     return (ops_kernels != ops_portable_kernels) + ops_wide;

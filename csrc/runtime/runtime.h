@@ -22,6 +22,11 @@ typedef struct {
     int64_t slot, offset;
 } location;
 
+static inline char *address(location at, char *const *arrays, char *arena) {
+    char *base = at.slot < 0 ? NULL : at.slot ? arrays[at.slot - 1] : arena;
+    return (char *)((uintptr_t)base + at.offset);
+}
+
 /* A step, ready to run. */
 typedef struct {
     const kernel *kernel; /* null for Python and oneDNN */
@@ -51,14 +56,25 @@ PyObject *sizes_tuple(const step *s, const job *j);
 /* An array like the operand: a view of `data`, or a new one if that is null. */
 PyObject *array_of(const binding *b, const operand *o, char *data);
 
-/* executor.c. `seconds`, unless null, receives each step's time. */
-int execute(const binding *b, char *const *arrays, char *arena, double *seconds);
+/* executor.c. `arrays` has each slot's address, and `objects` is a list of what owns them, where
+ * the plan calls Python. `seconds`, unless null, receives each step's time. */
+int execute(const binding *b, char **arrays, PyObject *objects, char *arena, double *seconds);
 double now(void);
 
 /* primitive.c. It needs no GIL, and returns oneDNN's status. */
 int run_primitive(onednn_params *p, char *const *pointers);
 
+/* host.c */
+typedef struct {
+    PyObject *objects, *run; /* `run` calls a function with floating-point warnings off */
+    int oldest;              /* the buffers before this one hold nothing that is yet to be freed */
+} host;
+/* Whether nothing else can reach an array's memory. */
+int is_unshared(PyArrayObject *x);
+int run_in_python(host *h, const binding *b, int number, char **arrays, char *arena);
+
 /* module.c */
+extern PyObject *ops_diverged, *ops_quiet;
 void raise_bad_index(int64_t index, int64_t length, int step);
 
 /* driver.c */

@@ -13,6 +13,7 @@ bfloat16 = ml_dtypes.bfloat16
 BF16: DType = np.dtype(bfloat16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
+C128: DType = np.dtype(np.complex128)
 BOOL: DType = np.dtype(np.bool_)
 U8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)

@@ -40,7 +40,9 @@ class Atom(NamedTuple):
 class Scope:
     """The symbols of one plan, and the guards under which that plan is right."""
 
-    def __init__(self) -> None:
+    def __init__(self, steady: bool = False) -> None:
+        """A `steady` plan takes the routes that it would take at fixed sizes, for the same bits."""
+        self.steady = steady
         self.atoms: list[Atom] = []
         self.guards: dict[tuple[Relation, Terms], None] = {}
         self._solved: dict[int, Terms] = {}  # symbols that a guard equates with something else
@@ -54,6 +56,12 @@ class Scope:
             return hint
         low, high = (2, LARGEST_SYMBOL) if hint > 0 else (-LARGEST_SYMBOL, -2)
         return self._atom(Atom("symbol", (), hint, low, high, frozenset([len(self.atoms)])))
+
+    def count(self, hint: int) -> Dim:
+        """A new integer that is no array's size, and so may be 0 or 1 too."""
+        if not 0 <= hint <= LARGEST_SYMBOL:
+            return self.symbol(hint)
+        return self._atom(Atom("symbol", (), hint, 0, LARGEST_SYMBOL, frozenset([len(self.atoms)])))
 
     @contextmanager
     def guarding(self, allowed: bool) -> Iterator[None]:
@@ -374,11 +382,30 @@ def same(a: Dim, b: Dim) -> bool:
 
 
 def all_same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (len(a) == len(b) and all(map(same, a, b)))
 
 
 def is_fixed(*sizes: Dim) -> bool:
     return all(isinstance(simplest(n), int) for n in sizes)
+
+
+def varies(*sizes: Dim) -> bool:
+    """Whether a route should be one that needs nothing made for each size."""
+    return any(isinstance(m := simplest(n), Size) and not m.scope.steady for n in sizes)
+
+
+def translated(n: Dim, symbol: Callable[[int], Dim]) -> Dim:
+    """The same expression of other values, which `symbol` gives by the numbers of its atoms."""
+    if not isinstance(n := simplest(n), Size):
+        return n
+    atoms = n.scope.atoms
+
+    def value(terms: Terms) -> Dim:
+        return _summed(
+            terms, lambda i: symbol(i) if atoms[i].kind == "symbol" else _worked_out(atoms[i], value)
+        )
+
+    return value(n.terms)
 
 
 def within(n: Dim, limit: int) -> bool:

@@ -20,7 +20,7 @@ import numpy as np
 from onednn_ops.base.dtypes import Array, DType, Number
 from onednn_ops.base.errors import named
 from onednn_ops.base.settings import Settings, current, using
-from onednn_ops.base.sizes import Dim, simplest, sizes_in
+from onednn_ops.base.sizes import Dim, Size, simplest, sizes_in
 from onednn_ops.base.spec import Shape, Spec, spec_of
 from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand
@@ -28,7 +28,7 @@ from onednn_ops.core.tracer import Trace
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.runtime.numbers import Expected
 from onednn_ops.runtime.packed import Packed
-from onednn_ops.tracing.array import TracedArray
+from onednn_ops.numpy_rules.array import TracedArray
 
 Self = TypeVar("Self", bound="Graph")
 # The errors that bad input gives, which are told with the name of their node.
@@ -43,7 +43,7 @@ class NotYetKnown(BaseException):
 class Value(TracedArray):
     """An array to come. Before a graph is specialised its shape is unknown, and maybe the rest."""
 
-    __slots__ = ("_graph", "_node", "expected", "known_dtype", "known_ndim", "known_shape")
+    __slots__ = ("_graph", "_node", "expected", "holds", "known_dtype", "known_ndim", "known_shape")
     __hash__ = object.__hash__  # == compares elementwise, but a dict tries identity first
 
     def __init__(
@@ -54,6 +54,7 @@ class Value(TracedArray):
         self.known_dtype, self.known_shape = dtype, shape
         self.known_ndim = None if shape is None else len(shape)
         self.expected: tuple[Expected, ...] | None = None  # an input's shape, as it is declared
+        self.holds: Shape = ()  # for an input, the symbol of a traced function that it gives
 
     @property
     def trace(self) -> Trace:  # type: ignore[override]
@@ -67,6 +68,8 @@ class Value(TracedArray):
     def shape(self) -> Shape:  # type: ignore[override]
         if self.known_shape is None:
             raise NotYetKnown("its shape is needed")
+        if Size not in map(type, self.known_shape):
+            return self.known_shape
         return tuple([n if type(n) is int else simplest(n) for n in self.known_shape])
 
     @property
@@ -139,6 +142,12 @@ class Node:
         for value in outputs:
             value._node = weakref.ref(self)
 
+    def copy(self) -> Node:
+        """One with arguments of its own. The results go on coming from this one."""
+        twin = Node(self.op, self.args, self.attrs, self.names)
+        twin.outputs = self.outputs
+        return twin
+
     @property
     def inputs(self) -> list[Value]:
         return [arg for arg in self.args if type(arg) is Value]
@@ -162,6 +171,7 @@ class Graph(Trace):
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.outputs: list[Argument] = []
+        self.traced = False  # its shapes are known, in sizes of its own: see specialize.py
         self.names: tuple[str, ...] = ()  # given to new nodes
         # A model's layers repeat the same calls.
         self._specs: dict[Hashable, tuple[Spec, ...]] = {}
@@ -169,9 +179,12 @@ class Graph(Trace):
     @contextmanager
     def receiving(self: Self) -> Iterator[Self]:
         """Enter it, and also take the calls that have no values but must not be folded."""
-        outer = replace(current(), receiver=None)
-        with self, using(replace(outer, receiver=partial(self._receive, outer))):
+        with self, using(self.taking_calls(replace(current(), receiver=None))):
             yield self
+
+    def taking_calls(self, outer: Settings) -> Settings:
+        """The settings under which it takes every call, and folds constants under `outer`."""
+        return replace(outer, receiver=partial(self._receive, outer))
 
     def _receive(
         self, outer: Settings, op: Op, args: Sequence[Argument], attrs: Attrs, out: object
@@ -188,6 +201,11 @@ class Graph(Trace):
     def input(self, dtype: DType | None = None, shape: Shape | None = None) -> Value:
         self.inputs.append(Value(self, dtype, shape))
         return self.inputs[-1]
+
+    @property
+    def has_symbols(self) -> bool:
+        """Whether there may be sizes among its nodes' attributes."""
+        return self.traced
 
     def items_of(self, value: Value) -> Array:
         raise NotYetKnown("it depends on the values of an input")
@@ -224,11 +242,17 @@ class Graph(Trace):
     def node(self, op: Op, args: Sequence[Argument], attrs: Attrs) -> Node:
         """A node with its results, which has no place among `nodes` yet."""
         if specs := op.infer and self._result_specs(op, args, attrs):
-            outputs = [Value(self, spec.dtype, spec.shape) for spec in specs]
+            outputs = [Value(self, spec.dtype, tuple(spec.shape)) for spec in specs]
         else:
             dtype = args[0].known_dtype if op.view and type(args[0]) is Value else None
             outputs = [Value(self, dtype) for _ in range(op.results)]
         return Node(op, args, attrs, self.names, outputs)
+
+    def add(self, op: Op, args: Sequence[Argument], attrs: Attrs, dtype: DType, shape: Shape) -> Value:
+        """The quick way to a node's one result, for a caller that knows its spec."""
+        result = Value(self, dtype, shape)
+        self.nodes.append(Node(op, args, attrs, self.names, (result,)))
+        return result
 
     def _result_specs(self, op: Op, args: Sequence[Argument], attrs: Attrs) -> tuple[Spec, ...]:
         key: list[object] = [op, *attrs.items()]

@@ -77,11 +77,15 @@ def _as_item(n: object, dtype: DType) -> Dim:
 class SymbolicGraph(Graph):
     """The graph of one stage. Its inputs' sizes are symbols, which `reader` takes from arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, traced: bool = False) -> None:
         super().__init__()
-        self.reader = Reader()
+        self.reader = Reader(traced)
         self.known_items: dict[Value, Array] = {}
         self._unread: dict[Value, Callable[[], list[Dim]]] = {}
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.reader.scope.atoms)
 
     def offer_items(
         self, value: Value, position: int, array: Array, expected: Sequence[Expected]
@@ -99,7 +103,7 @@ class SymbolicGraph(Graph):
             self._result_specs(op, args, attrs)
             return self.inline(op, args, attrs)
         results = super().call(op, args, attrs)
-        if not op.infer or op.results > 1:
+        if not op.infer or op.results > 1 or (op.fails and not op.native):
             return results
         node = self.nodes[-1]
         (result,) = node.outputs

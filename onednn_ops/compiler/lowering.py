@@ -4,47 +4,41 @@ Layouts are strides: views cost nothing, and each lowering picks the order of it
 result that is rounded to bf16 is stored as bf16, while the graph goes on calling it fp32.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from onednn_ops.backends import native
-from onednn_ops.backends.native.formula import Formula, Term
+from onednn_ops.backends.native.formula import Fused
 from onednn_ops.backends.onednn import library
-from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, SCALARS, Array, DType, widened
+from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, Array, DType, widened
 from onednn_ops.base.errors import Refusal, named
-from onednn_ops.base.sizes import all_same, sizes_in, with_values
-from onednn_ops.base.spec import Shape, Spec, spec_of
+from onednn_ops.base.sizes import sizes_in, with_values
+from onednn_ops.base.spec import Spec, spec_of
+from onednn_ops.compiler.chains import Chain
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import FAULTS, Argument, Graph, Node, Value, blamed
+from onednn_ops.compiler.memory import Memory
+from onednn_ops.compiler.schedule import Schedule
 from onednn_ops.core import reference, routing
 from onednn_ops.core.tracer import Operand
+from onednn_ops.ops.buffers import STORE
 from onednn_ops.ops.matmul import Activation
 from onednn_ops.ops.rounding import ROUND
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.packed import Packed
-from onednn_ops.runtime.tensor import TYPES, Buffer, Tensor, constant
-
-# What one pass of the register machine takes on, well within its limits.
-CHAIN_NODES, CHAIN_LEAVES = 24, 14
-
-
-class Chain(NamedTuple):
-    """Elementwise nodes that are yet to be emitted, since their reader may join them."""
-
-    term: Term
-    nodes: tuple[Node, ...]
-    leaves: frozenset[Hashable]
+from onednn_ops.runtime.tensor import Buffer, Tensor, constant
 
 
 def label(nodes: Sequence[Node]) -> str:
     """What explain() calls a step."""
     activation = nodes[-1].attrs.get("activation")
     ending = [activation.op.name] if isinstance(activation, Activation) else []
-    return "+".join([*(node.op.name for node in nodes), *ending])
+    return "+".join([*[n.attrs["ufunc"].__name__ if "ufunc" in n.attrs else n.op.name for n in nodes], *ending])
 
 
 def _absorb_rounds(graph: Graph) -> set[Value]:
@@ -60,29 +54,17 @@ def _absorb_rounds(graph: Graph) -> set[Value]:
     return {node.outputs[0] for node in rounds}
 
 
-def _chained(graph: Graph) -> set[Value]:
-    """Elementwise results that are read only on the way to one such result of their shape."""
-    ends: dict[Value, Node | None] = {v: None for v in graph.outputs if type(v) is Value}
-    for node in reversed(graph.nodes):
-        result = node.outputs[0]
-        end = (ends.get(result) or node) if node.op.formula else None
-        for value in node.inputs:
-            fits = end and all_same(value.shape, result.shape)
-            ends[value] = end if fits and ends.get(value, end) is end else None
-    return {value for value, end in ends.items() if end}
-
-
-def _in_numpy(node: Node, sizes: Sequence[int], *arrays: Array) -> None:
-    """The arrays are the node's results, and then those of its operands that are not constants."""
-    outputs, given = arrays[: len(node.outputs)], iter(arrays[len(node.outputs) :])
-    args = [next(given).astype(x.dtype, copy=False) if type(x) is Value else x for x in node.args]
-    attrs = dict(with_values((*node.attrs.items(),), sizes)) if sizes else node.attrs
+def _in_numpy(node: Node, *given: Array | tuple[int, ...]) -> None:
+    """It is given any sizes, the node's results, and those operands that are not constants."""
+    attrs, arrays = node.attrs, [x for x in given if isinstance(x, np.ndarray)]
+    if isinstance(given[0], tuple):
+        attrs = dict(with_values((*attrs.items(),), given[0]))
+    outputs, rest = arrays[: len(node.outputs)], iter(arrays[len(node.outputs) :])
+    args = [next(rest).astype(x.dtype, copy=False) if type(x) is Value else x for x in node.args]
     try:
-        with np.errstate(all="ignore"):
-            for out, y in zip(
-                outputs, reference.results(node.op, cast("list[Operand]", args), attrs), strict=True
-            ):
-                out[...] = y
+        results = reference.results(node.op, cast("list[Operand]", args), attrs)
+        for out, y in zip(outputs, results, strict=True):
+            out[...] = y
     except FAULTS as error:
         raise blamed(node.names, named(node.op.name, error)) from error
 
@@ -91,25 +73,53 @@ class Lowering:
     def __init__(self, b: Builder, device: str, chain: bool) -> None:
         self.b, self.device = b, device
         self.chain = chain and device in ("auto", "native")
-        self.values: dict[Value, Tensor | Chain] = {}
+        self.memory = Memory(b)
         self.steps: list[tuple[StepInfo, range]] = []
         self._narrow: set[Value] = set()
 
     def run(self, graph: Graph, from_sizes: Collection[Value] = ()) -> None:
         """What is computed `from_sizes` is the plan's own business, and no device is held to it."""
         self._narrow |= _absorb_rounds(graph)
-        chained = _chained(graph) if self.chain else set()
-        for node in graph.nodes:
-            result = node.outputs[0]
-            if not any(y.size for y in node.outputs):
-                self.values |= {y: self.b.empty(y.shape, y.dtype) for y in node.outputs}
-            elif node.op.view:
-                self._view(node)
-            elif not (self.chain and node.op.formula and self._join(node)):
-                ours = self.device != "numpy" and (result in from_sizes or node.op is ROUND)
-                self._emit(node, "auto" if ours else self.device)
-            elif result not in chained:
-                self.tensor(result)
+
+        def device_for(node: Node) -> str:
+            ours = self.device != "numpy" and (node.op is ROUND or node.outputs[0] in from_sizes)
+            return "auto" if ours else self.device
+
+        def is_ours(node: Node) -> bool:
+            return self.device in ("auto", "native") or device_for(node) == "auto"
+
+        schedule = Schedule(graph, self._stored, is_ours, self.chain)
+        stored = [node.args[0] for node in graph.nodes if node.op is STORE]
+        targets = {x: self.memory[x] for x in stored if type(x) is Value}
+        for place, node in enumerate(graph.nodes):
+            result, op = node.outputs[0], node.op
+            if node in schedule.absorbed:
+                continue
+            if stored and place > schedule.last_failure:  # an error finds the inputs unchanged
+                self.memory.writable.update(t.buffer for t in targets.values())
+                stored.clear()
+            first = len(self.b.steps)
+            if chain := schedule.chains.get(result):
+                x = self._fused(chain)
+                self.memory[result] = native.evaluate(self.b, x, x.shape, x.dtype)
+                self._note(chain.nodes, first, "native")
+            elif op.view and result.size:
+                self.memory[result] = op.view(self.b, result, self._operand(node.args[0]), **node.attrs)
+                if len(self.b.steps) > first:
+                    self._note([node], first, "native", "its strides need a copy")
+            elif op is STORE:
+                values, nodes = self._fusable(node.args[1], schedule, place)
+                target = targets[node.inputs[0]]
+                self.memory.vacate(target.buffer, schedule.last_read, place)
+                native.assign(self.b, target, values)
+                self.memory[result] = self.b.empty((), BOOL)
+                if len(self.b.steps) > first:
+                    self._note([*nodes, node], first, "native")
+            elif not (op.fails and not op.native) and not any(y.size for y in node.outputs):
+                for y in node.outputs:
+                    self.memory[y] = self.b.empty(y.shape, y.dtype)
+            elif not (op.in_place and self._update(node, schedule, place)):
+                self._emit(node, device_for(node), schedule, place)
 
     def outputs(self, values: Sequence[Argument], any_order: bool) -> list[Tensor]:
         """The values, each in a buffer of its own."""
@@ -117,36 +127,48 @@ class Lowering:
         for value in values:
             assert type(value) is Value
             tensor = self._declared(value)
-            fits = tensor.fills_arena_buffer and (any_order or tensor.is_dense())
-            if tensor.buffer in outputs or not fits:
+            whole = tensor.fills_arena_buffer or tensor.is_as_made
+            if tensor.buffer in outputs or not (whole and (any_order or tensor.is_dense())):
                 tensor = native.copy(self.b, tensor)
             outputs[tensor.buffer] = tensor
         return [*outputs.values()]
 
-    def tensor(self, value: Value) -> Tensor:
-        """Emits its chain, if that is still to do."""
-        found = self.values[value]
-        if isinstance(found, Chain):
-            first, nodes = len(self.b.steps), found.nodes
-            tensor = self._evaluate(found.term, value.shape, self._stored(value))
-            self._note(nodes, first, routing.Choice("native", self.b.kernel_name(first), ""))
-            found = self.values[value] = tensor
-        return found
-
     def _operand(self, arg: Argument) -> Tensor | None:
         if isinstance(arg, Value):
-            return self.tensor(arg)
+            return self.memory[arg]
         if isinstance(arg, np.ndarray | Packed):
             return constant(arg)
         if not isinstance(arg, int | float | complex):
             return None
+        # Only oneDNN is given numbers as arrays, and computes in fp32.
         number = constant(np.array(arg.real, F32))
         number.weak = type(arg)
         return number
 
+    def _fused(self, chain: Chain) -> Fused:
+        inputs: list[Tensor] = []
+
+        def dtype_of(leaf: Argument) -> DType:
+            tensor = self._operand(leaf)
+            assert tensor
+            inputs.append(tensor)
+            return tensor.dtype
+
+        result = chain.links[0][0].outputs[0]
+        return Fused(chain.shape, self._stored(result), chain.term(dtype_of), inputs)
+
+    def _fusable(self, arg: Argument, schedule: Schedule, place: int) -> tuple[Tensor | Fused, list[Node]]:
+        """An array, which may be left for its reader to compute, and the nodes that do that."""
+        chain = schedule.chains.get(arg) if type(arg) is Value else None
+        if chain and chain.place == place:
+            return self._fused(chain), chain.nodes
+        tensor = self._declared(arg) if type(arg) is Value else self._operand(arg)
+        assert tensor
+        return tensor, []
+
     def _declared(self, value: Value) -> Tensor:
         """Widened, if it was only stored as bf16."""
-        tensor = self.tensor(value)
+        tensor = self.memory[value]
         if tensor.dtype != value.dtype:
             return native.evaluate(self.b, tensor, value.shape, value.dtype)
         return tensor
@@ -154,88 +176,74 @@ class Lowering:
     def _stored(self, value: Value) -> DType:
         return BF16 if value in self._narrow else value.dtype
 
-    def _evaluate(self, term: Term, shape: Shape, dtype: DType) -> Tensor:
-        if isinstance(term, Formula) and term.name == "round_bf16" and dtype == BF16:
-            term = term.operands[0]  # the store rounds
-        try:
-            return native.convert(self.b, term, shape, dtype)
-        except Refusal:
-            if not isinstance(term, Formula) or Formula not in map(type, term.operands):
-                raise
-            parts = [
-                self._evaluate(t, shape, F32) if type(t) is Formula else t for t in term.operands
-            ]
-            return native.evaluate(self.b, Formula(term.name, *parts), shape, dtype)
-
-    def _join(self, node: Node) -> bool:
-        """Extend the operands' chains with an elementwise node, if the register machine has it."""
-        assert node.op.formula
-        result, specs = node.outputs[0], [*map(spec_of, node.args)]
-        readable = all(s is None or s.weak or s.dtype in TYPES for s in specs)
-        if not readable or result.ndim > lib.MAX_DIMS:
+    def _update(self, node: Node, schedule: Schedule, place: int) -> bool:
+        """Change the first operand where it lies, or else a copy of it."""
+        assert node.op.in_place
+        (result,), first, nodes = node.outputs, len(self.b.steps), []
+        kinds = {spec_of(x).dtype for x in node.args}
+        if node.op.native and (self.device not in ("auto", "native") or len(kinds) > 1):
             return False
-        try:
-            routing.require_float_arithmetic(node.op, spec_of(result), specs)
-            chains = [c for v in node.inputs if isinstance(c := self.values[v], Chain)]
-            nodes = (*dict.fromkeys(n for c in chains for n in c.nodes), node)
-            leaves = frozenset[Hashable]().union(*(c.leaves for c in chains))
-            if len(nodes) > CHAIN_NODES or len(leaves) + len(node.args) > CHAIN_LEAVES:
-                for value in node.inputs:
-                    self.tensor(value)
-                nodes, leaves = (node,), frozenset()
-            terms = [*map(self._term, node.args)]
-            term = node.op.formula(*terms, **node.attrs)
-        except Refusal:
-            return False
-        if self._stored(result) == BF16:
-            term = Formula("round_bf16", term)
-        fresh = (t for t in terms if not isinstance(t, Formula))
-        self.values[result] = Chain(term, nodes, leaves.union(fresh))
+        operands = []
+        for arg in node.args:
+            operand, more = self._fusable(arg, schedule, place)
+            operands.append(operand)
+            nodes += more
+        assert isinstance(operands[0], Tensor)
+        order = next((t.order for t in operands[1:] if type(t) is Tensor and t.ndim == result.ndim), None)
+        x = self.memory.claim(operands[0], order, schedule.last_read, place)
+        node.op.in_place(self.b, x, *operands[1:], **node.attrs)
+        self.memory[result] = native.convert(self.b, x, x.shape, self._stored(result))
+        self._note([*nodes, node], first, "native" if node.op.native else "numpy", node.op.remark)
         return True
 
-    def _term(self, arg: Argument) -> Term | None:
-        if type(arg) is Value:
-            found = self.values[arg]
-            return found.term if isinstance(found, Chain) else found
-        if type(arg) in SCALARS or (type(arg) is np.ndarray and arg.size == 1):
-            return float(np.asarray(arg).astype(F32).item())
-        return self._operand(arg)
-
-    def _view(self, node: Node) -> None:
-        assert node.op.view
-        x, (result,), first = self._operand(node.args[0]), node.outputs, len(self.b.steps)
-        self.values[result] = node.op.view(self.b, spec_of(result), x, **node.attrs)
-        if len(self.b.steps) > first:
-            choice = routing.Choice("native", self.b.kernel_name(first), "its strides need a copy")
-            self._note([node], first, choice)
-
-    def _emit(self, node: Node, device: str) -> None:
-        op, b = node.op, self.b
-        given = [*map(self.tensor, node.inputs)]
+    def _emit(self, node: Node, device: str, schedule: Schedule, place: int) -> None:
+        op, b, nodes = node.op, self.b, [node]
         first = len(b.steps)
         wanted = stored = tuple(Spec(y.shape, self._stored(y)) for y in node.outputs)
-        lowerable = device != "numpy" and (op.native or op.onednn)
-        tensors = [*map(self._operand, node.args)] if lowerable else []
-        # A copy needs its floats in the dtype of its result.
-        if op.moves and any(
-            t and t.dtype in FLOATS and t.dtype != stored[0].dtype for t in tensors
-        ):
-            tensors = [
-                self._declared(x) if type(x) is Value else self._operand(x) for x in node.args
-            ]
+        tensors: list[Tensor | Fused | None] = []
+        for arg in node.args:
+            chain = schedule.chains.get(arg) if type(arg) is Value else None
+            if chain and chain.place == place:
+                tensors.append(self._fused(chain))
+                nodes[:0] = chain.nodes
+            else:
+                tensors.append(self._operand(arg))
+        # A copy needs its floats in the dtype of its result, and NumPy needs them as declared.
+        mixed = any(t and t.dtype in FLOATS and t.dtype != stored[0].dtype for t in tensors)
+        if (op.moves and mixed) or (op.host and not op.native):
+            pairs = zip(node.args, tensors, strict=True)
+            tensors = [self._declared(x) if type(t) is Tensor and type(x) is Value else t for x, t in pairs]
             wanted = tuple(map(spec_of, node.outputs))
         made, choice = routing.lower(op, b, device, wanted, tensors, node.attrs, planned=True)
-        if not made and lowerable and op.expand and node.outputs[0].dtype in FLOATS:
-            del b.steps[first:]
-            self._expand(node)
-            return
         if not made:
-            del b.steps[first:]
-            made = tuple(b.empty(spec.shape, spec.dtype) for spec in stored)
-            b.emit_host(partial(_in_numpy, node), [*made, *given], sizes_in((*node.attrs.items(),)))
+            for i, x in enumerate(tensors):
+                if isinstance(x, Fused):
+                    tensors[i] = self.memory[cast(Value, node.args[i])] = native.evaluate(b, x, x.shape, x.dtype)
+                    self._note(nodes[:-1], first, "native")
+                    first, nodes = len(b.steps), [node]
+            lowerable = device != "numpy" and (op.native or op.onednn)
+            if lowerable and op.expand and node.outputs[0].dtype in FLOATS:
+                del b.steps[first:]
+                self._expand(node)
+                return
+            made = self._in_python(node, stored, tensors)
         for value, tensor, spec in zip(node.outputs, made, stored, strict=True):
-            self.values[value] = native.convert(b, tensor, spec.shape, spec.dtype)
-        self._note([node], first, choice)
+            self.memory[value] = native.convert(b, tensor, spec.shape, spec.dtype)
+        self._note(nodes, first, choice.backend, op.remark or choice.reason, choice.kernel)
+
+    def _in_python(
+        self, node: Node, stored: Sequence[Spec], tensors: Sequence[Tensor | Fused | None]
+    ) -> tuple[Tensor, ...]:
+        op, b = node.op, self.b
+        if op.host:
+            specs = tuple(map(spec_of, node.outputs))
+            with suppress(Refusal):
+                found = op.host(b, specs if op.results > 1 else specs[0], *tensors, **node.attrs)
+                return found if isinstance(found, tuple) else (found,)
+        made = tuple(b.empty(spec.shape, spec.dtype) for spec in stored)
+        given = [self.memory[x] for x in node.inputs]
+        b.emit_host(partial(_in_numpy, node), [*made, *given], sizes_in((*node.attrs.items(),)))
+        return made
 
     def _expand(self, node: Node) -> None:
         """Lower the op's parts instead, in fp32, and round only the last."""
@@ -245,16 +253,17 @@ class Lowering:
             for arg in node.args:
                 if isinstance(arg, Value | np.ndarray | Packed) and (tensor := self._operand(arg)):
                     arg = parts.input(widened(arg.dtype), arg.shape)
-                    self.values[arg] = tensor
+                    self.memory[arg] = tensor
                 args.append(arg)
             (last,) = parts.outputs = parts.inline(node.op, args, node.attrs)
         assert type(last) is Value
         if self._stored(result) == BF16:
             self._narrow.add(last)
+        assert not any(part.op.in_place for part in parts.nodes), "its readers are not known here"
         self.run(parts)
-        self.values[result] = self.tensor(last)
+        self.memory[result] = self.memory[last]
 
-    def _note(self, nodes: Sequence[Node], first: int, choice: routing.Choice) -> None:
+    def _note(self, nodes: Sequence[Node], first: int, backend: str, reason: str = "", kernel: str = "") -> None:
         last, result = nodes[-1], nodes[-1].outputs[0]
         narrow = any(type(arg) is Packed and arg.dtype == BF16 for arg in last.args)
         precision = "bf16" if self._stored(result) == BF16 else "bf16-weights" if narrow else "fp32"
@@ -268,5 +277,6 @@ class Lowering:
             label(nodes),
             tuple(dict.fromkeys(name for node in nodes for name in node.names)),
         )
-        info = StepInfo(op, (last.names or (op,))[-1], names, *choice, precision, result.shape)
+        how = backend, kernel or self.b.kernel_name(first), reason
+        info = StepInfo(op, (last.names or (op,))[-1], names, *how, precision, result.shape)
         self.steps.append((info, range(first, len(self.b.steps))))

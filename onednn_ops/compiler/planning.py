@@ -12,7 +12,7 @@ import numpy as np
 
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import Settings, using
-from onednn_ops.base.sizes import Dim, simplest, sizes_in
+from onednn_ops.base.sizes import Dim, Size, simplest, sizes_in
 from onednn_ops.compiler.explain import Source, StepInfo
 from onednn_ops.compiler.graph import Argument, Node, Value, behind_views, thawed
 from onednn_ops.compiler.items import SymbolicGraph, is_readable
@@ -75,7 +75,13 @@ class Start(NamedTuple):
 
 
 def _declared(value: Value) -> Forecast:
-    return Forecast(value.expected if value.known_shape is None else value.known_shape)
+    """The sizes of a traced function go by names, since each plan has symbols of its own."""
+    shape = value.expected if value.known_shape is None else value.known_shape
+    return Forecast(shape and (*map(_by_name, shape),), (*map(_by_name, value.holds),))
+
+
+def _by_name(n: Expected) -> Expected:
+    return n if not isinstance(n, Size) else f"#{id(m)}" if isinstance(m := simplest(n), Size) else m
 
 
 def source_of(node: Node) -> Source:
@@ -109,7 +115,7 @@ class _Draft:
 
     def __init__(self, start: Start, inputs: Sequence[object]) -> None:
         self.start, self.routine = start, (routine := start.routine)
-        self.graph = graph = SymbolicGraph()
+        self.graph = graph = SymbolicGraph(routine.traced)
         shows_all = start.target.watching and start.target.only is None
         chains = "fuse_chains" not in routine.disabled and not shows_all
         self.lowering = Lowering(Builder(), start.target.device, chains)
@@ -142,7 +148,7 @@ class _Draft:
             return Unplanned.VALUE
         shape, strides = graph.reader.layout(position, given, forecast.shape)
         value = graph.input(given.dtype, shape)
-        self.lowering.values[value] = b.input(shape, given.dtype, strides)
+        self.lowering.memory[value] = b.input(shape, given.dtype, strides)
         graph.offer_items(value, position, given, forecast.items)
         if forecast.from_sizes:
             self.from_sizes.add(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from copy import copy
 
 import numpy as np
 
@@ -38,9 +37,8 @@ class Routine:
         of the inputs that are rounded where they are weights. It is a body of the node `inside`."""
         self.disabled, self.inside = disabled, inside
         self.inputs, self.outputs = [*graph.inputs], [*graph.outputs]
-        self.nodes = [*map(copy, graph.nodes)]
-        for node in self.nodes:
-            node.args = [*node.args]
+        self.nodes = [node.copy() for node in graph.nodes]
+        self.traced = graph.traced
         self.last_use = {value: i for i, node in enumerate(self.nodes) for value in node.inputs}
         self.last_use |= {v: len(self.nodes) for v in self.outputs if type(v) is Value}
 

@@ -10,7 +10,7 @@ from onednn_ops.base.sizes import map_sizes
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import FAULTS, blamed
 from onednn_ops.compiler.planning import Planned, Start
-from onednn_ops.runtime.extension import BadIndex, address_of, ffi, lib
+from onednn_ops.runtime.extension import BadIndex, Diverged, address_of, ffi, lib
 
 # Stages are few, unless a model needs a size as a plain number; then there is one for each size.
 KEPT_BYTES, LEAST_BYTES, KEPT_PATHS = 64 << 20, 64 << 10, 4
@@ -44,6 +44,8 @@ class Stage:
         if type(error) is BadIndex:
             step = planned.steps[planned.owners[error.args[2]] or 0]
             return blamed(step.nodes, named(step.op, error))
+        if type(error) is Diverged:
+            return Diverged(planned.steps[planned.owners[error.args[0]] or 0].name)
         if in_sequel and planned.node and isinstance(error, FAULTS):
             told = blamed(planned.node.names, named(planned.node.op.name, error))
             told.__cause__ = error

@@ -9,8 +9,8 @@ import numpy as np
 
 from onednn_ops.backends import native
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.dtypes import F32, SCALARS, Array, Number, bfloat16
-from onednn_ops.base.errors import UnsupportedError, named
+from onednn_ops.base.dtypes import F32, SCALARS, Array, DType, Number, bfloat16
+from onednn_ops.base.errors import Refusal, UnsupportedError, named
 from onednn_ops.base.settings import PLAIN, current
 from onednn_ops.base.spec import spec_of
 from onednn_ops.core import reference, routing
@@ -33,13 +33,14 @@ _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
 class Route:
     """How calls with one signature are run."""
 
-    __slots__ = ("address", "choice", "has_numbers", "output", "outputs", "plan", "results")
+    __slots__ = ("address", "choice", "elementwise", "numbers", "output", "outputs", "plan", "results")
 
     def __init__(
         self, op: Op, args: Sequence[Array | Packed | Number | None], attrs: Attrs, device: str
     ) -> None:
         self.results = op.result_specs([*map(spec_of, args)], attrs)
-        self.has_numbers = any(type(arg) in SCALARS for arg in args)
+        self.numbers: DType | None = None  # what Python's numbers become, if there are any
+        self.elementwise = bool(op.formula)
         self.plan: Plan | None = None
         self.address = 0  # of the plan, if the arguments and one output are all that it needs
         if device == "auto" and is_tiny(op, args):
@@ -48,7 +49,13 @@ class Route:
         if any(type(arg) is ndarray and not _is_usable(op, arg) for arg in args):
             raise Misaligned
         b = Builder()
-        tensors = [*map(b.argument, args)]
+        if any(type(arg) in SCALARS for arg in args):
+            try:
+                self.numbers = routing.working_dtype(self.results[0], [*map(spec_of, args)])
+            except Refusal as refusal:
+                self.choice = routing.Choice("numpy", "reference", str(refusal))
+                return
+        tensors = [b.argument(arg, F32 if self.numbers is None else self.numbers) for arg in args]
         made, self.choice = routing.lower(op, b, device, self.results, tensors, attrs)
         if made:
             # Elementwise results keep their operands' memory order, as NumPy's do.
@@ -58,14 +65,12 @@ class Route:
             self.plan = Plan(b, owned)
             self.outputs = [*map(_allocation, self.plan.outputs)]
             self.output = self.outputs[0]
-            self.address = 0 if self.has_numbers or op.results > 1 else self.plan.address
+            self.address = 0 if self.numbers is not None or op.results > 1 else self.plan.address
 
     def run(self, op: Op, args: Sequence[Operand], attrs: Attrs, out: Array | None) -> object:
         target = None if out is None else check_out(op.name, out, self.results[0])
         try:
-            results = (
-                self._planned(args, target) if self.plan else reference.results(op, args, attrs)
-            )
+            results = (self.plan and self._planned(args, target)) or reference.results(op, args, attrs)
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise named(op.name, error) from None
         if target is None:
@@ -74,10 +79,13 @@ class Route:
             np.copyto(target, results[0], casting="unsafe")
         return out
 
-    def _planned(self, args: Sequence[Operand], target: Array | None) -> tuple[Array, ...]:
+    def _planned(self, args: Sequence[Operand], target: Array | None) -> tuple[Array, ...] | None:
         assert self.plan
-        if self.has_numbers:
-            args = [np.array(arg, F32) if type(arg) in SCALARS else arg for arg in args]
+        if (numbers := self.numbers) is not None:
+            try:
+                args = [np.array(arg, numbers) if type(arg) in SCALARS else arg for arg in args]
+            except OverflowError:  # what an integer does beyond a dtype's range is for NumPy to say
+                return None
         if target is not None and self._can_write(target, args):
             results: tuple[Array, ...] = (target,)
         else:
@@ -91,8 +99,8 @@ class Route:
         fits = out.strides == layout[-1] if layout else out.flags.c_contiguous
         if (out.shape, out.dtype) != (shape, dtype) or not fits or not out.flags.aligned:
             return False
-        # One map reads each block before it writes it, so its output may be one of its inputs.
-        in_place = self.plan and self.plan.kernels == [lib.K_MAP]
+        # One map reads each tile before it writes it, so its output may be one of its inputs.
+        in_place = self.plan and self.plan.kernels == [lib.K_MAP] and self.elementwise
         return not any(
             type(arg) is ndarray and not (in_place and arg is out) and np.may_share_memory(arg, out)
             for arg in args

@@ -66,6 +66,8 @@ class Op:
     # The same function written in other ops. It is the reference if there is none.
     expand: Callable[..., object] | None = None
     results: int = 1
+    # Whether it is among OPERATORS. One that a front end makes for a function is not.
+    listed: bool = True
 
     native: Lowering | None = None
     onednn: Lowering | None = None
@@ -75,10 +77,23 @@ class Op:
     tiny: int = -1
     # What to report when the reference runs.
     fallback: str = "numpy"
+    # On `auto`, other dtypes than fp32 and bf16 leave NumPy from this many items.
+    others_from: int | None = None
 
-    # Elementwise ops only: (*terms, **attrs) -> the same function for the fp32 machine, or a
-    # Refusal. It applies only to calls that pass `routing.require_float_arithmetic`.
+    # Elementwise ops only: (*terms, **attrs) -> the same function for the register machine, or a
+    # Refusal. It is computed in the `working_dtype`.
     formula: Callable[..., Term] | None = None
+    # (*specs, **attrs) -> the operand that the native lowering can take `Fused`, or None.
+    fuses: Callable[..., int | None] | None = None
+    # For an op that gives a changed copy of its first operand: (builder, *tensors, **attrs) makes
+    # the change in that operand itself, once a program has seen to it that nothing else minds.
+    in_place: Callable[..., None] | None = None
+    # (builder, result, *tensors, **attrs) calls NumPy inside a program, sooner than `reference`.
+    host: Lowering | None = None
+    # It raises an error on some values.
+    fails: bool = False
+    # What explain() says of it.
+    remark: str = ""
     # (**attrs) -> the oneDNN post-op that computes it, if that keeps NaN and accuracy.
     post_op: Callable[..., PostOp | None] | None = None
     # Values are moved or cast as they are, in any dtype, with no rounding of bf16.
@@ -98,10 +113,8 @@ class Op:
     varies: bool = False
     # It is one of those in compiler/control.py, which C runs.
     flow: Literal["branch", "loop"] | None = None
-    # The dtypes that the lowerings compute in.
-    arithmetic: Sequence[DType] = (F32,)
-    # The native lowering also takes calls whose operands and result are all integers or booleans.
-    integral: bool = False
+    # The dtypes that the native lowering computes in; None if it refuses for itself.
+    arithmetic: Sequence[DType] | None = (F32,)
 
     # For each operand its pullback, or None; or one function with the operand's index first.
     # Without it, an op is differentiated through `expand`.
@@ -117,7 +130,7 @@ class Op:
     __call__: ClassVar[Callable[..., Array]]
 
     def __post_init__(self) -> None:
-        if self.infer:
+        if self.infer and self.listed:
             OPERATORS[self.name] = self
 
     def result_specs(self, specs: Sequence[Spec | None], attrs: Attrs) -> tuple[Spec, ...]:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from onednn_ops.backends.native.formula import Fused
 from onednn_ops.backends.onednn import primitive
-from onednn_ops.base.dtypes import BF16, BOOL
+from onednn_ops.base.dtypes import BF16, BOOL, F32, DType, widened
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import at_most
 from onednn_ops.base.spec import Spec, all_integers, arithmetic_dtype
 from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op
+from onednn_ops.runtime import threads
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -18,22 +21,40 @@ class Choice(NamedTuple):
     reason: str  # why the routes before it were declined, and what else there is to say
 
 
-def require_float_arithmetic(op: Op, result: Spec, operands: Sequence[Spec | None]) -> None:
-    """Refuse a call that is not one for the fp32 kernels, and so for `op.formula`."""
+def working_dtype(result: Spec, operands: Sequence[Spec | None]) -> DType:
+    """The dtype in which an elementwise op is computed."""
+    if any(spec and spec.dtype.kind not in "biufcV" for spec in (result, *operands)):
+        raise Refusal("the operands are not numbers")
+    try:
+        common = arithmetic_dtype(operands)
+    except TypeError:
+        raise Refusal("the operands are not numbers") from None
+    if result.dtype == BOOL and common.kind == "f" and all_integers(*operands):
+        raise Refusal(f"{common} does not hold the integers that are compared")
+    return common if result.dtype == BOOL or common.kind == "c" else widened(result.dtype)
+
+
+def _computes_in(dtypes: Sequence[DType], result: Spec, operands: Sequence[Spec | None]) -> bool:
+    return (
+        result.dtype in (*dtypes, BF16, BOOL)
+        and all(spec.dtype.kind in "biufV" for spec in operands if spec)
+        and arithmetic_dtype(operands) in dtypes
+    )
+
+
+def _require(op: Op, dtypes: Sequence[DType] | None, result: Spec, operands: Sequence[Spec | None]) -> None:
     if not result.size or not (op.moves or all(spec.size for spec in operands if spec)):
         raise Refusal("an array is empty")
-    if op.moves:
-        return
-    if result.dtype not in (*op.arithmetic, BF16, BOOL):
-        raise Refusal(f"the result is {result.dtype}, not fp32 or bf16")
-    kinds = {spec.dtype.kind for spec in operands if spec}
-    if kinds - set("biufV") or arithmetic_dtype(operands) not in op.arithmetic:
-        raise Refusal("the arithmetic is not in fp32 or bf16")
+    if not (op.moves or dtypes is None or _computes_in(dtypes, result, operands)):
+        raise Refusal(f"the arithmetic is not in fp32 or bf16, and the result is {result.dtype}")
 
 
-def _is_integral(op: Op, result: Spec, operands: Sequence[Spec | None]) -> bool:
-    specs = [result, *filter(None, operands)]
-    return op.integral and all_integers(*specs) and all(spec.size for spec in specs)
+def _preferred(op: Op, result: Spec, operands: Sequence[Spec | None], attrs: Attrs) -> Sequence[str]:
+    if op.moves or op.others_from is None or _computes_in((F32,), result, operands):
+        return op.auto(*operands, **attrs) if callable(op.auto) else op.auto
+    # A plain loop over memory gains only from more cores.
+    large = any(at_most(op.others_from, spec.size) for spec in (result, *operands) if spec)
+    return ("native",) if large and threads.count > 1 else NUMPY_FIRST
 
 
 def lower(
@@ -41,38 +62,36 @@ def lower(
     b: Builder,
     device: str,
     results: tuple[Spec, ...],
-    tensors: Sequence[Tensor | None],
+    tensors: Sequence[Tensor | Fused | None],
     attrs: Attrs,
     planned: bool = False,
 ) -> tuple[tuple[Tensor, ...], Choice]:
     """Add the op's steps to the builder. There are no tensors if NumPy is to do the work.
 
-    Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python and a copy.
+    Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python.
+    An op says "host" where NumPy is the faster there.
     """
     if device == "numpy":
         return (), Choice("numpy", "reference", "")
-    integral = _is_integral(op, results[0], tensors)
     try:
         if not op.native and not op.onednn:
             raise Refusal(f"{op.name} has no kernel")
-        if not integral:
-            require_float_arithmetic(op, results[0], tensors)
+        _require(op, op.arithmetic, results[0], tensors)
     except Refusal as refusal:
         return (), Choice("numpy", "reference", str(refusal))
     reasons = []
-    auto = NUMPY_FIRST if integral else op.auto
-    preferred = auto(*tensors, **attrs) if callable(auto) else auto
-    for backend in preferred if device == "auto" else (device,):
-        if backend == "numpy":
-            if planned:
-                continue
+    backends = _preferred(op, results[0], tensors, attrs) if device == "auto" else (device,)
+    for backend in backends:
+        if backend == ("numpy" if planned else "host"):
+            continue
+        if backend in ("numpy", "host"):
             reasons.append("NumPy is at least as fast here")
             break
         first, remarks = len(b.steps), len(b.remarks)
         try:
             if backend == "onednn":
                 primitive.require_library()
-                require_float_arithmetic(op, results[0], tensors)
+                _require(op, (F32,), results[0], tensors)
             lowering = op.onednn if backend == "onednn" else op.native
             if lowering is None:
                 raise Refusal(f"{op.name} has no {backend} route")

@@ -1,4 +1,4 @@
-"""A finished trace: its guard, its program, and how results and writes reach the caller."""
+"""A finished trace: its guard, its program, and how results reach the caller."""
 
 from collections.abc import Collection
 from enum import Enum
@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base import trees
+from onednn_ops.base.dtypes import BOOL, INT64
+from onednn_ops.base.sizes import map_sizes, simplest
 from onednn_ops.base.spec import inverse
-from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.explain import Explanation
+from onednn_ops.compiler.graph import Value
+from onednn_ops.compiler.passes import prepare, simplify
 from onednn_ops.compiler.program import Program
-from onednn_ops.jitting.arrays import Number, Traced
-from onednn_ops.jitting.reach import Path, Reach, is_value
-from onednn_ops.jitting.recording import Recording
-from onednn_ops.ops.views import PERMUTE
+from onednn_ops.jitting import steps, worth
+from onednn_ops.jitting.arrays import Traced
+from onednn_ops.jitting.cells import Cell, is_array
+from onednn_ops.jitting.copying import Copier
+from onednn_ops.jitting.guard import is_value
+from onednn_ops.jitting.numbers import Number, code_of
+from onednn_ops.jitting.recording import Recording, as_array
+from onednn_ops.ops.buffers import STORE
+from onednn_ops.ops.views import BROADCAST, PERMUTE, Key
 
 
-class Known(str):
+class _Known(str):
     """A result that existed before the call, by the guard's variable for it."""
 
 
@@ -25,141 +34,173 @@ def _unchanged(reference: Any, contents: bytes) -> bool:
     return array is None or array.tobytes() == contents
 
 
-class Compiled:
-    """`guard(f, args, kwargs)` gives the program's inputs, and then what `finish` needs."""
+class _Finisher:
+    """Writes the function that makes a call's result from the program's outputs, `y`."""
 
-    program: Program
-
-    @staticmethod
-    def take_apart(result: Any, reach: Reach) -> tuple[list[Any], Any]:
-        """A result's leaves and structure. A list or dict that the caller gave stays one leaf."""
-
-        def marked(x: Any) -> Any:
-            if not isinstance(x, Traced) and id(x) in reach.seen:
-                return Known(reach.seen[id(x)][0])
-            if type(x) is dict:
-                return {key: marked(item) for key, item in x.items()}
-            if type(x) in (list, tuple) or (issubclass(type(x), tuple) and hasattr(x, "_make")):
-                return getattr(type(x), "_make", type(x))(map(marked, x))
-            return x
-
-        return trees.flatten(marked(result))
-
-    def __init__(
-        self,
-        recording: Recording,
-        reach: Reach,
-        leaves: list[Any],
-        structure: Any,
-        tallies: list[Path],
-    ) -> None:
-        self.graph, self.places = recording.graph, recording.places
-        self._extras: list[str] = []
-        self._scope: dict[str, Any] = {"unflatten": trees.unflatten, "structure": structure}
+    def __init__(self, recording: Recording, copier: Copier, result: Any) -> None:
+        self.recording, self.copier = recording, copier
+        self.extras: list[str] = []  # the guard's code for what else it needs
         self._lines: list[str] = []
-        self._named: dict[int, str] = {}
+        self._named: dict[Cell, str] = {}
+        leaves, structure = trees.flatten(self._marked(result))
+        self._scope: dict[str, Any] = {"unflatten": trees.unflatten, "structure": structure}
         # A constant that is returned is as new on each call as any other result.
-        arrays = {id(x): Traced(recording, x) for x in leaves if type(x) is np.ndarray}
+        arrays = {id(x): Cell(x) for x in leaves if type(x) is np.ndarray and is_array(x)}
         if any(x.value.base is not None for x in arrays.values()) and len(arrays) > 1:
             recording.fail("it returns constants that may share memory")
         for x in arrays.values():
-            recording.read(x.value)
-        leaves = [arrays.get(id(x), x) for x in leaves]
-        self._returned = {id(x): x for x in leaves if type(x) is Traced}
-        results = [self._result(recording, x) for x in leaves]
-        # For an audit: by name, each result that is computed.
+            recording.read_stranger(x.value)
+        leaves = [x._cell if issubclass(type(x), Traced) else arrays.get(id(x), x) for x in leaves]
+        self._returned = {x for x in leaves if type(x) is Cell}
+        joined = ", ".join(map(self._result, leaves))
+        self._lines.append(f"return unflatten(structure, [{joined}])" if structure else f"return {joined}")
+        exec("\n ".join(["def finish(y, values):", *self._lines]), self._scope)
+        self.finish = self._scope.pop("finish")
         labels = structure[1] if structure and not any(structure[2]) else None
-        self.outputs = {
-            str(labels[i]) if labels else f"output{i}": recording.read(x)
+        self.computed = {
+            str(labels[i]) if labels else f"output{i}": self._read(x)
             for i, x in enumerate(leaves)
-            if type(x) is Traced and (not x.root.source or x.root.version)
+            if type(x) is Cell and (not x.root.source or x.root.version)
         }
-        written = [root for root, _ in recording.backups]
-        for root in written:
-            new = self._output(recording, root)
-            self.outputs[f"written{len(self.outputs)}"] = recording.read(root)
-            self._lines.append(f"{self._extra(root.source)}[...] = {new}")
-        # A NumPy step whose result is not used may be there for the error that it raises.
-        uses = self.graph.uses()
-        for node in self.graph.nodes:
-            if not node.op.infer and not any(uses[value] for value in node.outputs):
-                self.graph.outputs.append(node.outputs[0])
-        joined = ", ".join(results)
-        self._lines.append(
-            f"return unflatten(structure, [{joined}])" if structure else f"return {joined}"
-        )
-        exec("\n ".join(["def finish(y, extras):", *self._lines]), self._scope)
-        self.finish = self._scope["finish"]
 
-        self.count = len(recording.inputs)
-        sources = [x.source for x in recording.read_roots if type(x.value) is np.ndarray]
-        self.written = [recording.inputs.index(root.source) for root in written]
-        self.arrays = [*map(recording.inputs.index, sources)]
-        self.weights = [
-            recording.inputs.index(x.source)
-            for x in recording.read_roots
-            if x.captured and x.source in sources
-        ]
-        reach.constants |= {"array": np.array, "unchanged": _unchanged}
-        for variable, value in recording.pinned.items():
-            reach.require((), f"same({variable}, {reach.constant(value)})")
-        for i in self.written:
-            reach.require((), f"{recording.inputs[i]}.flags.writeable")
-        # An array that came by a path we did not see, such as a cache, may outlive the call.
-        for reference, contents in {id(r): (r, c) for r, c in recording.strangers}.values():
-            if reference() is not None:
-                reach.require((), f"unchanged(*{reach.constant((reference, contents))})")
-        self.guard = reach.guard([*recording.inputs, *self._extras], tallies)
-        self.names = {name for node in self.graph.nodes for name in node.names}
-        del self._returned
+    def _marked(self, x: Any) -> Any:
+        """A list, a dict or an object that the caller gave stays one leaf."""
+        originals, kind = self.copier.originals, type(x)
+        if id(x) in originals and not issubclass(kind, Traced):
+            return _Known(originals[id(x)][0])
+        if kind is dict:
+            if any(id(key) in originals or type(key) is Number for key in x):
+                self.recording.fail("it returns a dict with objects as keys")
+            return {key: self._marked(item) for key, item in x.items()}
+        if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            kind = originals.get(id(kind), ("", kind))[1]
+            return getattr(kind, "_make", kind)(map(self._marked, x))
+        return x
 
-    def build(self, precision: str, keep_fp32: Collection[str]) -> None:
-        self.program = Program(prepare(self.graph), precision, keep_fp32, fed_weights=self.weights)
-        self.graph.nodes.clear()  # and with them the fp32 weights
-        self.outputs.clear()
-
-    def _extra(self, expression: str) -> str:
-        self._extras.append(expression)
-        return f"extras[{len(self._extras) - 1}]"
+    def _extra(self, code: str) -> str:
+        self.extras.append(code)
+        return f"values[{-len(self.extras)}]"
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _result(self, recording: Recording, x: Any) -> str:
-        """The expression for a result in `finish`."""
-        if type(x) is Known:
+    def _read(self, x: Cell) -> Any:
+        return as_array(self.recording, self.recording.read(x))
+
+    def _index(self, key: Key) -> str:
+        code_of = self.recording.guard.code_of
+        parts = [
+            f"slice({', '.join('None' if n is None else code_of(n) for n in part)})"
+            if type(part) is tuple
+            else repr(part) if part is None or part is ... else code_of(part)
+            for part in key
+        ]
+        return self._extra(f"({''.join(f'{part}, ' for part in parts)})")
+
+    def _result(self, x: Any) -> str:
+        if type(x) is _Known:
             return self._extra(x)
         if type(x) is Number:
-            return self._extra(x.code)
-        if type(x) is not Traced:
+            return self._extra(code_of(x))
+        if type(x) is not Cell:
             if not (is_value(x) or isinstance(x, Enum | type)):
-                recording.fail(f"it returns an object of type {type(x).__name__}")
+                self.recording.fail(f"it returns an object of type {type(x).__name__}")
             return self._constant(x)
-        if id(x) not in self._named:
-            siblings = sum(other.root is x.root for other in self._returned.values())
-            if x.parent is not None and (x.root.source or siblings > 1):
-                if x.redo is None:
-                    recording.fail("it returns a view whose position depends on data")
-                made = f"{self._constant(x.redo)}({self._result(recording, x.parent)})"
+        if x not in self._named:
+            if x.parent is None or not (x.root.source or sum(y.root is x.root for y in self._returned) > 1):
+                made = self._extra(x.source) if x.source else self._output(x)
+            elif x.key is not None:
+                made = f"{self._result(x.parent)}[{self._index(x.key)}]"
             else:
-                made = self._extra(x.source) if x.source else self._output(recording, x)
-            self._named[id(x)] = f"r{len(self._named)}"
-            self._lines.append(f"{self._named[id(x)]} = {made}")
-        return self._named[id(x)]
+                if x.redo is None:
+                    self.recording.fail("it returns a view whose position depends on data")
+                made = f"{self._constant(x.redo)}({self._result(x.parent)})"
+            self._named[x] = f"r{len(self._named)}"
+            self._lines.append(f"{self._named[x]} = {made}")
+        return self._named[x]
 
-    def _output(self, recording: Recording, x: Traced) -> str:
+    def _output(self, x: Cell) -> str:
         """A new array, with its axes in the order in memory that NumPy gave them."""
-        symbol, made, value = recording.read(x), f"y[{len(self.graph.outputs)}]", x.value
-        if type(value) is not np.ndarray:
+        graph = self.recording.graph
+        symbol, made = steps.lifted(graph, self._read(x)), f"y[{len(graph.outputs)}]"
+        shape, dtype = symbol.shape, symbol.dtype
+        if type(x.value) is not np.ndarray:
             made += "[()]"
-        elif not (value.flags.c_contiguous or x.ragged or 0 in value.strides):
-            order = tuple(sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis])))
-            symbol, made = PERMUTE(symbol, axes=order), f"{made}.transpose({inverse(order)})"
-        self.graph.outputs.append(symbol)
+        elif not x.ragged and (order := steps.order_of(x.value)):
+            symbol = graph.add(PERMUTE, [symbol], {"axes": order}, dtype, (*(shape[i] for i in order),))
+            made += f".transpose({inverse(order)})"
+        if not symbol.node:  # the copy of an input is made before anything is written to that
+            symbol = graph.add(BROADCAST, [symbol], {"shape": shape}, dtype, shape)
+        graph.outputs.append(symbol)
         return made
 
-    def overlaps(self, values: list[Any]) -> bool:
-        """Whether an array that is written to shares memory with another that is read."""
-        pairs = ((values[i], values[j]) for i in self.written for j in self.arrays if i != j)
-        return any(np.may_share_memory(a, b) for a, b in pairs)
+
+class Compiled:
+    """`guard(f, args, kwargs)` gives the program's `count` inputs, and then what `finish` needs."""
+
+    program: Program
+
+    def __init__(self, recording: Recording, copier: Copier, result: Any, prepares: bool) -> None:
+        graph, guard, inputs = recording.graph, recording.guard, recording.inputs
+        self.graph, self.places = graph, recording.places
+        finisher = _Finisher(recording, copier, result)
+        self.finish, self.outputs = finisher.finish, finisher.computed  # by name, for an audit
+        stores = []
+        for root, target in recording.written.items():
+            self.outputs[f"written{len(self.outputs)}"] = root.symbol
+            guard.require(f"{root.source}.flags.writeable and {root.source}.flags.aligned")
+            graph.names = root.symbol.node.names if root.symbol.node else ()
+            if root.value.size:
+                stores.append(graph.add(STORE, [target, root.symbol], {}, BOOL, ()))
+        graph.outputs += stores
+        self._keep_failures()
+        self.names = {name for node in graph.nodes for name in node.names}
+        self.promotions = worth.promotions(graph)
+        # Unless it is None, the function runs as written on `auto`, and these are its steps.
+        self.as_written = worth.as_written(graph)
+
+        for size, code in guard.symbols.items():
+            if simplest(size) is size:
+                inputs.append(f"array({code}, {guard.constant(INT64)})")
+                graph.input(INT64, ()).holds = (size,)
+        for node in graph.nodes if guard.symbols else ():
+            node.attrs = dict(map_sizes(simplest, (*node.attrs.items(),)))
+        if prepares:
+            prepare(graph)
+        self.count, self.symbolic = len(inputs), bool(guard.symbols)
+        self.written = [inputs.index(root.source) for root in recording.written]
+        arrays = [x for x in recording.read_roots if x.captured and type(x.value) is np.ndarray]
+        self.weights = [inputs.index(x.source) for x in arrays]
+        for stranger in recording.strangers.values():
+            if stranger[0]() is not None:
+                guard.require(f"{guard.constant(_unchanged)}(*{guard.constant(stranger)})")
+        if len(copier.objects) > 1:
+            guard.require(f"len({{{', '.join(f'id({v})' for v in copier.objects)}}}) == {len(copier.objects)}")
+        self.guard = guard.compile([*inputs, *finisher.extras[::-1]])
+        self.reused = self.ran = False  # the latter says whether the latest call ran the program
+
+    def _keep_failures(self) -> None:
+        """A step whose result is not used may be there for the error that it raises."""
+        graph = self.graph
+        needed = {value for value in graph.outputs if type(value) is Value}
+        for node in reversed(graph.nodes):
+            if node.op.fails and needed.isdisjoint(node.outputs):
+                graph.outputs.append(node.outputs[0])
+                needed.add(node.outputs[0])
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+        simplify.drop_dead(graph)
+
+    def build(self, precision: str, keep_fp32: Collection[str], arenas: list[Any]) -> None:
+        self.program = Program(self.graph, precision, keep_fp32, None, (), self.weights, arenas)
+        self.graph.nodes.clear()  # and with them the fp32 weights
+        self.outputs.clear()
+
+    def explain(self) -> Explanation:
+        found = self.program.latest_steps() if self.ran else Explanation(self.as_written or ())
+        for i, step in enumerate(found):
+            for name in self.promotions.intersection(step.nodes):
+                file, line = self.places[name]
+                found[i] = found[i].remarked(f"fp32 is promoted to float64 at {file}, line {line}")
+        return found

@@ -1,58 +1,42 @@
 """The function that `jit` returns: finds or makes the trace for a call, or runs it as written."""
 
 import functools
-import os
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.base import trees
 from onednn_ops.base.cache import Cache
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import UnsupportedError
+from onednn_ops.base.settings import current
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Tracer
-from onednn_ops.jitting.arrays import Traced
 from onednn_ops.jitting.compiled import Compiled
-from onednn_ops.jitting.reach import DIFFERENTIATED, MISSING, Path
-from onednn_ops.jitting.recording import ACTIVE, THREADS, Place, plain
-from onednn_ops.jitting.steps import Diverged
-from onednn_ops.jitting.tracing import Attempt, home_of
+from onednn_ops.jitting.copying import DIFFERENTIATED
+from onednn_ops.jitting.ledger import Place
+from onednn_ops.jitting.tracing import History, home_of, trace
+from onednn_ops.runtime import extension
+from onednn_ops.runtime.extension import Diverged
 
-SIGNATURES, VARIANTS = 64, 8
-# Stand-ins sit in the user's globals and objects, so one thread traces at a time. The holder may be
-# waiting for the very thread that wants a turn, which therefore gives up in the end.
-_turn, PATIENCE = threading.RLock(), 10.0
-
-
-def _new_turn() -> None:
-    global _turn
-    _turn = threading.RLock()
+# So many traces are kept; and so many may be made in a row that no second call uses.
+KEPT_TRACES, PATIENCE = 64, 8
+Failure = tuple[Place, str]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_turn)
-
-
-class Signature:
-    """The traces for one form of arguments. They differ in what else the function reads."""
-
-    def __init__(self) -> None:
-        self.variants: list[Compiled] = []
-        self.retries = 8
-        self.floats: dict[Path, Any] = {}
-        self.failure: tuple[Place, str] | None = None
-
-
-def _key(x: Any) -> Any:
+def _signature(x: Any) -> Hashable:
     if type(x) is np.ndarray:
         return x.shape, x.strides, x.dtype
     return (type(x), x) if type(x) in (bool, int, str) else type(x)
+
+
+def _form(x: Any) -> Hashable:
+    return (x.ndim, x.dtype) if type(x) is np.ndarray else type(x)
 
 
 def _is_foreign(x: Any) -> bool:
@@ -69,136 +53,165 @@ class Jitted:
             raise TypeError(f"jit: expected a function, got {f!r}")
         functools.update_wrapper(self, f, updated=())
         self._precision, self._strict = Precision.checked(precision, keep_fp32), bool(strict)
-        self._signatures = Cache(SIGNATURES)
+        self._insists = self._strict or self._precision.narrows  # on being compiled
+        self._traces: list[tuple[Hashable, Compiled]] = []  # with their forms, the latest first
         self._latest: Compiled | None = None
+        self._histories = Cache(KEPT_TRACES)  # by form
+        self._failures = Cache(KEPT_TRACES)  # by signature
+        self._untraced = Cache(16 * KEPT_TRACES)  # by signature: whether it has had a late trace
+        self._patience = PATIENCE
+        self._arenas: list[Array] = []
         self._warned: set[Place] = set()
         self._unmatched = bool(self._precision.keep_fp32)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compiled = self._latest
-        if compiled and (values := compiled.guard(self.__wrapped__, args, kwargs)) is not None:
-            return self._run(compiled, values, args, kwargs)
-        return self._dispatch(args, kwargs)
+        f, compiled = self.__wrapped__, self._latest
+        if compiled is None or (values := compiled.guard(f, args, kwargs)) is None:
+            return self._dispatch(args, kwargs)
+        if not compiled.reused:
+            self._reward(compiled)
+        return self._run(compiled, values, args, kwargs)
+
+    def _reward(self, compiled: Compiled) -> None:
+        compiled.reused, self._patience = True, min(self._patience + 1, PATIENCE)
+
+    def _is_compiled(self, compiled: Compiled) -> bool:
+        return not compiled.as_written or self._insists or current().device != "auto"
 
     def _run(self, compiled: Compiled, values: list[Any], args: Any, kwargs: Any) -> Any:
-        if compiled.written and compiled.overlaps(values):
-            self._give_up(home_of(self.__wrapped__), "it writes to arrays that share memory")
+        f = self.__wrapped__
+        compiled.ran = not compiled.as_written or self._is_compiled(compiled)
+        if not compiled.ran:
+            return f(*args, **kwargs)
+        inputs = values[: compiled.count]
+        if compiled.written and extension.overlap(inputs, compiled.written):
+            self._give_up(home_of(f), "it writes to arrays that share memory")
+            return f(*args, **kwargs)
+        try:
+            outputs = compiled.program(*inputs)
+        except Diverged as error:
+            if compiled.symbolic:  # a guess at how a size follows from the others was wrong
+                self._forget(compiled)
+                return self(*args, **kwargs)
+            place = compiled.places[error.args[0]]
+            self._give_up(place, "the shape or dtype of a result depends on data")
+            return f(*args, **kwargs)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            why = f"a step raised {error!r}"
         else:
-            count = compiled.count
-            try:
-                outputs = compiled.program(*values[:count])
-            except (Diverged, ArithmeticError, LookupError, TypeError, ValueError) as error:
-                # Nothing is written yet. The function raises NumPy's own error, or handles it.
-                if type(error) is Diverged:
-                    self._give_up(compiled.places[error.args[0]], error.args[1])
-                    return self.__wrapped__(*args, **kwargs)
-                why = f"a step raised {error!r}"
-            else:
-                return compiled.finish(outputs, values[count:])
-            result = self.__wrapped__(*args, **kwargs)
-            self._give_up(home_of(self.__wrapped__), why)
-            return result
-        return self.__wrapped__(*args, **kwargs)
+            return compiled.finish(outputs, values)
+        result = f(*args, **kwargs)  # nothing is written yet: it raises NumPy's error, or handles it
+        self._give_up(home_of(f), why)
+        return result
+
+    def _forget(self, compiled: Compiled) -> None:
+        for form in [form for form, each in self._traces if each is compiled]:
+            self._histories.put(form, History(symbolic=False))
+        self._traces, self._latest = [x for x in self._traces if x[1] is not compiled], None
 
     def _dispatch(self, args: Any, kwargs: Any) -> Any:
         f = self.__wrapped__
         leaves, structure = trees.flatten((args, kwargs))
-        if not ACTIVE.get() and any(isinstance(x, Traced) for x in leaves):
-            if (turn := _turn).acquire(timeout=PATIENCE):  # another thread's stand-ins are in them
-                turn.release()
-                leaves, structure = trees.flatten((args, kwargs))
-            if any(isinstance(x, Traced) and x.recording.thread is None for x in leaves):
-                args, kwargs = trees.unflatten(structure, leaves := [*map(plain, leaves)])
-        if ACTIVE.get() or any(isinstance(x, Tracer) for x in leaves):
+        if any(isinstance(x, Tracer) for x in leaves):
             return f(*args, **kwargs)  # it becomes part of the outer jit or grad
         if any(map(_is_foreign, leaves)):
             leaves = [as_operand("jit", x) if _is_foreign(x) else x for x in leaves]
             args, kwargs = trees.unflatten(structure, leaves)
-        key = (structure, *map(_key, leaves))
-        signature = self._signatures.get(key) or self._signatures.put(key, Signature())
-        found = self._find(signature, args, kwargs)
-        if not (found or signature.failure) and (turn := _turn).acquire(timeout=PATIENCE):
-            try:
-                found = self._find(signature, args, kwargs)
-                if not (found or signature.failure):
-                    found, result = self._trace(signature, args, kwargs)
-                    if result is not MISSING:
-                        return result
-            finally:
-                turn.release()
-        if found:
-            self._latest = found[0]
-            return self._run(found[0], found[1], args, kwargs)
-        self._latest = None
-        self._give_up(*signature.failure or (home_of(f), "another thread is being traced"))
+        form = structure, *map(_form, leaves)
+        for own, compiled in self._traces:
+            if own == form and (values := compiled.guard(f, args, kwargs)) is not None:
+                self._latest = compiled
+                if not compiled.reused:
+                    self._reward(compiled)
+                return self._run(compiled, values, args, kwargs)
+        self._latest, signature = None, (structure, *map(_signature, leaves))
+        if failure := self._failures.get(signature):
+            self._give_up(*failure)
+        elif self._may_trace(signature):
+            return self._trace(form, signature, args, kwargs)
         return f(*args, **kwargs)
 
-    def _find(self, signature: Signature, args: Any, kwargs: Any) -> Any:
-        for compiled in signature.variants:
-            if (values := compiled.guard(self.__wrapped__, args, kwargs)) is not None:
-                return compiled, values
-        return None
+    def _may_trace(self, signature: Hashable) -> bool:
+        """With no patience left, arguments have to come a second time, and then get one trace."""
+        if self._patience > 0:
+            return True
+        if not self._warned:
+            place = home_of(self.__wrapped__)
+            ending = "" if self._insists else "; it runs as written until its arguments repeat"
+            self._warn(place, f"jit: {self._name} would be traced again on every call{ending}")
+        met = self._untraced.get(signature)
+        self._untraced.put(signature, met is not None)
+        return met is False or self._insists
 
-    def _trace(self, signature: Signature, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """A new trace and its inputs; or else the call's result, if the function ran to its end."""
-        f, self._latest = self.__wrapped__, None
-        attempt = Attempt(f, args, kwargs, self._strict, signature.floats)
-        compiled, kept = attempt.compiled, self._precision.keep_fp32
+    def _trace(self, form: Hashable, signature: Hashable, args: Any, kwargs: Any) -> Any:
+        f, precision = self.__wrapped__, self._precision
+        history = self._histories.get(form) or self._histories.put(form, History())
+        attempt = trace(f, args, kwargs, history, precision.narrows)
+        compiled, failure = attempt.compiled, attempt.failure
         if compiled is None:
-            assert attempt.failure
-            if attempt.failure[1] == DIFFERENTIATED:
-                return None, f(*args, **kwargs)
-            if attempt.failure[1] == THREADS and not self._strict and signature.retries:
-                signature.retries -= 1  # that thread may have had nothing to do with this call
-                return None, f(*args, **kwargs) if attempt.result is MISSING else attempt.result
-            signature.failure = attempt.failure
-            self._give_up(*attempt.failure)
-            return None, attempt.result
+            assert failure
+            if failure[1] == DIFFERENTIATED:
+                return f(*args, **kwargs)
+            # The error may be the function's own, in which case it is raised again here.
+            runs_first = attempt.raised and (attempt.own_error or not self._strict)
+            result = f(*args, **kwargs) if runs_first else None
+            self._patience -= 1
+            self._failures.put(signature, failure)
+            self._give_up(*failure)
+            return result if runs_first else f(*args, **kwargs)
         # A name may belong to a branch that this call did not take, so one match is enough.
-        if self._unmatched and kept.isdisjoint(compiled.names):
-            attempt.recording.undo_writes()
-            raise ValueError(f"keep_fp32: the function has no step named {min(kept, key=str)!r}")
-        self._unmatched = False
-        compiled.build(self._precision.mode, kept)
-        signature.variants = [compiled, *signature.variants[: VARIANTS - 1]]
+        if self._unmatched and precision.keep_fp32.isdisjoint(compiled.names):
+            name = min(precision.keep_fp32, key=str)
+            raise ValueError(f"keep_fp32: the function has no step named {name!r}")
+        self._unmatched, self._patience = False, max(self._patience - 1, 0)
+        compiled.build(precision.mode, precision.keep_fp32, self._arenas)
+        self._traces, self._latest = [(form, compiled), *self._traces[: KEPT_TRACES - 1]], compiled
         values = compiled.guard(f, args, kwargs)
-        if values is None or (compiled.overlaps(values) and not self._strict):
-            if values is not None:
-                self._give_up(home_of(f), "it writes to arrays that share memory")
-            return None, attempt.result
-        attempt.recording.undo_writes()  # so that the first call gives the bits of all later ones
-        return (compiled, values), MISSING
+        if values is None:
+            return f(*args, **kwargs)
+        if self._is_compiled(compiled):
+            attempt.commit()
+        del attempt  # and with it the traced values
+        return self._run(compiled, values, args, kwargs)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", "the function")
 
     def _give_up(self, place: Place, why: str) -> None:
-        name = getattr(self, "__name__", "the function")
-        message = f"jit: cannot trace {name} at {place[0]}, line {place[1]}: {why}"
+        message = f"jit: cannot trace {self._name} at {place[0]}, line {place[1]}: {why}"
         if self._strict:
             raise UnsupportedError(message) from None
+        self._warn(place, f"{message}; it runs as written")
+
+    def _warn(self, place: Place, message: str) -> None:
         if place not in self._warned:
             self._warned.add(place)
-            warnings.warn_explicit(f"{message}; it runs as written", UserWarning, *place)
+            warnings.warn_explicit(message, UserWarning, *place)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The steps of a call with these arguments; or, with none, those of the latest call."""
         if args or kwargs:
             self(*args, **kwargs)
-        if self._latest is None:
-            failures = [s.failure for s in self._signatures.values() if s.failure]
+        if (compiled := self._latest) is not None:
+            return compiled.explain()
+        why = "it runs as written: it would be traced again on every call"
+        if self._failures or not self._untraced:
+            failures = [*self._failures.values()]
             why = f"it runs as written: {failures[-1][1]}" if failures else "it has not been called"
-            raise ValueError(f"explain: the function has no steps, since {why}")
-        return self._latest.program.latest_steps()
+        raise ValueError(f"explain: the function has no steps, since {why}")
 
     def traced(self, args: Any, kwargs: Any) -> tuple[Compiled, list[Any]]:
-        """For an audit: a trace that is not built, and its inputs. No array is left changed."""
+        """For an audit: a trace that is not built, and its inputs."""
         args, kwargs = trees.map_leaves(
             lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs)
         )
-        with _turn:
-            attempt = Attempt(self.__wrapped__, args, kwargs, True, {})
-        attempt.recording.undo_writes()
+        attempt = trace(self.__wrapped__, args, kwargs, History())
+        if attempt.own_error:
+            raise attempt.own_error
         compiled = attempt.compiled
         values = compiled.guard(self.__wrapped__, args, kwargs) if compiled else None
-        if not compiled or values is None or compiled.overlaps(values):
+        if not compiled or values is None or extension.overlap(values[: compiled.count], compiled.written):
             (file, line), why = attempt.failure or (home_of(self), "its arrays share memory")
             raise UnsupportedError(
                 f"audit: cannot trace the function at {file}, line {line}: {why}"

@@ -1,181 +1,225 @@
-"""The parts of NumPy and SciPy that bypass a tracer, and random streams."""
+"""What a traced function gets in the place of builtins, libraries and random streams."""
 
-import gc
-import operator
+import builtins
+import io
+import logging
+import os
 import pickle
 import random
 import sys
-from collections.abc import Callable
-from functools import cache, partial, wraps
-from types import FunctionType, ModuleType
-from typing import Any
+import warnings
+from collections.abc import Callable, Collection, MutableMapping
+from functools import _lru_cache_wrapper, partial, wraps
+from types import ModuleType
+from typing import Any, NoReturn
 
 import numpy as np
 
 from onednn_ops.base import trees
 from onednn_ops.base.dtypes import is_float
+from onednn_ops.base.errors import Refusal
 from onednn_ops.core.tracer import Tracer
-from onednn_ops.jitting.arrays import Traced
-from onednn_ops.jitting.reach import Reach, Slot
-from onednn_ops.jitting.recording import ACTIVE, plain
+from onednn_ops.jitting.arrays import Traced, TracedNd, length, snapshot
+from onednn_ops.jitting.cells import GaveUp
+from onednn_ops.jitting.numbers import pinned
+from onednn_ops.jitting.recording import Recording
+from onednn_ops.numpy_rules import RULES, Rule
+from onednn_ops.numpy_rules.rule import Function
 from onednn_ops.ops.matmul import pack
 from onednn_ops.ops.normalization import log_softmax, softmax
+from onednn_ops.runtime.packed import Packed
 
-MODULES = {"numpy", "onednn_ops", "onednn_ops.numpy", "scipy", "scipy.special"}
-CONVERTERS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray")
-MAKERS = ("zeros", "ones", "empty", "full", "eye", "identity", "arange")
-SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
-# Streams whose state cannot be read, known by the names that lead to them.
-ENTROPY = {"urandom", "SystemRandom", "Random", "secrets", "token_bytes", "randbelow", "uuid4"}
-STREAMS = (
-    np.random.Generator,
-    np.random.RandomState,
-    np.random.BitGenerator,
-    np.random.SeedSequence,
-    random.Random,
-)
+RANDOM = "it draws random numbers"
+_STREAMS = np.random.Generator, np.random.RandomState, random.Random
+_RANDOM_MODULES = ("numpy.random", "random", "_random", "secrets", "uuid", "scipy.stats._qmc")
+_SEEDED = ("default_rng", "Generator", "RandomState", "Random", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64")
+_TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "dropout", "Generator")
+_LOGS = ("debug", "info", "warning", "error", "exception", "critical", "log")
+_SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
 
 
-class Module(ModuleType):
-    """Stands for a module in the traced function's globals."""
+class Proxy:
+    """Stands for an object, with each of its attributes as `change(name, attribute)` gives it."""
 
-    def __init__(self, module: ModuleType) -> None:
-        self.__wrapped__ = module
+    def __init__(self, real: Any, change: Callable[[str, Any], Any]) -> None:
+        vars(self).update(_real=real, _change=change)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.__wrapped__, name)
-        # Other threads get the real thing, but for pack, which would refuse a stand-in.
-        return stand_in(found) if ACTIVE.get() or found is pack else found
+        return self._change(name, getattr(self._real, name))
 
-    def __dir__(self) -> list[str]:
-        return dir(self.__wrapped__)
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TypeError(f"it sets {name} of a {type(self._real).__name__}")
 
 
-def _seen_by_tracers(function: Callable[..., Any], makes: bool) -> Callable[..., Any]:
-    @wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        recording = ACTIVE.get()
-        leaves = trees.flatten((args, kwargs))[0]
-        if recording and any(isinstance(leaf, Traced) for leaf in leaves):
-            return recording.call(function, args, kwargs, rule=None if makes else _converted)
-        result = function(*args, **kwargs)
-        return recording.buffer(result) if recording and makes else result
+class _Refused:
+    """Stands for what cannot be copied. It may be passed along, but any use ends the trace."""
 
-    return wrapper
+    def __init__(self, fail: Callable[[], None]) -> None:
+        object.__setattr__(self, "fail", fail)
+
+    def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        object.__getattribute__(self, "fail")()
+        raise GaveUp
 
 
-def _converted(y: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
-    a = np.stack(a) if type(a) in (list, tuple) else a
-    a = a if a.dtype == y.dtype else a.astype(y.dtype)
-    return a if a.shape == y.shape else a.reshape(y.shape)
+for _name in "setattr call bool len iter next getitem setitem contains eq ne hash repr str format".split():  # noqa: SIM905
+    setattr(_Refused, f"__{_name}__", _Refused.__getattribute__)
 
 
-def _special(function: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def wrapper(x: Any, axis: Any = None) -> Any:
-        if isinstance(x, Traced):
-            rule = (lambda y, x, axis: ours(x, axis)) if is_float(x.dtype) else None
-            return x.recording.call(function, (x, axis), {}, rule)
+class _Kind:
+    """Passes for a class, in all but what calling it does."""
+
+    def __init__(self, real: type, call: Function) -> None:
+        self.real, self.call = real, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __instancecheck__(self, x: Any) -> bool:
+        return isinstance(x, self.real)
+
+    def __getitem__(self, parameters: Any) -> Any:
+        return self.real
+
+
+def random_state() -> bytes:
+    """That of the global streams, for the draws that a library makes on a function's behalf."""
+    torch = sys.modules.get("torch")
+    state = getattr(torch, "get_rng_state", lambda: None)()
+    return pickle.dumps([np.random.get_state(legacy=False), random.getstate(), state is not None and state.numpy()])
+
+
+class Library:
+    def __init__(self, recording: Recording, constructs: bool) -> None:
+        """With `constructs`, what `np.ndarray(shape)` makes is traced, at the cost of its identity."""
+        self.recording, self.constructs = recording, constructs
+        self.effects: list[Callable[[], object]] = []  # they wait for the trace to succeed
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+
+    def refused(self, why: str) -> Any:
+        return _Refused(partial(self.recording.fail, why))
+
+    def builtins(self, imported: Callable[[ModuleType], Any]) -> dict[str, Any]:
+        return vars(builtins) | {
+            "len": length,
+            "type": _Kind(type, self._type),
+            "print": self._deferred(print),
+            "open": self._open,
+            "__import__": lambda *args, **kwargs: imported(__import__(*args, **kwargs)),
+        }
+
+    def module(self, real: ModuleType, scope: MutableMapping[str, Any]) -> Any:
+        """One of the user's, whose globals are private."""
+        return Proxy(real, lambda name, found: found if name.startswith("__") else scope[name])
+
+    def captured(self, x: Any) -> Any:
+        """For one of a library's objects that the user's code holds."""
+        if (own := self.stand_in(x)) is not x:
+            return own
+        kind = type(x)
+        follows = kind is Packed or callable(x) or isinstance(x, io.IOBase | ModuleType)
+        if not follows and any(hasattr(kind, sign) for sign in ("__array__", "__next__", "__getitem__", "get", "shape")):
+            what = f"{kind.__name__} of {x.dtype}" if kind is np.ndarray else kind.__name__
+            return self.refused(f"it reads a {what}, whose changes cannot be followed")
+        if kind is np.vectorize:
+            return self.refused("it hands NumPy a function to call")
+        return x
+
+    def stand_in(self, x: Any) -> Any:
+        if id(x) not in self._stand_ins:
+            self._stand_ins[id(x)] = self._made_for(x), x
+        return self._stand_ins[id(x)][0]
+
+    def _made_for(self, x: Any) -> Any:
+        kind = type(x)
+        if kind is ModuleType:
+            return Proxy(x, lambda name, found: self.stand_in(found))
+        if issubclass(kind, logging.Logger | io.IOBase):
+            return self._deferring(x, (*_LOGS, "write", "writelines")) if issubclass(kind, logging.Logger) or x.writable() else x
+        if hasattr(kind, "rvs"):  # one of SciPy's distributions
+            return Proxy(x, lambda name, found: self.refused(RANDOM) if name == "rvs" else found)
+        owner = getattr(x, "__self__", None) if callable(x) else None
+        home = x if callable(x) else kind
+        module, name = str(getattr(home, "__module__", "")), str(getattr(home, "__name__", ""))
+        drawn = module.startswith("torch") and name.startswith(_TORCH_DRAWS)
+        if module.startswith("numpy.random") or module in _RANDOM_MODULES or isinstance(owner, _STREAMS) or drawn or x is os.urandom:
+            seeded = callable(x) and name in _SEEDED and not drawn
+            return _Kind(x, partial(self._seeded, x)) if seeded else self.refused(RANDOM)
+        if not callable(x):
+            return x
+        if kind is _lru_cache_wrapper:  # its cache must not be left holding tracers
+            return wraps(x)(lambda *args, **kwargs: x(*map(pinned, args), **{k: pinned(y) for k, y in kwargs.items()}))
+        if x is warnings.warn or (module == "logging" and name in _LOGS):
+            return self._deferred(x)
+        if x is logging.getLogger:
+            return lambda *args: self.stand_in(x(*args))
+        if x is pack:  # packed inside the function, weights are frozen for one call only
+            return lambda w: w.copy() if type(w) is TracedNd else pack(w)
+        if x is np.ndarray and self.constructs:
+            return _Kind(x, self.stand_in(np.empty))
+        if module.startswith("scipy.special") and name in _SPECIAL:
+            return partial(self._special, x, _SPECIAL[name])
+        rule = RULES.get(x) if module.endswith("numpy") and kind.__hash__ else None
+        if rule and rule.role in ("makes", "converts"):
+            return wraps(x)(lambda *args, **kwargs: self.recording.call(rule.function, args, kwargs))
+        return x
+
+    def _type(self, x: Any, *rest: Any) -> Any:
+        if self.constructs and isinstance(x, np.ndarray):
+            self.recording.fail("it asks for the type of an array")
+        return type(x, *rest) if rest else x.__class__ if issubclass(type(x), Tracer | Proxy | _Refused) else type(x)
+
+    def _deferred(self, function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> None:
+            args, kwargs = snapshot((args, kwargs))
+            file = kwargs.get("file")
+            if type(file) is Proxy:
+                kwargs["file"] = file._real
+            elif function is print and file is not None:
+                return print(*args, **kwargs)
+            elif function is print:
+                kwargs["file"] = sys.stdout
+            self.effects.append(partial(function, *args, **kwargs))
+
+        return call
+
+    def _deferring(self, real: Any, names: Collection[str]) -> Any:
+        return Proxy(real, lambda name, found: self._deferred(found) if name in names else found)
+
+    def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """To write a file afresh can be done twice, but to append cannot."""
+        if "a" not in mode:
+            return open(file, mode, *args, **kwargs)  # noqa: SIM115
+        held: Any = io.BytesIO() if "b" in mode else io.StringIO()
+        held.close = lambda: None
+
+        def append() -> None:
+            with open(file, mode, *args, **kwargs) as real:
+                real.write(held.getvalue())
+
+        self.effects.append(append)
+        return held
+
+    def _seeded(self, maker: Function, *args: Any, **kwargs: Any) -> Any:
+        """A stream that the function seeds itself gives the same numbers on every call."""
+        if all(x is None for x in (*args, *kwargs.values())):
+            self.recording.fail(RANDOM)
+        made = maker(*map(pinned, args), **{name: pinned(x) for name, x in kwargs.items()})
+        if not isinstance(made, _STREAMS):
+            return made
+        # Given a tracer, shuffle would swap rows as it swaps a list's items, and lose some.
+        return Proxy(made, lambda name, found: self.refused(RANDOM) if name in ("shuffle", "seed") else found)
+
+    def _special(self, function: Function, ours: Function, x: Any, axis: Any = None) -> Any:
+        def translation(x: Any, axis: Any) -> Any:
+            if not is_float(x.dtype):
+                raise Refusal(f"SciPy casts {x.dtype} in its own way")
+            return ours(x, axis)
+
+        if issubclass(type(x), Traced):
+            return self.recording.call(function, (x, axis), {}, Rule(function, translation, total=True, listed=False))
         return ours(x, axis) if isinstance(x, Tracer) else function(x, axis)
-
-    return wrapper
-
-
-def _pack(w: Any) -> Any:
-    """Packed inside the function, weights are frozen for one call only."""
-    return w.copy() if isinstance(w, Traced) and ACTIVE.get() else pack(plain(w))
-
-
-@cache
-def _wrappers(special: Any, namespace: Any) -> dict[int, Any]:
-    table: dict[int, Any] = {id(pack): _pack}
-    for name in (*CONVERTERS, *MAKERS):
-        wrapper = _seen_by_tracers(getattr(np, name), name in MAKERS)
-        table[id(getattr(np, name))] = table[id(getattr(namespace, name))] = wrapper
-    for name, ours in SPECIAL.items() if special else ():
-        table[id(getattr(special, name))] = _special(getattr(special, name), ours)
-    return table
-
-
-def _memoised(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function under `functools.cache`, which must not be left holding tracers."""
-    token = ACTIVE.set(None)
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        ACTIVE.reset(token)
-    for leaf in trees.flatten(result)[0]:
-        if isinstance(leaf, Traced):
-            function.cache_clear()
-            leaf.recording.fail("it caches a value that is traced")
-    return result
-
-
-def stand_in(x: Any) -> Any:
-    if type(x) is ModuleType:
-        return Module(x) if x.__name__ in MODULES else x
-    if type(x) is type(_wrappers):
-        wrapper = wraps(x)(partial(_memoised, x))
-        vars(wrapper).update(cache_info=x.cache_info, cache_clear=x.cache_clear)
-        return wrapper
-    return _wrappers(_imported("scipy.special"), _imported("onednn_ops.numpy") or np).get(id(x), x)
-
-
-def _imported(name: str) -> ModuleType | None:
-    """The module, unless it is absent or another thread is still importing it."""
-    module = sys.modules.get(name)
-    return None if getattr(module and module.__spec__, "_initializing", False) else module
-
-
-def original(x: Any) -> Any:
-    return x.__wrapped__ if type(x) is Module else x
-
-
-def library_slots(on_entropy: Callable[[], None]) -> list[Slot]:
-    """Show unseeded generators being made, and serve imports that are inside the function."""
-
-    def slot(module: Any, name: str, new: Any) -> Slot:
-        scope = vars(module)
-        get, put = partial(scope.get, name), partial(operator.setitem, scope, name)
-        return Slot(get, put, scope[name], new)
-
-    def randbits(count: int) -> int:
-        on_entropy()
-        return random.SystemRandom().getrandbits(count)
-
-    slots = [slot(np.random.bit_generator, "randbits", randbits)]
-    if special := sys.modules.get("scipy.special"):
-        slots += (slot(special, name, stand_in(getattr(special, name))) for name in SPECIAL)
-    return slots
-
-
-def _streams(reach: Reach) -> list[Any]:
-    """Also those that a cache or one of SciPy's objects holds, as a frozen distribution does."""
-    found = {id(x): x for x in reach.opaque if isinstance(x, STREAMS)}
-    level = [x for x in reach.opaque if type(x).__module__.startswith("scipy.")]
-    level += (x for x in reach.found.values() if type(x) is type(_wrappers))
-    for _ in range(5):
-        level = [
-            x
-            for x in {id(x): x for x in gc.get_referents(*level)}.values()
-            if not issubclass(type(x), type | ModuleType | FunctionType)
-        ]
-        found |= {id(x): x for x in level if issubclass(type(x), STREAMS)}
-    return [*found.values()]
-
-
-def random_states(reach: Reach) -> bytes:
-    states: list[Any] = [np.random.get_state(legacy=False), random.getstate()]
-    if "torch" in reach.names and (torch := sys.modules.get("torch")):
-        states.append(torch.get_rng_state().numpy())
-    states += (x for x in _streams(reach) if type(x) is not random.SystemRandom)
-    return b"".join(map(pickle.dumps, states))
-
-
-def draws_unseen(reach: Reach) -> bool:
-    hidden = any(type(x) is random.SystemRandom for x in reach.opaque)
-    # A quasi-random sequence moves on without drawing from any stream.
-    hidden |= any(type(x).__module__ == "scipy.stats._qmc" for x in reach.opaque)
-    # Given a stand-in, shuffle would swap rows as it swaps a list's items, and lose some.
-    hidden |= "shuffle" in reach.names
-    return hidden or not ENTROPY.isdisjoint(reach.names) or {"random", "seed"} <= reach.names

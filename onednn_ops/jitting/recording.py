@@ -1,18 +1,11 @@
 """Runs each call on real values, as NumPy would, and adds it to a graph.
 
-NumPy's own result settles shapes, dtypes, errors and what is a view of what. Once something cannot
-be recorded, the calls only run, so the function still ends with the right answer.
+NumPy's own result settles shapes, dtypes, errors and what is a view of what.
 """
 
-from __future__ import annotations
-
-import os
-import sys
+import operator
 import threading
-import weakref
-from collections import Counter
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
@@ -20,322 +13,317 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base import trees
-from onednn_ops.base.dtypes import F32, F64, SCALARS
-from onednn_ops.base.errors import UnsupportedError
-from onednn_ops.base.settings import current, using
-from onednn_ops.compiler.graph import Graph, Value
+from onednn_ops.base.dtypes import BF16, SCALARS
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.settings import PLAIN, current, using
+from onednn_ops.base.sizes import Size, is_fixed
+from onednn_ops.compiler.graph import Value
 from onednn_ops.core.op import Attrs, Op
+from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting import steps
-from onednn_ops.jitting.arrays import Number, Recorder, Traced
-from onednn_ops.jitting.reach import is_library, is_numeric
-from onednn_ops.ops.views import BROADCAST
+from onednn_ops.jitting.arrays import Traced, plain, tracer
+from onednn_ops.jitting.cells import Cell, GaveUp, is_array
+from onednn_ops.jitting.ledger import UNTRACED_TARGET, Ledger, Place
+from onednn_ops.jitting.numbers import Number, as_size, pinned
+from onednn_ops.jitting.shortcuts import SHORTCUTS
+from onednn_ops.numpy_rules import Rule, rule_for, selections
+from onednn_ops.numpy_rules.elementwise import cast
+from onednn_ops.numpy_rules.rule import Function
+from onednn_ops.numpy_rules.selections import Selection
+from onednn_ops.ops.views import BROADCAST, basic_key, runs
 
-ACTIVE: ContextVar[Recording | None] = ContextVar("onednn_ops_jit", default=None)
-Place = tuple[str, int]
-MOST_NODES = 20_000
-THREADS = "another thread uses its arrays"
-
-
-def _is_array(x: Any) -> bool:
-    return (type(x) is np.ndarray or issubclass(type(x), np.generic)) and is_numeric(x)
-
-
-def plain(x: Any) -> Any:
-    return x.value if isinstance(x, Traced) else x
+# Each costs some tens of microseconds to trace and plan, and a first call should not take seconds.
+MOST_CALLS = 20_000
 
 
-class Recording(Recorder):
-    def __init__(self, graph: Graph, home: Place, strict: bool) -> None:
-        self.graph, self.home, self.strict = graph, home, strict
-        self.thread: int | None = threading.get_ident()
-        self.modes = current().device, np.geterr()
-        self.failure: tuple[Place, str] | None = None
-        self.inputs: list[str] = []  # the guard's expression for each of the graph's inputs
-        self.read_roots: list[Traced] = []
-        self.backups: list[tuple[Traced, Any]] = []  # the caller's arrays before their first write
-        self.pinned: dict[str, float] = {}
-        self.strangers: list[tuple[Any, Any]] = []  # plain arrays that were met, and their copies
-        self.places: dict[str, Place] = {}
-        self.raised: BaseException | None = None
-        self._counts: Counter[str] = Counter()
+class Mistake(GaveUp):
+    """One of our rules raised the error that is its cause."""
 
-    @property
-    def is_live(self) -> bool:
-        return self.failure is None and self.thread == threading.get_ident()
 
-    def place(self) -> Place:
-        """The line of the user's code that is running."""
-        frame: Any = sys._getframe()
-        while frame and frame.f_globals.get("__name__") != "onednn_ops.jitting.tracing":
-            if not is_library(frame.f_globals.get("__name__")):
-                return frame.f_code.co_filename, frame.f_lineno
-            frame = frame.f_back
-        return self.home
+def _is_traced(x: object) -> bool:
+    return issubclass(type(x), Traced)
 
-    def fail(self, why: str) -> None:
-        if self.thread is not None and self.failure is None:
-            ours = self.thread == threading.get_ident()
-            self.failure = self.place(), why if ours else THREADS
-            if self.strict and ours:
-                raise UnsupportedError(why)
 
-    def name_nodes(self, what: str) -> None:
-        file, line = place = self.place()
-        self._counts[name := f"{os.path.basename(file)}:{line}:{what}"] += 1
-        name += f"#{self._counts[name]}" if self._counts[name] > 1 else ""
-        self.graph.names, self.places[name] = (name,), place
-
-    def buffer(self, array: Any) -> Any:
-        """An array that the function made itself, and may yet fill with traced values."""
-        return Traced(self, array) if self.is_live and _is_array(array) else array
-
-    def read(self, x: Any) -> Any:
-        """What stands for x in the graph, as x is now."""
-        if not isinstance(x, Traced):
-            if type(x) is not np.ndarray:
-                return x
-            owner = x.base if type(x.base) is np.ndarray else x
-            self.strangers.append((weakref.ref(owner), owner.tobytes()))
-            return x.copy()
-        if x.is_constant:
-            return x.concrete("") if type(x) is Number else x.value.copy()
-        if x.parent is not None and (x.symbol is None or x.version != x.root.version):
-            x.symbol, x.version = x.replay(self.read(x.parent)), x.root.version
-        elif x.symbol is None:
-            x.symbol = self.graph.input(x.dtype, x.shape)
-            self.inputs.append(x.source if type(x.value) is np.ndarray else f"array({x.source})")
-            self.read_roots.append(x)
-        return x.symbol
-
-    def _symbols(self, leaves: list[Any], elementwise: bool) -> list[Any]:
-        """A varying float becomes an input, in the dtype that it takes from the array it meets."""
-        others = [plain(x) for x in leaves if type(x) is not Number and type(x) not in SCALARS]
-        dtypes = {getattr(x, "dtype", None) for x in others}
-        if not elementwise or dtypes not in ({F32}, {F64}):
-            return [*map(self.read, leaves)]
-        (dtype,), symbols = dtypes, []
-        for x in leaves:
-            if type(x) is Number:
-                self.inputs.append(f"array({x.code}, '{dtype}')")
-            symbols.append(self.graph.input(dtype, ()) if type(x) is Number else self.read(x))
-        return symbols
-
-    def _admits(self, leaves: list[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether a call on these has to be recorded, and can be."""
-        tracers = [x for x in leaves if isinstance(x, Traced)]
-        if self.thread != threading.get_ident():
-            self.fail(THREADS)
-        if not self.is_live or all(x.is_constant for x in tracers):
-            for x in tracers:
-                if type(x) is Number:
-                    x.concrete()
-            return False
-        if any(x.recording is not self for x in tracers):
-            self.fail("it uses an array that was kept from an earlier call")
-        elif any(type(x) in (FunctionType, MethodType) for x in leaves):
-            self.fail("it hands NumPy a function to call")
-        elif any(type(x) is not np.ndarray and issubclass(type(x), np.ndarray) for x in leaves):
-            self.fail("it uses a subclass of ndarray")
-        elif kwargs.get("overwrite_input"):
-            self.fail("it lets NumPy overwrite an array")
-        elif current().device != self.modes[0]:
-            self.fail("it changes the device")
-        elif np.geterr() != self.modes[1] and {*np.geterr().values()} - {"ignore", "warn"}:
-            self.fail("it asks for floating-point errors to be raised")
-        elif len(self.graph.nodes) > MOST_NODES:
-            self.fail(f"it takes more than {MOST_NODES} steps")
-        return self.is_live
-
-    def _run(self, function: Any, structure: Any, leaves: list[Any], recorded: bool) -> Any:
-        args, kwargs = trees.unflatten(structure, map(plain, leaves))
-        if not recorded:
-            return function(*args, **kwargs)
-        try:
-            with using(replace(current(), recorders=(), strict=False)):
-                return function(*args, **kwargs)
-        except Exception as error:
-            self.raised, self.failure = error, self.failure or (self.place(), "it handles an error")
-            raise
+class Recording(Ledger):
+    def __init__(self, home: Place) -> None:
+        super().__init__(home)
+        self.modes, self.calls = (current().device, np.geterr()), 0
+        self._translating = self.graph.taking_calls(PLAIN)
 
     def apply(self, op: Op, args: Sequence[Any], attrs: Attrs, out: Any = None) -> Any:
         def call(*operands: Any, out: Any = None) -> Any:
-            return op(*operands, out=out, **attrs)
+            if current().receiver:
+                return op(*operands, **attrs)
+            with using(replace(current(), recorders=(), strict=False)):
+                return op(*operands, out=out, **attrs)
 
         call.__name__ = op.name
-        kwargs = {} if out is None else {"out": out}
-        return self.call(call, args, kwargs, lambda y, *operands: call(*operands), bool(op.formula))
+        rule = Rule(call, call, elementwise=bool(op.formula), may_share=True, listed=False)
+        return self.call(call, args, {} if out is None else {"out": out}, rule)
 
     def call(
-        self, function: Any, args: Any, kwargs: Any, rule: Any = None, elementwise: bool = False
+        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], rule: Rule | None = None
     ) -> Any:
-        if function in steps.METADATA or function in steps.LIKE:
-            first = args[0] if args else None
-            if isinstance(first, Traced) and not first.ragged and type(first) is not Number:
-                result = function(first.value, *args[1:], **kwargs)
-                return self.buffer(result) if type(result) is np.ndarray else result
-        leaves, structure = trees.flatten((tuple(args), kwargs))
-        if not self._admits(leaves, kwargs):
-            result = self._run(function, structure, leaves, False)
-            return self._wrapped(function, structure, leaves, result, None, None)
-        name = getattr(function, "__name__", "")
-        self.name_nodes(name)
-        if outs := [out for out in trees.flatten(kwargs.get("out"))[0] if out is not None]:
-            if len(outs) > 1 or "where" in kwargs:
-                self.fail("it has out= with where=, or several of them")
-            self._before_write(outs[0])
-            kwargs = {key: value for key, value in kwargs.items() if key != "out"}
-        operands, form = trees.flatten((tuple(args), kwargs))
-        symbols = self._symbols(
-            operands, elementwise or (type(function) is np.ufunc and not kwargs)
-        )
-        pure = self._run(function, form, operands, True) if outs else None
-        result = self._run(function, structure, leaves, True)
-        results = trees.flatten(pure if outs else result)[0]
-        orders = [x for x in operands if type(x) is str and x.upper() in ("K", "A")]
-        returned = type(result) is np.ndarray and any(result is plain(x) for x in operands)
-        if not results or not all(map(_is_array, results)):
-            self.fail(f"{name} gives something other than arrays of numbers")
-        elif orders and name in ("ravel", "flatten", "reshape"):
-            self.fail("it reads an array in memory order")
-        elif name not in steps.UNCHANGING.split() and not outs and returned:
-            self.fail(f"{name} may have written to its argument")
-        if not self.is_live:
-            return outs[0] if len(outs) == 1 else result
-        ragged = steps.is_ragged(function, operands)
-        scalars = [issubclass(type(plain(x)), np.generic) for x in operands]
-        names = self.graph.names
+        if self.thread == threading.get_ident():
+            self.calls += 1
+            if self.calls > MOST_CALLS:
+                self.fail(f"it takes more than {MOST_CALLS} steps")
+            if (device := current().device) != self.modes[0]:
+                self.fail(f"it changes the device to {device}")
+            if (modes := np.geterr()) != self.modes[1] and {*modes.values()} - {"ignore", "warn"}:
+                self.fail("it asks for floating-point errors to be raised")
+            shortcut = SHORTCUTS.get(function)
+            if shortcut and (result := shortcut(self, function, args, kwargs)) is not NotImplemented:
+                return result
+        else:
+            self.fail("")
+        leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
+        for x in leaves:
+            if isinstance(x, Tracer) and type(x) is not Number and not _is_traced(x):
+                return x.__array_function__(function, (), args, kwargs)  # an inner grad goes first
+        if self.thread is None:
+            return _run(function, structure, leaves)
+        return _Call(self, function, rule or rule_for(function), structure, leaves).result()
 
-        def record(symbols: list[Any]) -> list[Any]:
-            self.graph.names = names
-            made = not ragged and steps.by_rule(
-                function, rule, trees.unflatten(form, symbols), results
-            )
-            return made or steps.in_numpy(
-                self.graph, function, form, symbols, scalars, results, ragged
-            )
 
-        if outs:
-            same = operands[0] is outs[0] and results[0].dtype == outs[0].dtype
-            if ragged and same and not any(map(np.ndim, operands[1:])):
-                self._write(outs[0], record(symbols)[0])
-            elif ragged:
-                self.fail("it writes values whose shape depends on data")
-            else:
-                new = steps.cast(record(symbols)[0], outs[0].dtype)
-                shape = outs[0].shape
-                self._write(outs[0], new if new.shape == shape else BROADCAST(new, shape=shape))
-            return outs[0]
-        return self._wrapped(function, form, operands, result, record, symbols, ragged)
+def _run(function: Function, structure: Hashable, leaves: Sequence[Any]) -> Any:
+    args, kwargs = trees.unflatten(structure, map(plain, leaves))
+    return function(*args, **kwargs)
 
-    def _wrapped(
-        self,
-        function: Any,
-        form: Any,
-        operands: list[Any],
-        result: Any,
-        record: Any,
-        symbols: Any,
-        ragged: bool = False,
-    ) -> Any:
-        """The results as tracers, each knowing which operand it is a view of, if any."""
-        if not self.is_live:
+
+class _Call:
+    """One call that no shortcut takes."""
+
+    def __init__(
+        self, recording: Recording, function: Function, rule: Rule, structure: Hashable, leaves: list[Any]
+    ) -> None:
+        self.recording, self.function, self.rule = recording, function, rule
+        self.structure, self.leaves = structure, leaves
+        self.name = getattr(function, "__name__", "")
+        self.writes = rule.role == "writes" or self.name == "at"
+
+    def result(self) -> Any:
+        recording, rule, function = self.recording, self.rule, self.function
+        args, kwargs = trees.unflatten(self.structure, self.leaves)
+        first = args[0]._cell if args and _is_traced(args[0]) else None
+        if rule.role == "describes" and not (first and first.ragged):
+            by_shape = first and rule.translation
+            return rule.translate(args, kwargs) if by_shape else _run(function, self.structure, self.leaves)
+        if rule.role == "makes" and self.name.endswith("_like") and first and not (first.dims or first.ragged):
+            self.leaves[0] = first.value
+        outs = [x for x in trees.flatten(kwargs.pop("out", None))[0] if x is not None]
+        target = args[0] if self.writes and args else outs[0] if outs else None
+        if not any(map(self._changes, self.leaves)):
+            return self._constant(target)
+        self._check(outs, kwargs)
+        recording.name_nodes(self.name)
+        if target is not None:
+            if not _is_traced(target):
+                recording.fail(UNTRACED_TARGET)
+            recording.before_write(target._cell)
+        whole = self.structure, self.leaves
+        self.leaves, self.structure = trees.flatten((args, kwargs)) if outs else whole[::-1]
+        symbols = [*map(self._symbol, self.leaves)]
+        if self.writes:
+            _run(function, *whole)
+            recording.write(target._cell, self._record(symbols, [target._cell.value])[0])
+            return None
+        result = _run(function, self.structure, self.leaves)
+        results = trees.flatten(result)[0]
+        if not results or not all(map(is_array, results)):
+            recording.fail(f"{self.name} gives something other than arrays of numbers")
+        if not rule.may_share and any(y is plain(x) for y in results for x in self.leaves if type(y) is np.ndarray):
+            recording.fail(f"{self.name} may have written to its argument")
+        made = self._record(symbols, results)
+        if target is None:
+            return self._wrapped(result, made, symbols)
+        _run(function, *whole)
+        self._store(target._cell, made[0], results[0])
+        return target
+
+    def _changes(self, x: Any) -> bool:
+        if type(x) is slice:
+            return any(type(n) is Number for n in (x.start, x.stop, x.step))
+        return type(x) is Number or (_is_traced(x) and not x._cell.is_constant)
+
+    def _check(self, outs: list[Any], kwargs: Mapping[str, Any]) -> None:
+        fail, leaves = self.recording.fail, self.leaves
+        if any(x._recording is not self.recording for x in leaves if _is_traced(x)):
+            fail("it uses an array that was kept from an earlier call")
+        if any(type(x) in (FunctionType, MethodType) for x in leaves):
+            fail("it hands NumPy a function to call")
+        if any(type(x) is not np.ndarray and issubclass(type(x), np.ndarray) for x in leaves):
+            fail("it uses a subclass of ndarray")
+        if kwargs.get("overwrite_input") or (self.name == "nan_to_num" and "copy" in kwargs):
+            fail("it lets NumPy overwrite an array")
+        if len(outs) > 1 or (outs and "where" in kwargs):
+            fail("it has out= with where=, or several of them")
+        orders = [x for x in leaves if type(x) is str and x.upper() in ("K", "A")]
+        if orders and self.name in ("ravel", "flatten", "reshape"):
+            fail("it reads an array in memory order")
+        for x in filter(_is_traced, leaves if self.rule.may_share else ()):
+            for slack in x._cell.slack:
+                self.recording.guard.scope.settle(slack)
+
+    def _constant(self, target: Any) -> Any:
+        """The arrays that it gives are the function's own, and may yet be filled with traced values."""
+        result = _run(self.function, self.structure, self.leaves)
+        if _is_traced(target):
+            target._cell.root.version += 1
+            return None if self.writes else target
+        if self.rule.role == "converts" and not any(map(_is_traced, self.leaves)):
             return result
+        wrapped = self._wrapped(result, None, None)
+        if self.name.startswith("empty") and _is_traced(wrapped):
+            wrapped._cell.blank = True
+        return wrapped
+
+    def _symbol(self, x: Any) -> Any:
+        """A changing number becomes an input, in the dtype that it takes from the arrays it meets."""
+        if _is_traced(x):
+            return self.recording.read(x._cell)
+        if type(x) is np.ndarray:
+            return self.recording.read_stranger(x)
+        if type(x) is not Number:
+            return as_size(x) if type(x) is slice else x
+        is_value = self.function is operator.setitem and x is self.leaves[-1] is not self.leaves[-2]
+        if self.rule.elementwise or type(self.function) is np.ufunc or is_value:
+            operands = [plain(y) for y in (self.leaves[0], x) if is_value] or [*map(plain, self.leaves)]
+            operands = [y for y in operands if type(y) in SCALARS or is_array(y)]
+            if BF16 not in [y.dtype for y in operands if is_array(y)]:
+                dtype = np.result_type(*operands) if x.weak else plain(x).dtype
+                if dtype.kind not in "iu" or np.iinfo(dtype).min <= plain(x) <= np.iinfo(dtype).max:
+                    return self.recording.feed(x, dtype)
+            return pinned(x)
+        return as_size(x)
+
+    def _record(self, symbols: list[Any], results: list[Any]) -> list[Any]:
+        recording, function, graph = self.recording, self.function, self.recording.graph
+        cells = [x._cell for x in self.leaves if _is_traced(x)]
+        masks = [x for x in symbols[1:] if type(x) is Value and x.dtype.kind == "b"]
+        picks = function is operator.getitem and bool(masks)
+        lone_where = function is np.where and len(symbols) == 1
+        self.ragged = self.rule.ragged or picks or lone_where or any(x.ragged for x in cells)
+        args, kwargs = trees.unflatten(self.structure, symbols)
+        try:
+            with using(recording._translating):
+                if not self.ragged:
+                    return steps.by_rule(graph, function, self.rule, args, kwargs, results)
+                if not any(type(x) is Value and x.dtype.hasobject for x in symbols):
+                    return [selections.translate(function, args, kwargs)]
+                why = "its shape depends on data"
+        except Refusal as refusal:
+            why = str(refusal)
+        except Exception as error:
+            raise Mistake(f"jit: our rule for {self.name} failed at {graph.names[0]}: {error}") from error
+        return self._in_numpy(symbols, results, why)
+
+    def _in_numpy(self, symbols: list[Any], results: list[Any], why: str) -> list[Any]:
+        recording, readings, sizes = self.recording, list[str | None](), []
+        symbols = [as_array(recording, x) for x in symbols]
+        for i, (x, symbol) in enumerate(zip(self.leaves, symbols, strict=True)):
+            if type(symbol) is Size:
+                sizes.append(symbol)
+                symbols[i] = recording.feed(x, np.result_type(plain(x)))
+            elif type(symbol) is slice:
+                symbols[i] = slice(*(int(n) if type(n) is Size else n for n in (symbol.start, symbol.stop, symbol.step)))
+            elif type(symbol) is Value:
+                sizes += symbol.shape
+            scalar = ".item()" if type(plain(x)) in SCALARS else "[()]"
+            fed = type(symbols[i]) is Value
+            readings.append(None if not fed else "" if type(plain(x)) is np.ndarray else scalar)
+        if self.writes:
+            if symbols[0].dtype.hasobject:
+                recording.fail("it writes to an array whose shape depends on data")
+            layouts = [(symbols[0].shape, symbols[0].dtype, None)]
+        else:
+            ragged = self.ragged
+            layouts = [steps.RAGGED if ragged and y.ndim else steps.guessed(y, sizes) for y in results]
+        # An integer may be an index or a count, and a guess at a changing size may be wrong.
+        counts = any(type(x) is Value and x.dtype.kind in "iu" for x in symbols[1:])
+        total = self.rule.total or (type(self.function) is np.ufunc and self.name != "power")
+        fails = not total or counts or self.ragged or not is_fixed(*sizes)
+        traits = {"why": why, "fails": fails, "writes": self.writes, "many": len(results) > 1}
+        return steps.in_numpy(recording.graph, self.function, self.structure, symbols, readings, layouts, traits)
+
+    def _store(self, out: Cell, new: Any, result: Any) -> None:
+        """For out=."""
+        if self.ragged and result.ndim:
+            alike = plain(self.leaves[0]) is out.value and result.dtype == out.value.dtype
+            if not (alike and out.parent is None and result.shape == out.value.shape):
+                self.recording.fail("it writes values whose shape depends on data")
+            out.symbol, out.version = new, out.version + 1
+            return
+        with using(self.recording._translating):
+            new, shape = cast(new, out.value.dtype), out.dims or out.value.shape
+            self.recording.write(out, new if new.shape == shape else BROADCAST(new, shape=shape))
+
+    def _wrapped(self, result: Any, made: list[Any] | None, symbols: list[Any] | None) -> Any:
+        """The results as tracers, each knowing which operand it is a view of, if any."""
         results, structure = trees.flatten(result)
-        made = record(symbols) if record else [None] * len(results)
-        tracers = [(i, x) for i, x in enumerate(operands) if isinstance(x, Traced)]
-        fixed = [None if isinstance(x, Traced) else x for x in operands]
+        for k, y in enumerate(results):
+            if made or (type(y) is np.ndarray and is_array(y)):
+                results[k] = self._tracer(k, y, made[k] if made else None, symbols)
+        return trees.unflatten(structure, results)
 
-        def wrap(k: int, y: Any) -> Any:
-            shared = [(i, x) for i, x in tracers if _shares(y, x.value)]
-            if not shared:
-                if record and any(_shares(y, x) for x in operands):
-                    self.fail("it takes a view of an array that is not traced")
-                tracer = Traced(self, y, made[k]) if record else y
-            elif y is shared[0][1].value:
-                return shared[0][1]
-            else:
-                (i, parent), tracer = shared[0], Traced(self, y, made[k])
-                tracer.parent, tracer.owner, tracer.version = (
-                    parent,
-                    parent.root,
-                    parent.root.version,
-                )
+    def _tracer(self, k: int, y: Any, symbol: Any, symbols: list[Any] | None) -> Any:
+        recording, cell = self.recording, Cell(y, symbol)
+        if symbols is not None:
+            cell.ragged = self.ragged and y.ndim > 0
+            if not cell.ragged:
+                cell.symbol = steps.lifted(recording.graph, symbol)
+                cell.dims = None if is_fixed(*cell.symbol.shape) else cell.symbol.shape
+        for i, x in enumerate(self.leaves if type(y) is np.ndarray else ()):
+            if type(given := plain(x)) is np.ndarray and (y is given or np.may_share_memory(y, given)):
+                if not _is_traced(x):
+                    if symbols is not None:
+                        recording.fail("it takes a view of an array that is not traced")
+                    return y
+                if y is given:
+                    return x
+                self._make_view(cell, k, i, symbols)
+                break
+        return tracer(recording, cell)
 
-                def redo(x: Any) -> Any:
-                    args, kwargs = trees.unflatten(form, [*fixed[:i], x, *fixed[i + 1 :]])
-                    return trees.flatten(function(*args, **kwargs))[0][k]
-
-                def replay(symbol: Any) -> Any:
-                    if record:
-                        return record([*symbols[:i], symbol, *symbols[i + 1 :]])[k]
-                    # The parent began as a constant, and holds traced values by this point.
-                    parent_now = Traced(self, parent.value, symbol)
-                    args, kwargs = trees.unflatten(form, [*fixed[:i], parent_now, *fixed[i + 1 :]])
-                    return trees.flatten(self.call(function, args, kwargs))[0][k].symbol
-
-                tracer.replay, tracer.redo = replay, redo if len(tracers) == 1 else None
-                if parent.is_constant and len(tracers) > 1:
-                    self.fail("it takes a view of a constant at a traced position")
-            if isinstance(tracer, Traced):
-                tracer.ragged = ragged and y.ndim > 0
-            return tracer
-
-        return trees.unflatten(structure, [wrap(k, y) for k, y in enumerate(results)])
-
-    def mutate(self, function: Any, args: Any, kwargs: Any) -> None:
-        """A call that writes to its first argument, as one that gives a changed copy of it."""
-        target = args[0]
-        leaves, structure = trees.flatten((tuple(args), kwargs))
-        if not self._admits(leaves, kwargs) or steps.is_stored_already(function, args):
-            self._run(function, structure, leaves, False)
-            return
-        self.name_nodes(function.__name__)
-        self._before_write(target)
-        symbols = [*map(self.read, leaves)]
-        self._run(function, structure, leaves, True)
-        if not self.is_live:
-            return
-
-        def changed(x: Any, *args: Any, **kwargs: Any) -> Any:
-            function(x := x.copy(), *args, **kwargs)
-            return x
-
-        changed.__name__, results = function.__name__, [target.value]
-        made = None
-        if not any(isinstance(x, Traced) and x.ragged for x in leaves):
-            made = steps.by_rule(function, None, trees.unflatten(structure, symbols), results)
-        scalars = [issubclass(type(plain(x)), np.generic) for x in leaves]
-        made = made or steps.in_numpy(
-            self.graph, changed, structure, symbols, scalars, results, target.ragged
-        )
-        self._write(target, made[0])
-
-    def _before_write(self, x: Any) -> None:
-        if not isinstance(x, Traced) or (x.root.lent and x.is_constant):
-            self.fail("it writes traced values to an array that is not traced")
-        elif x.root.source and not any(root is x.root for root, _ in self.backups):
-            self.read(x.root)
-            if x.root.value.flags.writeable:
-                self.backups.append((x.root, x.root.value.copy()))
-        elif x.is_constant:  # it stops being one, and its views need a place in the graph
-            x.root.symbol = self._lifted(x.root.value.copy())
-
-    def _lifted(self, x: Any) -> Any:
-        return x if type(x) is Value else self.graph.apply(BROADCAST, [x], {"shape": x.shape})
-
-    def _write(self, x: Traced, new: Any) -> None:
-        new = self._lifted(new)
-        while x.parent is not None:
-            new, x = steps.written_back(self.read(x), self.read(x.parent), new), x.parent
-            if new is None:
-                self.fail("it writes through a kind of view that cannot be traced")
+    def _make_view(self, cell: Cell, k: int, i: int, symbols: list[Any] | None) -> None:
+        recording, function, structure, rule = self.recording, self.function, self.structure, self.rule
+        parent, others = self.leaves[i]._cell, [*self.leaves[:i], None, *self.leaves[i + 1 :]]
+        cell.become_view(parent)
+        if parent.is_constant and symbols is not None:
+            if any(map(_is_traced, others)) and any(self._changes(x) for x in others if _is_traced(x)):
+                recording.fail("it takes a view of a constant at a traced position")
+            recording.before_write(parent)  # where it lies changes from call to call
+            cell.symbol = None
+        if function is operator.getitem and not any(map(_is_traced, others)):
+            index = trees.unflatten(structure, map(as_size, others))[0][1]
+            if (key := basic_key(index)) is not None:
+                shape = parent.dims or parent.value.shape
+                spans = [(r.length, shape[r.axis]) for r in runs(shape, key) if r.axis is not None]
+                cell.key = key
+                cell.slack += tuple(n - m for n, m in spans if n is not None and not is_fixed(n - m))
                 return
-        x.symbol, x.version = new, x.version + 1
+        dims, like = parent.dims, parent.value
 
-    def undo_writes(self) -> None:
-        for root, before in reversed(self.backups):
-            root.value[...] = before
+        def replay(symbol: Any) -> Any:
+            stand_in = Cell(like, symbol)
+            stand_in.dims = dims
+            call = _Call(recording, function, rule, structure, [*others[:i], tracer(recording, stand_in), *others[i + 1 :]])
+            given = [*symbols[:i], symbol, *symbols[i + 1 :]] if symbols else [*map(call._symbol, call.leaves)]
+            return call._record(given, trees.flatten(_run(function, structure, call.leaves))[0])[k]
+
+        def redo(x: Any) -> Any:
+            return trees.flatten(_run(function, structure, [*others[:i], x, *others[i + 1 :]]))[0][k]
+
+        cell.replay, cell.redo = replay, None if any(map(self._changes, others)) else redo
 
 
-def _shares(y: Any, x: Any) -> bool:
-    return type(y) is type(x) is np.ndarray and (y is x or np.may_share_memory(y, x))
+def as_array(recording: Ledger, x: Any) -> Any:
+    """A selection as the array that NumPy picks; anything else as it is."""
+    if type(x) is not Selection:
+        return x
+    if x.picked is None:
+        structure = trees.flatten(((0, 0), {}))[1]
+        traits = {"why": "its shape depends on data", "fails": False, "writes": False, "many": False}
+        operands = [steps.lifted(recording.graph, x.whole), x.mask]
+        (x.picked,) = steps.in_numpy(recording.graph, operator.getitem, structure, operands, ["", ""], [steps.RAGGED], traits)
+    return x.picked

@@ -1,173 +1,168 @@
 """NumPy's calls as nodes of a graph: our operators where there is a rule, and else NumPy itself."""
 
-import operator
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.base import trees
+from onednn_ops.base.dtypes import BF16, C128, DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import inverse, permutation
+from onednn_ops.base.sizes import Dim, Size, hint
+from onednn_ops.base.spec import Ints, Shape, Spec, inverse, permutation
+from onednn_ops.compiler.chains import link_of
 from onednn_ops.compiler.graph import Graph, NotYetKnown, Value
 from onednn_ops.core.op import Op
-from onednn_ops.jitting.arrays import Traced, method
-from onednn_ops.ops.casts import astype
-from onednn_ops.ops.elementwise import UFUNC
-from onednn_ops.ops.logic import WHERE
-from onednn_ops.ops.views import INDEX, PERMUTE, RESHAPE, UPDATE, basic_key
-from onednn_ops.tracing import rules
+from onednn_ops.jitting.cells import compact
+from onednn_ops.numpy_rules import Rule
+from onednn_ops.numpy_rules.elementwise import any_ufunc
+from onednn_ops.numpy_rules.rule import Function
+from onednn_ops.ops.buffers import EMPTY
+from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, UPDATE, Key, composed
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import TYPES, Tensor
 
-DECLINED = (Refusal, NotYetKnown, TypeError, ValueError, IndexError, AttributeError, OverflowError)
-# The shapes of their results depend on data. Any other such function is caught when it runs.
-RAGGED = (
-    "nonzero flatnonzero argwhere unique unique_values unique_counts compress extract trim_zeros "
-    "intersect1d union1d setdiff1d setxor1d"
-)
-# They read no values of their first argument.
-METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast}
-LIKE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
-# They may return their argument. From any other function, that is a sign of having written to it.
-UNCHANGING = (
-    "array asarray asanyarray ascontiguousarray asfortranarray astype atleast_1d atleast_2d "
-    "atleast_3d broadcast_arrays conj conjugate real squeeze reshape"
-)
+Layout = tuple[Shape, DType, Ints | None]  # and the order of its axes in memory
+# An array whose shape depends on data. Only NumPy's steps read it.
+RAGGED: Layout = (), np.dtype(object), None
 
 
-class Diverged(Exception):
-    """A NumPy step gave a shape or a dtype other than the traced one."""
-
-
-def cast(x: Any, dtype: Any) -> Any:
-    if type(x) is not Value:
-        return np.array(x, dtype)
-    return x if x.dtype == dtype else astype(x, dtype)
-
-
-def _assigned(y: Any, x: Any, key: Any, values: Any) -> Any:
-    values = cast(values, x.dtype)
-    if (basic := basic_key(key)) is not None:
-        whole = all(part is ... or part == (None, None, None) for part in basic)
-        return values if whole and values.shape == x.shape else UPDATE(x, values, key=basic)
-    if key.dtype != bool or key.shape != x.shape or values.ndim:
-        raise Refusal("an assignment by an array of indices")
-    return WHERE(key, values, x)
-
-
-def _scalar_power(y: Any, x: Any, exponent: Any) -> Any:
-    if exponent == 0.5:
-        raise Refusal("NumPy takes a square root only of an array, which matters at -inf")
-    return rules.UFUNCS["power"](x, exponent)
-
-
-# These take the traced result first. Copies cost nothing, since a graph's values never change.
-OWN_RULES: dict[Any, Callable[..., Any]] = {
-    operator.getitem: lambda y, x, key: rules.index(x, key),
-    operator.pow: _scalar_power,
-    operator.setitem: _assigned,
-    method("astype"): lambda y, x, *args, **kwargs: cast(x, y.dtype),
-    method("copy"): lambda y, x, order=None: x,
-    method("flatten"): lambda y, x: RESHAPE(x, shape=y.shape),
-    method("clip"): lambda y, x, min=None, max=None: rules.FUNCTIONS[np.clip](x, min, max),
-    method("fill"): lambda y, x, value: _assigned(y, x, ..., value),
-    np.copyto: lambda y, x, source: _assigned(y, x, ..., source),
-}
-
-
-def by_rule(function: Any, rule: Any, arguments: Any, results: list[Any]) -> Any:
-    """The symbols of the results; None unless a rule gives just their shapes and dtypes."""
-    args, kwargs = arguments
-    try:
-        if rule := rule or OWN_RULES.get(function):
-            made = rule(results[0], *args, **kwargs)
-        elif type(function) is not np.ufunc:
-            made = rules.call_function(function, args, kwargs)
-        elif function.__name__ in rules.UFUNCS or kwargs or function.signature or function.nout > 1:
-            made = rules.call_ufunc(function, "__call__", args, kwargs)
-        else:
-            made = UFUNC(*args, ufunc=function)
-        symbols = trees.flatten(made)[0]
-        return symbols if _specs(symbols) == _specs(results) else None
-    except DECLINED:
+def order_of(x: Any) -> Ints | None:
+    if x.flags.c_contiguous or 0 in x.strides:
         return None
+    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
 
 
-def _specs(arrays: list[Any], ragged: bool = False) -> list[Any]:
-    return [(x.ndim if ragged else x.shape, x.dtype) for x in arrays]
+def by_rule(
+    graph: Graph, function: Function, rule: Rule, args: Any, kwargs: Any, results: Sequence[Any]
+) -> list[Any]:
+    """The symbols of a call's results, in operators that have kernels; or else a Refusal."""
+    mark = len(graph.nodes)
+    try:
+        if type(function) is np.ufunc and not rule.translation:
+            made = trees.flatten(any_ufunc(function, *args, **kwargs))[0]
+        else:
+            made = trees.flatten(rule.translate(args, kwargs))[0]
+        dtypes = {x.dtype for node in graph.nodes[mark:] for x in (*node.inputs, *node.outputs)}
+        for node in graph.nodes[mark:] if isinstance(rule.function, str | np.ufunc) or rule.total else ():
+            (y,), op = node.outputs, node.op
+            if op.formula and not link_of(node, y.dtype):
+                raise Refusal(f"we have no kernel for it in {y.dtype}")
+            if not (op.formula or op.moves or op.host) and (dtypes - {*TYPES} or C128 in dtypes):
+                raise Refusal(f"we have no kernel for it in {y.dtype}")
+        specs = [(tuple(map(hint, x.shape)), x.dtype) for x in made]
+        if specs != (wanted := [(y.shape, y.dtype) for y in results]):
+            if BF16 in dtypes:
+                raise Refusal("NumPy's result does not follow the rule for bf16")
+            raise RuntimeError(f"it gives {specs}, and NumPy gives {wanted}")
+    except (Refusal, NotYetKnown) as refusal:
+        del graph.nodes[mark:]
+        raise Refusal(str(refusal)) from None
+    return made
+
+
+@lru_cache(maxsize=512)
+def _numpy_op(name: str, results: int, why: str, fails: bool, writes: bool) -> Op:
+    def infer(*specs: Spec, code: Function, layouts: Sequence[Layout]) -> tuple[Spec, ...]:
+        return tuple(Spec(shape, dtype) for shape, dtype, _ in layouts)
+
+    def host(b: Builder, out: Any, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> Any:
+        return tuple(b.emit_host(code, tensors, results=layouts))
+
+    def in_place(b: Builder, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> None:
+        b.emit_host(code, tensors)
+
+    traits: dict[str, Any] = {"in_place": in_place} if writes else {"host": host}
+    return Op(name, infer, results=results, listed=False, varies=True, fails=fails, remark=why, **traits)
+
+
+@lru_cache(maxsize=512)
+def _caller(structure: Hashable, readings: tuple[str | None, ...], many: bool) -> Function:
+    """Writes the call out, so that a step spends no time on putting its arguments together."""
+    texts = iter(f"x{i}{reading or ''}" for i, reading in enumerate(readings))
+    scope: dict[str, Any] = {"flatten": trees.flatten, "unflatten": trees.unflatten}
+
+    def text(part: Any) -> str:
+        if part is None:
+            return next(texts)
+        if part[0] in (list, tuple):
+            return ("[{}]" if part[0] is list else "({})").format("".join(f"{text(x)}, " for x in part[2]))
+        scope[name := f"form{len(scope)}"] = (*part[:2], (None,) * len(part[2]))
+        return f"unflatten({name}, [{', '.join(map(text, part[2]))}])"
+
+    args, (_, keywords, values) = structure[2]  # type: ignore[index]
+    listed = [*map(text, args[2]), *(f"**{{{k!r}: {text(x)}}}" if not k.isidentifier() else f"{k}={text(x)}" for k, x in zip(keywords, values, strict=True))]
+    call = f"flatten(f({', '.join(listed)}))[0]" if many else f"f({', '.join(listed)})"
+    fixed, fed = ([f"x{i}" for i, r in enumerate(readings) if (r is None) is own] for own in (True, False))
+    return eval(f"lambda {', '.join(['f', *fixed])}: lambda {', '.join(fed)}: {call}", scope)  # type: ignore[no-any-return]
 
 
 def in_numpy(
     graph: Graph,
-    function: Any,
-    structure: Any,
-    symbols: list[Any],
-    scalars: list[bool],
-    results: list[Any],
-    ragged: bool,
-) -> list[Any]:
-    """A step that calls the function on every run. `scalars` marks the NumPy scalars."""
-    places = [i for i, symbol in enumerate(symbols) if type(symbol) is Value]
-    fixed = [None if type(symbol) is Value else symbol for symbol in symbols]
-    name, expected = getattr(function, "__name__", "numpy"), _specs(results, ragged)
-    where = graph.names
+    function: Function,
+    structure: Hashable,
+    symbols: Sequence[Any],
+    readings: Sequence[str | None],
+    layouts: Sequence[Layout],
+    traits: Mapping[str, Any],
+) -> list[Value]:
+    """A step that calls the function on every run.
 
-    def code(*arrays: Any) -> tuple[Any, ...]:
-        leaves = list(fixed)
-        for i, array in zip(places, arrays, strict=True):
-            leaves[i] = array[()] if scalars[i] else array
-        args, kwargs = trees.unflatten(structure, leaves)
-        made = [*map(np.asarray, trees.flatten(function(*args, **kwargs))[0])]
-        if _specs(made, ragged) != expected:
-            raise Diverged(where[-1], f"the shape or dtype that {name} gives depends on data")
-        return tuple(made)
-
-    step = graph.node(
-        Op(name, reference=code, results=len(results)), [symbols[i] for i in places], {}
-    )
-    graph.nodes.append(step)
-    outputs = [*step.outputs]
-    for value, result in zip(outputs, results, strict=True):
-        value.known_dtype, value.known_ndim = result.dtype, result.ndim
-        value.known_shape = None if ragged and result.ndim else result.shape
-    return outputs
+    `readings` say how each symbol's array becomes an argument, and are None for constants.
+    """
+    pairs = [*zip(symbols, readings, strict=True)]
+    caller = _caller(structure, (*readings,), traits["many"])
+    code = caller(function, *(x for x, reading in pairs if reading is None))
+    name = getattr(function, "__name__", "numpy")
+    op = _numpy_op(name, len(layouts), traits["why"], traits["fails"], traits["writes"])
+    inputs = [x for x, reading in pairs if reading is not None]
+    graph.nodes.append(node := graph.node(op, inputs, {"code": code, "layouts": (*layouts,)}))
+    return node.outputs
 
 
-def written_back(view: Any, parent: Any, new: Any) -> Any:
-    """The parent after its view has taken new values; None if the view cannot be undone."""
-    while view is not parent:
-        node = getattr(view, "node", None)
-        if node is None or node.op not in (INDEX, PERMUTE, RESHAPE):
+def guessed(y: Any, sizes: Sequence[Dim]) -> Layout:
+    """Where a length is that of an operand, it is taken to follow it. Each run checks that."""
+    known = {n.hint: n for n in reversed(sizes) if isinstance(n, Size) and n.hint > 1}
+    return tuple(known.get(n, n) for n in y.shape), y.dtype, order_of(y)
+
+
+def lifted(graph: Graph, x: Any) -> Value:
+    return x if type(x) is Value else graph.add(BROADCAST, [np.asarray(x)], {"shape": x.shape}, x.dtype, x.shape)
+
+
+def buffer(graph: Graph, x: Any, blank: bool) -> Value:
+    """A constant that is about to be written to, in memory laid out as its own is."""
+    values = x if blank else compact(x)
+    if not blank and any(values.strides):
+        return lifted(graph, values)
+    attrs = {"shape": x.shape, "dtype": x.dtype, "order": order_of(x)}
+    empty = graph.add(EMPTY, [], attrs, x.dtype, x.shape)
+    return empty if blank else graph.add(UPDATE, [empty, values], {"key": ()}, x.dtype, x.shape)
+
+
+def written_back(graph: Graph, view: Value, root: Value, new: Value) -> Value | None:
+    """The root after its view has taken new values; None if the view cannot be undone."""
+    key: Key | None = None  # where in `view` the new values go, unless they are all of it
+    values: Any = new
+    if view is not root and (node := new.node) and node.op is UPDATE and node.args[0] is view:
+        key, values = node.attrs["key"], node.args[1]
+
+    def whole(x: Value) -> Any:
+        return values if key is None else graph.add(UPDATE, [x, values], {"key": key}, x.dtype, x.shape)
+
+    while view is not root:
+        node = view.node
+        if node is None or node.op not in (INDEX, PERMUTE, RESHAPE) or not node.inputs:
             return None
-        view = node.args[0]
-        if node.op is INDEX:
-            new = UPDATE(view, new, **node.attrs)
-        elif node.op is PERMUTE:
-            new = PERMUTE(new, axes=inverse(permutation(node.attrs["axes"], view.ndim)))
+        (source,), attrs = node.inputs, node.attrs
+        if node.op is INDEX:  # one update of the whole spares a copy of the part
+            both = None if key is None else composed(source.shape, attrs["key"], key)
+            values, key = (whole(view), attrs["key"]) if both is None else (values, both)
         else:
-            new = RESHAPE(new, shape=view.shape)
-    return new
-
-
-def is_stored_already(function: Any, args: Any) -> bool:
-    """`x[i] += 1` ends by assigning the view x[i] to itself."""
-    if function is not operator.setitem or type(args[2]) is not Traced:
-        return False
-    x, key, view = args
-    if view.parent is not x or not view.redo or any(map(_is_tracer, trees.flatten(key)[0])):
-        return False
-    return bool(x.value[key].__array_interface__ == view.value.__array_interface__)
-
-
-def _is_tracer(x: Any) -> bool:
-    return isinstance(x, Traced)
-
-
-def is_ragged(function: Any, operands: list[Any]) -> bool:
-    tracers = [x for x in operands if isinstance(x, Traced)]
-    if function is operator.getitem:
-        masks = [x for x in operands[1:] if isinstance(x, Traced) and x.dtype.kind == "b"]
-        if not all(mask.is_constant for mask in masks):
-            return True
-    lone_where = function is np.where and len(operands) == 1
-    named = getattr(function, "__name__", "") in RAGGED.split()
-    return named or lone_where or any(x.ragged for x in tracers)
+            back = {"shape": source.shape}
+            if node.op is PERMUTE:
+                back = {"axes": inverse(permutation(attrs["axes"], source.ndim))}
+            values, key = graph.add(node.op, [whole(view)], back, source.dtype, source.shape), None
+        view = source
+    return whole(root)  # type: ignore[no-any-return]

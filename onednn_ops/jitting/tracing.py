@@ -1,22 +1,26 @@
-"""One traced call: stand-ins go into everything that the function can reach, and come out again."""
+"""One traced call, on a private copy. Nothing outside is changed until it is committed."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.base.errors import UnsupportedError
-from onednn_ops.compiler.graph import Graph
-from onednn_ops.jitting import library
-from onednn_ops.jitting.arrays import Number, Traced
+from onednn_ops.base import trees
+from onednn_ops.base.sizes import is_fixed
+from onednn_ops.jitting.arrays import tracer
+from onednn_ops.jitting.cells import Cell, GaveUp, is_array
 from onednn_ops.jitting.compiled import Compiled
-from onednn_ops.jitting.reach import MISSING, Path, Reach, Slot, is_numeric, is_value, same
-from onednn_ops.jitting.recording import ACTIVE, Place, Recording, plain
+from onednn_ops.jitting.copying import DIFFERENTIATED, MISSING, Copier, Holder, Path
+from onednn_ops.jitting.guard import is_value, same
+from onednn_ops.jitting.ledger import UNTRACED_TARGET, Place
+from onednn_ops.jitting.library import RANDOM, Library, random_state
+from onednn_ops.jitting.numbers import Number
+from onednn_ops.jitting.recording import Mistake, Recording
 
-OUR_TYPES = ("Traced", "Number")
-RANDOM = "it draws random numbers"
+_INTEGERS = (int, np.int64, np.int32)
 
 
 def home_of(f: Any) -> Place:
@@ -25,145 +29,173 @@ def home_of(f: Any) -> Place:
     return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
 
 
-def _swap(slot: Slot, old: Any, new: Any) -> None:
-    """What the function or another thread has stored or removed in the meantime stays so."""
-    with suppress(LookupError, AttributeError, ValueError):
-        if slot.get() is old:
-            slot.put(new)
+@dataclass
+class History:
+    """What earlier traces, of one form of arguments, have taught."""
+
+    # The numbers and the sizes that were met. One that has had two values is None from then on.
+    seen: dict[Path, Any] = field(default_factory=dict)
+    tallies: set[Path] = field(default_factory=set)  # counters and lists that are added to
+    symbolic: bool = True  # whether the function can do with stand-ins for those that change
+    constructs: bool = False  # as in Library
+
+    def varies(self, path: Path, value: Any) -> bool:
+        if not same(value, self.seen.setdefault(path, value)):
+            self.seen[path] = None
+        return self.symbolic and self.seen[path] is None
 
 
-@contextmanager
-def _patched(slots: list[Slot]) -> Iterator[None]:
-    try:
-        for slot in slots:
-            _swap(slot, slot.original, slot.replacement)
-        yield
-    finally:
-        for slot in slots:
-            _swap(slot, slot.replacement, slot.original)
+class _Log:
+    """Stands for a list that the function only appends to."""
+
+    __class__ = property(lambda self: list)  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self.added: list[Any] = []
+        self.append, self.extend = self.added.append, self.added.extend
+
+    def _read(self, *args: Any) -> Any:
+        raise TypeError("it reads a list that it adds to")
+
+    __bool__ = __eq__ = __repr__ = _read
 
 
 class Attempt:
-    """Calls the function once. It leaves `compiled`, or else a `failure` and maybe a `result`."""
+    """It leaves `compiled`; or else a `failure`, which is the function's own if it `raised`."""
 
-    def __init__(
-        self, f: Callable[..., Any], args: Any, kwargs: Any, strict: bool, floats: dict[Path, Any]
-    ) -> None:
-        """`floats` holds the arguments' floats in earlier traces, and is brought up to date."""
-        self.roots, self.floats = {"f": f, "args": args, "kwargs": kwargs}, floats
+    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool) -> None:
+        self.history, self.recording = history, Recording(home_of(f))
+        self.library = Library(self.recording, history.constructs)
         self.compiled: Compiled | None = None
-        self.result: Any = MISSING
-        with Graph() as graph, Recording(graph, home_of(f), strict) as recording:
-            self.recording = recording
-            try:
-                self._trace()
-            except UnsupportedError:
-                if not (strict and recording.failure):
-                    raise
-            finally:
-                recording.thread = None
-        recording.level = 1  # a tracer that was kept somewhere goes on acting as its value
-        self.failure = recording.failure
-        if strict and self.failure:
-            recording.undo_writes()
-
-    def _stand_in(self, x: Any, variable: str, path: Path) -> Any:
-        given = path[0] != "f"
-        if type(x) is float and given and not same(x, self.floats.setdefault(path, x)):
-            self.floats[path] = None  # it varies
-            return Number(self.recording, x, variable, {variable: x})
-        if (type(x) is np.ndarray and is_numeric(x)) or (
-            given and issubclass(type(x), np.floating)
-        ):
-            tracer = Traced(self.recording, x)
-            tracer.source = variable
-            tracer.captured = not given or str in map(type, path[1:])
-            return tracer
-        return library.stand_in(x)
-
-    def _trace(self) -> None:
-        recording = self.recording
-        reach = Reach(self.roots, self._stand_in)
-        if reach.obstacle or library.draws_unseen(reach):
-            recording.fail(reach.obstacle or RANDOM)
-            return
-        states = library.random_states(reach)
-
-        def on_entropy() -> None:
-            if ACTIVE.get() is recording:
-                recording.fail(RANDOM)
-
-        f, args, kwargs = reach.roots.values()
-        slots, token = [*reach.slots, *library.library_slots(on_entropy)], ACTIVE.set(recording)
+        self.own_error: Exception | None = None
+        self.raised = self.symbolic = self.learnt = False
+        self._logs: list[tuple[Path, _Log, list[Any]]] = []
+        self._counters: dict[str, Path] = {}
+        recording, copier, state = self.recording, Copier(self.library, self._stand_in), random_state()
         try:
-            with _patched(slots):
-                result = f(*args, **kwargs)
-                outputs = Compiled.take_apart(result, reach)
-        except TypeError as error:
-            if error is recording.raised or not any(k in str(error) for k in OUR_TYPES):
-                raise
-            # Compiled code refused a tracer, so the function has to start again without any.
-            recording.undo_writes()
-            recording.fail(f"it needs a real array: {error}")
-            return
-        finally:
-            ACTIVE.reset(token)
-            after, kept = _without_tracers(self.roots)
-        try:
-            if states != library.random_states(reach):
-                recording.fail(RANDOM)
-            tallies = self._tallies(reach, after, kept)
-            if not recording.failure:
-                compiled = Compiled(recording, reach, *outputs, tallies)
+            with recording:
+                # Arguments come first, so that the guard of another shape fails soonest.
+                args, kwargs = copier.copy(args, "args", ("args",)), copier.copy(kwargs, "kwargs", ("kwargs",))
+                result = copier.copy(f, "f", ("f",))(*args, **kwargs)
+                if state != random_state():
+                    recording.fail(RANDOM)
+                self._find_changes(copier.holders)
+                compiled = Compiled(recording, copier, result, prepares)
+                for variable in recording.used.intersection(self._counters):
+                    self._changed(self._counters[variable])
                 self.compiled = None if recording.failure else compiled
+        except Mistake as mistake:
+            raise RuntimeError(*mistake.args) from mistake.__cause__
+        except GaveUp:
+            pass
+        except Exception as error:
+            self.raised = not recording.failure
+            # An error that mentions no stand-in is most likely one that the function has anyway.
+            ours = any(word in str(error) for word in ("Traced", "Number", "Proxy", "_Log", "_Kind"))
+            self.own_error = error if self.raised and not ours else None
+            recording.failure = recording.failure or (self._raised_at(error), f"it raised {error!r} on a stand-in")
         finally:
-            self.result = _without_tracers({"result": result})[0].roots["result"]
+            recording.thread, recording.level = None, 1  # a tracer that was kept acts as its value
+        self.failure = recording.failure
 
-    def _tallies(self, before: Reach, after: Reach, kept: list[Path]) -> list[Path]:
-        """Counters and logs that the function only adds to. Any other change ends the trace."""
-        tallies = []
-        for path in {**before.found, **after.found}:
-            old, new = before.found.get(path, MISSING), after.found.get(path, MISSING)
-            if old is MISSING and _is_in_library(path, before):
-                continue
-            if path in kept or not (same(old, new) or _is_remade(old, new)):
-                end = max(i for i, part in enumerate(path) if type(part) is str) + 1
-                name, holder = path[end - 1], path[:end]
-                counts = is_value(old) and is_value(new) and old is not None
-                logs = old is MISSING and type(before.found.get(holder)) is list
-                held = before.found.get(holder)
-                aliased = not is_value(held) and sum(x is held for x in before.found.values()) > 1
-                used = end == 1 or aliased or name in before.read or name not in before.names
-                if path in kept or used or not (counts or logs):
-                    self.recording.fail(
-                        f"it changes {name if end > 1 else 'an argument'}, which outlives the call"
-                    )
-                    break
-                tallies.append(holder)
-        return tallies
+    def _raised_at(self, error: Exception) -> Place:
+        place, entry = self.recording.home, error.__traceback__
+        while entry:
+            if id(entry.tb_frame.f_globals) in self.recording.scopes:
+                place = entry.tb_frame.f_code.co_filename, entry.tb_lineno
+            entry = entry.tb_next
+        return place
+
+    def _stand_in(self, x: Any, v: str, path: Path) -> Any:
+        recording, guard, history, kind = self.recording, self.recording.guard, self.history, type(x)
+        given = path[0] != "f"
+        if is_array(x) and (kind is np.ndarray or (given and issubclass(kind, np.floating))):
+            cell = Cell(x)
+            cell.source, cell.captured = v, not given or str in map(type, path[1:])
+            if kind is np.ndarray:
+                cell.views = []
+                self._guard_array(cell, path)
+            else:
+                guard.require(f"type({v}) is {guard.constant(kind)}")
+            return tracer(recording, cell)
+        tally = path in history.tallies
+        if kind is list and tally:
+            guard.require(f"type({v}) is list")
+            self._logs.append((path, _Log(), x))
+            return self._logs[-1][1]
+        if (kind in _INTEGERS or kind is float) and (tally or history.varies(path, x)):
+            guard.require(f"type({v}) is {guard.constant(kind)}")
+            self.symbolic |= not tally
+            self._counters |= {v: path} if tally else {}
+            dim = None if tally or kind is float else guard.symbol(guard.scope.count(int(x)), f"int({v})")
+            return Number(recording, x, v, frozenset([v]), dim)
+        return x
+
+    def _guard_array(self, cell: Cell, path: Path) -> None:
+        x, v, guard = cell.value, cell.source, self.recording.guard
+        guard.require(f"type({v}) is ndarray and {v}.dtype == {guard.constant(x.dtype)}")
+        changing = [self.history.varies((*path, axis), n) and n > 1 for axis, n in enumerate(x.shape)]
+        if not any(changing):
+            guard.require(f"{v}.shape == {x.shape} and {v}.strides == {x.strides}")
+            return
+        # Layouts decide what is a view, and the order of a result's axes.
+        flags = x.flags.c_contiguous, x.flags.f_contiguous
+        guard.require(f"{v}.ndim == {x.ndim} and ({v}.flags.c_contiguous, {v}.flags.f_contiguous) == {flags}")
+        if not any(flags):
+            guard.require(f"{v}.strides == {x.strides}")
+        sizes = [guard.scope.symbol(n) if own else n for n, own in zip(x.shape, changing, strict=True)]
+        cell.dims = tuple(guard.symbol(n, f"{v}.shape[{axis}]") for axis, n in enumerate(sizes))
+        self.symbolic |= not is_fixed(*cell.dims)
+
+    def _changed(self, path: Path) -> None:
+        name = next((part for part in path[:0:-1] if type(part) is str), "an argument")
+        self.recording.fail(f"it changes {name}, which outlives the call")
+
+    def _find_changes(self, holders: list[Holder]) -> None:
+        """Counters and lists that the function only adds to are let pass. Any other change is not.
+
+        Whether it reads them shows in another attempt, which has stand-ins for them.
+        """
+        effects, found = self.library.effects, set[Path]()
+        for holder in holders:
+            now, given = holder.contents(), holder.given
+            for key in {**given, **now}:
+                old, new = given.get(key, MISSING), now.get(key, MISSING)
+                if old is new or (is_value(old) and same(old, new)):
+                    continue
+                path = next((p for p in ((*holder.path, key), (*holder.path, (key,))) if p in self.history.seen or p in self.history.tallies), (*holder.path, key))
+                if type(old) is type(new) is Number and path in self.history.tallies and new._parts == old._parts:
+                    effects.append(partial(holder.put, key, new._value))
+                elif path in self.history.seen and isinstance(old, int | float) and isinstance(new, int | float):
+                    found.add(path)
+                elif old is MISSING and type(key) is int and len(holder.path) > 2 - (holder.path[0] == "f"):
+                    found.add(holder.path)
+                else:
+                    self._changed(path)
+        for path, log, real in self._logs:
+            if not all(is_value(x) or type(x) is type for x in trees.flatten(log.added)[0]):
+                self._changed(path)
+            effects.append(partial(real.extend, log.added))
+        if found:
+            self.learnt = not found <= self.history.tallies
+            self.history.tallies |= found
+            self._changed(next(iter(found)))
+
+    def commit(self) -> None:
+        for effect in self.library.effects:
+            effect()
 
 
-def _is_in_library(path: Path, before: Reach) -> bool:
-    """The first walk did not go into the functions that it replaced."""
-    holders = (before.found.get(path[:end]) for end in range(len(path)))
-    return any(library.stand_in(x) is not x for x in holders)
-
-
-def _is_remade(old: Any, new: Any) -> bool:
-    """Some attributes are a new object each time; their parts are compared instead."""
-    return type(old) is type(new) and (type(old) is tuple or inspect.ismethod(old))
-
-
-def _without_tracers(roots: dict[str, Any]) -> tuple[Reach, list[Path]]:
-    """Put values in the place of any tracers that the function stored, and say where those were."""
-    kept = []
-
-    def unwrapped(x: Any, variable: str, path: Path) -> Any:
-        if isinstance(x, Traced):
-            kept.append(path)
-        return library.original(plain(x))
-
-    reach = Reach(roots, unwrapped, every_attribute="result" in roots)
-    for slot in reach.slots:
-        _swap(slot, slot.original, slot.replacement)
-    return reach, kept
+def trace(f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool = False) -> Attempt:
+    """Tries again for as long as a failure suggests another way."""
+    symbolic = history.symbolic
+    while (attempt := Attempt(f, args, kwargs, history, prepares)).failure:
+        why = attempt.failure[1]
+        if why == UNTRACED_TARGET and not history.constructs:
+            history.constructs = True
+        elif attempt.symbolic and not attempt.learnt and why not in (DIFFERENTIATED, RANDOM):
+            history.symbolic = False
+        elif not attempt.learnt:
+            history.symbolic = symbolic  # the stand-ins were not to blame
+            break
+    return attempt

@@ -7,7 +7,7 @@ import typing as _typing
 
 import numpy as _numpy
 
-from onednn_ops.numpy import _submodules, _table
+from onednn_ops.numpy import _calls, _submodules
 
 if _typing.TYPE_CHECKING:
     from numpy import *  # noqa: F403
@@ -28,5 +28,5 @@ def __dir__() -> list[str]:
 
 
 globals().update({name: value for name, value in vars(_numpy).items() if name in __all__})
-globals().update(_table.ACCELERATED)
+globals().update(_calls.accelerated())
 _submodules.install()

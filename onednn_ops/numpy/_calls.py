@@ -1,8 +1,6 @@
 """Chooses between NumPy and our operators for each call, and gives the result NumPy's form."""
 
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,39 +9,39 @@ from onednn_ops.base.dtypes import BF16, BOOL, F32, SCALARS, Array, bfloat16, ro
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.settings import current
 from onednn_ops.core.op import Op
-from onednn_ops.tracing import rules
+from onednn_ops.numpy._standin import StandIn
+from onednn_ops.numpy_rules import RULES, Rule
+from onednn_ops.numpy_rules.rule import Payoff
+from onednn_ops.ops.movement import transpose
 
 ndarray, float32 = np.ndarray, np.float32
-NEVER = sys.maxsize
 # bf16 is slow in NumPy, so our kernels are ahead sooner; most of all if it would have to be cast.
 LEAST_BF16, LEAST_MIXED = 1 << 18, 1 << 14
 PLAIN = SCALARS | {str, type(None)}
 QUIET = {"ignore", "warn"}
-SLOW = np.exp, np.log, np.tanh  # in NumPy, so that we gain on more than memory
 
 
-@dataclass(slots=True)
+def accelerated() -> dict[str, StandIn]:
+    """By name. Aliases such as `abs` and `true_divide` stay aliases."""
+    routes = [Route(rule, rule.payoff) for rule in RULES.values() if rule.payoff]
+    stand_ins = {id(route.function): StandIn.of(route.function, route.entry()) for route in routes}
+    return {name: stand_ins[id(f)] for name, f in vars(np).items() if id(f) in stand_ins}
+
+
 class Route:
     """How calls of one of NumPy's functions are run."""
 
-    function: Any
-    arity: int
-    # Ours runs once an operand has `least` items and `wins(always, *operands, **options)`.
-    least: int
-    wins: Callable[..., bool]
-    names: Sequence[str] = ("out",)  # the positional parameters after the operands
-    options: frozenset[str] = frozenset()  # the parameters that the rule takes
-    floats: Sequence[type] = (float32,)
-    # A quick first test of the arguments, where NumPy may be done at once with large operands.
-    promising: Callable[[Sequence[Any]], bool] = bool
-    # Below this size ml_dtypes keeps the bf16 rule, and is quickest, if all operands are bf16.
-    bf16_in_numpy: int = NEVER
+    def __init__(self, rule: Rule, payoff: Payoff) -> None:
+        self.function: Any = rule.function
+        self.rule, self.payoff = rule, payoff
+        self.arity, self.names, self.options = payoff.arity, payoff.names, payoff.options
 
     def entry(self) -> Callable[..., Any]:
         """The small path, spelled out on local names."""
-        function, least, floats, promising = self.function, self.least, self.floats, self.promising
+        function, least, promising = self.function, self.payoff.least, self.payoff.promising
+        floats = self.payoff.dtypes
         with_bf16, with_floats = self._with_bf16, self._with_floats
-        small = min(self.bf16_in_numpy, LEAST_BF16)
+        small = min(self.payoff.bf16_in_numpy, LEAST_BF16)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             for x in args or kwargs.values():
@@ -84,7 +82,7 @@ class Route:
         large = size >= (LEAST_BF16 if alike else LEAST_MIXED) or current().device != "auto"
         if large and (result := self._by_rule(args, kwargs, True)) is not None:
             return result
-        if alike and size < self.bf16_in_numpy:
+        if alike and size < self.payoff.bf16_in_numpy:
             return self.function(*args, **kwargs)
         return self._widely(args, kwargs)
 
@@ -102,18 +100,16 @@ class Route:
             named.pop("out", None)
         if device == "numpy" or not named.keys() <= self.options:
             return None
-        if not _are_plain(operands, self.floats) or not self.wins(always, *operands, **named):
+        if not _are_plain(operands, (float32, *self.payoff.dtypes) if always else self.payoff.dtypes) or not self.payoff.wins(always, *operands, **named):
             return None
         if not QUIET.issuperset(np.geterr().values()):  # only NumPy can raise on overflow
             return None
         try:
             if out is not None:
                 # With no result to allocate, NumPy's arithmetic is as fast as ours.
-                return self._into(out, operands) if always or self.function in SLOW else None
-            if is_ufunc:
-                result = rules.call_ufunc(self.function, "__call__", operands, {})
-            else:
-                result = rules.FUNCTIONS[self.function](*operands, **named)
+                return self._into(out, operands) if always or self.payoff.costly else None
+            assert self.rule.translation
+            result = self.rule.translation(*operands, **named)
         except Refusal:
             return None
         if result.ndim > 1:
@@ -125,14 +121,14 @@ class Route:
 
     def _into(self, out: Any, operands: Sequence[Any]) -> Any:
         """Only where the kernel writes straight into `out`: a copy would cost what we gain."""
-        op, arrays = rules.UFUNCS[self.function.__name__], [x for x in operands if np.ndim(x)]
+        op, arrays = self.rule.translation, [x for x in operands if np.ndim(x)]
         if type(op) is not Op or not op.formula or type(out) is not ndarray:
             return None
         if out.shape != np.broadcast(*operands).shape or not out.flags.carray:
             return None
         for x in arrays:
             apart = x is out or not np.may_share_memory(x, out)
-            if x.dtype != out.dtype or not x.flags.c_contiguous or not apart:
+            if x.dtype != out.dtype or x.dtype.kind == "i" or not x.flags.c_contiguous or not apart:
                 return None
         return op(*operands, out=out)
 
@@ -151,7 +147,7 @@ class Route:
         axes = sorted(range(result.ndim), key=lambda axis: -strides[axis])
         if result.transpose(axes).flags.c_contiguous:
             return result
-        dense = rules.FUNCTIONS[np.ascontiguousarray](result.transpose(axes))
+        dense = transpose(result, axes)
         return dense.transpose(np.argsort(axes))
 
     def _widely(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core.op import Op, Tolerance
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MINIMUM, MULTIPLY, product
-from onednn_ops.ops.elementwise import in_float64, unary
+from onednn_ops.ops.elementwise import COSTLY, in_float64, unary
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ACCURATE = Tolerance(ulps=8, absolute=1e-35)
@@ -98,6 +98,7 @@ def erf(x: Any, *, out: Array | None = None) -> Array:
 ERF = unary(
     "erf",
     in_float64(lambda x: _each(math.erf, x)),
+    others_from=0,
     grad=(lambda g, y, x: MULTIPLY(g, _bell(x, 1, 2 / math.sqrt(math.pi))),),
     tolerance=ACCURATE,
 )
@@ -168,6 +169,7 @@ SIGMOID: Op = unary(
     "sigmoid",
     in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "logistic",
+    others_from=0,
     guard=keep_nan,  # its scalar form, which the reference convolution uses, turns NaN into 0
     grad=(lambda g, y, x: MULTIPLY(g, _logistic_slope(x)),),
     tolerance=ACCURATE,
@@ -200,6 +202,7 @@ TANH = unary(
     np.tanh,
     "tanh",
     tiny=1024,
+    others_from=COSTLY,
     grad=(lambda g, y, x: product(g, _logistic_slope(ADD(x, x)), 4),),
     tolerance=ACCURATE,
 )
@@ -216,6 +219,7 @@ EXP: Op = unary(
     "exp",
     keep_nan,
     tiny=2048,
+    others_from=COSTLY,
     grad=(lambda g, y, x: MULTIPLY(g, y),),
     tolerance=ACCURATE,
 )
@@ -235,6 +239,7 @@ LOG = unary(
     grad=(lambda g, y, x: DIVIDE(g, x),),
     positive=True,
     tiny=2048,
+    others_from=COSTLY,
     tolerance=ACCURATE,
     onednn_tolerance=Tolerance(ulps=8, absolute=4e-6),
 )

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, select, times
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan, times
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.sizes import larger, same, smaller
+from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import NUMPY_FIRST, Op, Pullback, Sample, Tolerance
-from onednn_ops.ops.elementwise import binary, elementwise, numpy_only, onednn_when_plain, unary
+from onednn_ops.ops.elementwise import COSTLY, binary, elementwise, by_numpys_loop, onednn_when_plain, unary
 from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -78,7 +78,6 @@ DIVIDE: Op = binary(
     "divide",
     np.divide,
     "div",
-    integral=False,
     tolerance=ROUNDED,
     grad=(lambda g, y, a, b: DIVIDE(g, b), lambda g, y, a, b: product(g, DIVIDE(y, b), -1)),
 )
@@ -124,7 +123,6 @@ ABS = unary(
     np.abs,
     "abs",
     on_sizes=np.abs,
-    integral=True,
     tiny=8192,
     grad=(lambda g, y, x: SUBTRACT(MASK(g, LESS(0, x)), MASK(g, LESS(x, 0))),),
 )
@@ -192,7 +190,6 @@ CLIP = elementwise(
     _clip_formula,
     required=1,
     on_sizes=_clip,
-    integral=True,
     onednn=_clip_onednn,
     tiny=2048,
     grad=_clip_grad,
@@ -209,7 +206,6 @@ NEGATIVE = unary(
     "negative",
     np.negative,
     on_sizes=np.negative,
-    integral=True,
     formula=lambda x: Formula("negate", x),
     tiny=8192,
     grad=(lambda g, y, x: MULTIPLY(g, -1),),
@@ -222,6 +218,7 @@ def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
         ufunc,
         auto=NUMPY_FIRST,
         tiny=8192,
+        others_from=COSTLY,
         angles=(0,),
         grad=(grad,),
         tolerance=FEW_ULPS,
@@ -230,8 +227,8 @@ def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
 
 SIN = _periodic(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
 COS: Op = _periodic(np.cos, lambda g, y, x: product(g, SIN(x), -1))
-LOG1P = numpy_only(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
-EXPM1 = numpy_only(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
+LOG1P = by_numpys_loop(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
+EXPM1 = by_numpys_loop(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
 
 
 def _log(x: Array | float) -> Array | float:
@@ -242,16 +239,16 @@ def _log(x: Array | float) -> Array | float:
 def _power_formula(x: Term, p: Term) -> Term:
     """NumPy takes a lone exponent of 0.5 for a square root, which differs at -0 and -inf."""
     power, root = Formula("power", x, p), Formula("sqrt", x)
-    if isinstance(p, float):
-        return {0.5: root, 2.0: times(x, x)}.get(p, power)
-    lone = isinstance(p, Tensor) and same(p.size, 1)
-    return select(Formula("equal", p, 0.5), root, power) if lone else power
+    if isinstance(p, int | float | np.floating):
+        return {0.5: root, 2.0: times(x, x)}.get(float(p), power)
+    return power
 
 
 POWER: Op = elementwise(
     "power",
     np.power,
     _power_formula,
+    others_from=COSTLY,
     auto=NUMPY_FIRST,
     tiny=8192,
     grad=(

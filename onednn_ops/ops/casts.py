@@ -7,9 +7,9 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Term, clamp, less, select
-from onednn_ops.base.dtypes import BOOL, F32, F64, FLOATS, Array, DType, is_float, widened
+from onednn_ops.base.dtypes import BF16, BOOL, F32, F64, FLOATS, Array, DType, is_float, widened
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Spec, all_integers
+from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
 from onednn_ops.core.reference import in_chunks
 from onednn_ops.ops.arithmetic import ABS
@@ -57,24 +57,22 @@ def _reference(x: Array, dtype: DType, saturate: bool = False) -> Array:
 
 
 def _formula(x: Term, dtype: DType, saturate: bool = False) -> Term:
-    if dtype not in (*FLOATS, BOOL):
-        raise Refusal(f"the fp32 machine does not write {dtype}")
-    if dtype != F32 and isinstance(x, Tensor) and x.dtype == F64:
-        raise Refusal(f"no kernel rounds {x.dtype} to {dtype} in one step")
-    if dtype == BOOL:
-        return Formula("not_equal", x, 0.0)
+    if dtype == BF16 and getattr(getattr(x, "dtype", None), "type", None) is np.float64:
+        raise Refusal("no kernel rounds float64 to bf16 in one step")
+    if not saturate or dtype == BOOL:
+        return x
+    if dtype not in FLOATS:
+        raise Refusal(f"no kernel saturates to {dtype}")
     largest = float(ml_dtypes.finfo(dtype).max)
-    return clamp(x, -largest, largest) if saturate else x
+    return clamp(x, -largest, largest)
 
 
 def _native(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = False) -> Tensor:
     if x.weak:
-        raise Refusal("a Python number is not an fp32 array")
+        raise Refusal("a Python number is not an array")
     if x.dtype == dtype and not saturate:
         return native.copy(b, x, x.order)
     x = native.in_native_byte_order(b, x)
-    if not saturate and (dtype.kind in "iu" or (dtype == F64 and all_integers(x))):
-        return native.evaluate_integers(b, x, out.shape, dtype)
     return native.evaluate(b, _formula(x, dtype, saturate), out.shape, dtype)
 
 

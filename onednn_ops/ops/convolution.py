@@ -11,7 +11,7 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import is_fixed
+from onednn_ops.base.sizes import varies
 from onednn_ops.base.spec import Ints, Shape, Spec, as_integer
 from onednn_ops.base.windows import Pads, Window, first_axes, own_axes
 from onednn_ops.core import reference
@@ -174,7 +174,7 @@ def _auto(
     x: Tensor, w: Tensor, *addends: Tensor | None, groups: int, **attrs: object
 ) -> tuple[str, ...]:
     depthwise = w.shape[:2] == (groups, 1)
-    changing = not is_fixed(*x.shape[1:])  # batches come in few sizes
+    changing = varies(*x.shape[1:])  # batches come in few sizes
     narrow = groups > 1 and not depthwise and w.shape[0] // groups <= 8  # half a panel would idle
     return ("onednn", "native") if narrow and not changing else product_backends(x, w, changing)
 

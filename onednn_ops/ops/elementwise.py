@@ -9,16 +9,19 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native import ufuncs
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan
-from onednn_ops.base.dtypes import BOOL, F32, Array, Number, floating
+from onednn_ops.backends.native.formula import Formula, Term, keep_nan, within
+from onednn_ops.base.dtypes import F32, Array, Number, floating
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import Dim, Undecided, is_fixed
-from onednn_ops.base.spec import Ints, Spec, all_integers, broadcast_shapes
+from onednn_ops.base.sizes import Dim, Undecided, varies
+from onednn_ops.base.spec import Ints, Spec, broadcast_shapes
 from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op, Pullback, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
+from onednn_ops.core.routing import working_dtype
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
+# From how many items threads pay, in a loop that waits for memory and in one that does not.
+STREAMED, COSTLY = 1 << 18, 1 << 15
 SHAPES = [(), (1,), (7,), (3, 1, 5), (33, 67), (2, 3, 50, 130)]
 PAIRS: list[tuple[Ints, Ints | float]] = [
     ((), ()),
@@ -37,13 +40,11 @@ def elementwise(
     reference: Callable[..., object],
     formula: Callable[..., Term] | None = None,
     required: int | None = None,
-    on_integers: Callable[..., Term] | None = None,
     **rest: Any,
 ) -> Op:
     """An op whose operands broadcast. By default its formula is the opcode of its name.
 
-    Operands after the first `required` may be None. An `integral` op has the same formula for
-    integers, unless `on_integers` gives another.
+    Operands after the first `required` may be None.
     """
     terms = formula or partial(Formula, name)
 
@@ -54,17 +55,21 @@ def elementwise(
         return Spec(shape, result_dtype(reference, *specs, **attrs))
 
     def lower(b: Builder, out: Spec, *tensors: Tensor, **attrs: object) -> Tensor:
-        if all_integers(out, *tensors):
-            term = (on_integers or terms)(*tensors, **attrs)
-            return native.evaluate_integers(b, term, out.shape, out.dtype)
-        return native.evaluate(b, terms(*tensors, **attrs), out.shape, out.dtype)
+        working = working_dtype(out, tensors)
+        if any(t and t.weak and t.dtype != working for t in tensors):
+            raise Refusal(f"a Python number is out of range for {working}, or has no kernel")
+        term = within(working, terms(*tensors, **attrs), out.dtype)
+        return native.evaluate(b, term, out.shape, out.dtype)
 
-    return Op(name, infer, reference, native=lower, formula=terms, **rest)
+    rest.setdefault("others_from", STREAMED)
+    return Op(name, infer, reference, native=lower, formula=terms, arithmetic=None, **rest)
 
 
-def numpy_only(ufunc: np.ufunc, *grad: Pullback, **rest: Any) -> Op:
-    """An elementwise op that has a gradient but no kernel yet."""
-    return elementwise(ufunc.__name__, ufunc, _no_formula, grad=grad, tiny=8192, **rest)
+def by_numpys_loop(ufunc: np.ufunc, *grad: Pullback) -> Op:
+    """An elementwise op that has a gradient, and no opcode of its own."""
+    return elementwise(
+        ufunc.__name__, ufunc, partial(Formula, ufunc), auto=NUMPY_FIRST, tiny=8192, others_from=COSTLY, grad=grad
+    )
 
 
 def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
@@ -72,7 +77,7 @@ def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
     shape = tensors[0].shape
     plain = all(t.dtype == F32 and t.shape == shape and t.is_dense() for t in tensors)
     # With changing sizes it would need a new primitive for each.
-    large = is_fixed(*shape) and tensors[0].size >= 1 << 18
+    large = not varies(*shape) and tensors[0].size >= 1 << 18
     return ("onednn", "native") if plain and large else ("native", "onednn")
 
 
@@ -117,7 +122,6 @@ def binary(
     if algorithm and not drops_nan:
         rest.setdefault("auto", onednn_when_plain)
     rest.setdefault("on_sizes", ufunc)
-    rest.setdefault("integral", True)
     return elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
 
 
@@ -134,10 +138,6 @@ def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
         return in_chunks(piece, np.asarray(x))
 
     return reference
-
-
-def _no_formula(*terms: Term, **attrs: object) -> Term:
-    raise Refusal("there is no kernel for it")
 
 
 def _truncated_remainder(a: Dim, b: Dim) -> Dim:
@@ -164,17 +164,13 @@ def _ufunc_on_sizes(*args: Array, ufunc: np.ufunc) -> object:
 UFUNC = elementwise(
     "ufunc",
     lambda *args, ufunc: ufunc(*args),
-    partial(ufuncs.formula, ufuncs.ON_FLOATS),
-    on_integers=partial(ufuncs.formula, ufuncs.ON_INTEGERS),
-    integral=True,
-    arithmetic=(F32, BOOL),
+    lambda *terms, ufunc: Formula(ufuncs.as_operation(ufunc), *terms),
     auto=NUMPY_FIRST,
     tiny=8192,
     on_sizes=_ufunc_on_sizes,
     samples=[
         Sample(*[shape] * ufunc.nin, ufunc=ufunc)
-        for ufunc in ufuncs.ON_FLOATS
+        for ufunc in (np.floor, np.ceil, np.rint, np.sign, np.isnan, np.logical_and, np.fmax)
         for shape in [(), (9, 67)]
-        if "f" in "".join(ufunc.types)
     ],
 )

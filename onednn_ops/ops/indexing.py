@@ -83,6 +83,7 @@ TAKE = Op(
     native=lambda b, out, x, indices, axis: native.take(b, x, indices, axis % x.ndim, out.shape),
     auto=NUMPY_FIRST,
     on_sizes=_take_sizes,
+    fails=True,
     tiny=1 << 62,
     grad=(lambda g, y, x, indices, axis: ADD_AT(g, indices, axis=axis, shape=x.shape), None),
     moves=True,
@@ -128,7 +129,8 @@ FLAT_INDEX = Op(
     _flat_spec,
     _flat_index,
     native=lambda b, out, *indices, sizes: native.flat_index(b, indices, sizes, out.shape),
-    integral=True,
+    arithmetic=None,
+    fails=True,
     samples=[
         Sample(np.array(-1), sizes=(3,)),
         Sample(np.array([[0], [-2]]), np.array([4, -5, 1], np.int32), np.array(6), sizes=(2, 5, 7)),
@@ -179,6 +181,7 @@ SCATTER = Op(
     _scattered,
     _scatter,
     native=_scatter_native,
+    fails=True,
     moves=True,
     samples=[
         Sample((7, *row), np.array([[0, 6], [-1, 2]]), (2, 2, *row), reduction=reduction)

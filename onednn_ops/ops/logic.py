@@ -38,7 +38,6 @@ MASK: Op = elementwise(
     lambda x, keep: np.where(keep, x, 0),
     lambda x, keep: select(keep, x, 0.0),
     onednn=_mask_onednn,
-    integral=True,
     tiny=1024,
     grad=(lambda g, y, x, keep: MASK(g, keep), None),
     samples=[Sample((9, 14), np.arange(14) % 3 == 0)],
@@ -49,7 +48,6 @@ WHERE: Op = elementwise(
     np.where,
     select,
     on_sizes=np.where,
-    integral=True,
     tiny=1024,
     grad=(
         None,

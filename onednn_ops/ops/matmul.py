@@ -8,13 +8,13 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native import panels
-from onednn_ops.backends.native.formula import Term, times
+from onednn_ops.backends.native.formula import Fused, Term, times
 from onednn_ops.backends.onednn import library
-from onednn_ops.base.dtypes import BF16, F32, FLOATS, Array
+from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, widened
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import Dim, is_fixed
+from onednn_ops.base.sizes import Dim, larger, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
-from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops import activations, arithmetic
@@ -25,6 +25,7 @@ from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import Tensor, constant
 
 DOTTED = Tolerance(ulps=32, scaled=True)
+FEW_ROWS, FEW_PRODUCTS = 4, 1 << 12
 
 
 class Activation(NamedTuple):
@@ -176,7 +177,7 @@ def _auto(
     x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
 ) -> tuple[str, ...]:
     fused = activation or any(addends)
-    changing = not is_fixed(x.size, w.size)  # oneDNN generates code for each size
+    changing = varies(x.size, w.size)  # oneDNN generates code for each size
     streams_weights = not changing and bool(w.packed) and x.size <= 2 * x.shape[-1]
     backends = product_backends(x, w, changing or streams_weights)
     if x.dtype == w.dtype == F32 and not w.packed and not fused and not changing:
@@ -190,8 +191,66 @@ def _auto(
             or w.size > 1 << 18
             or rows * w.shape[-2] * w.shape[-1] >= 1 << 26
         ):
-            return "numpy", *backends
-    return backends
+            backends = "numpy", *backends
+    unpacked = x.dtype == w.dtype == F32 and not (x.packed or w.packed or changing)
+    return ("host", *backends) if unpacked and _suits_blas(x, w) else backends
+
+
+def _matrix(x: Spec, w: Spec) -> int | None:
+    """Which operand is the matrix, in a product with a vector or with a stack of vectors."""
+    if w.ndim == 1 or same(w.shape[-1], 1):
+        return 0
+    rows = x.shape[:-1] if w.ndim == 2 else x.shape[-2:-1]
+    return 1 if all(same(n, 1) for n in rows) else None
+
+
+def _suits_blas(x: Spec, w: Spec) -> bool:
+    """Weights that are read afresh would have to be packed, which pays only over many rows."""
+    return w.ndim < 3 and (_matrix(x, w) is not None or x.size < FEW_ROWS * x.shape[-1])
+
+
+def _fusable(x: Spec, w: Spec) -> int | None:
+    plain = x.dtype == w.dtype and x.dtype in (F32, F64) and x.size and w.size
+    return _matrix(x, w) if plain else None
+
+
+def _by_items(x: Tensor | Fused, w: Tensor | Fused) -> bool:
+    """Whether the register machine is the quickest: where BLAS has no routine, or little to do."""
+    if isinstance(x, Fused) or isinstance(w, Fused) or x.dtype.kind == w.dtype.kind == "i":
+        return True
+    if x.packed or w.packed or varies(x.size, w.size) or x.dtype != w.dtype:
+        return False
+    if _fusable(x, w) is None:
+        return False
+    return w.ndim > 2 or larger(x.size, w.size) <= FEW_PRODUCTS
+
+
+def _matmul_native(b: Builder, out: Spec, x: Tensor | Fused, w: Tensor | Fused) -> Tensor:
+    if _by_items(x, w):
+        total = native.contract(b, x, w, widened(out.dtype))
+        return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
+    assert isinstance(x, Tensor) and isinstance(w, Tensor)
+    if widened(out.dtype) != F32 or {x.dtype.kind, w.dtype.kind} - {*"biufV"}:
+        raise Refusal(f"BLAS or NumPy multiplies matrices of {out.dtype}")
+    return _native(b, out, x, w)
+
+
+def _matmul_auto(x: Tensor | Fused, w: Tensor | Fused) -> tuple[str, ...]:
+    if _by_items(x, w):
+        return ("native",) if x.dtype.kind == "i" else NUMPY_FIRST
+    assert isinstance(x, Tensor) and isinstance(w, Tensor)
+    return _auto(x, w)
+
+
+def _in_blas(b: Builder, out: Spec, x: Tensor, w: Tensor) -> Tensor:
+    """On the operands where they lie, and straight into the result's place."""
+    if BF16 in (x.dtype, w.dtype, out.dtype):
+        raise Refusal("NumPy would not follow the rule for bf16")
+    y = result = b.empty(out.shape, out.dtype)
+    if w.ndim <= 2 < x.ndim and x.size and (rows := x.reshaped((x.size // x.shape[-1], x.shape[-1]))):
+        x, y = rows, y.dense_as(rows.shape[0], *w.shape[1:])  # NumPy would call BLAS for each
+    b.emit_host(np.matmul, [x, w, y])
+    return result
 
 
 def _grad(i: int, g: Array, y: Array, x: Array, w: Array) -> Array:
@@ -214,9 +273,12 @@ MATMUL = Op(
     "matmul",
     _product_spec,
     np.matmul,
-    native=_native,
+    native=_matmul_native,
     onednn=_onednn,
-    auto=_auto,
+    host=_in_blas,
+    auto=_matmul_auto,
+    arithmetic=None,
+    fuses=_fusable,
     tiny=4000,
     grad=_grad,
     weights=(0, 1),

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, select
-from onednn_ops.base.dtypes import F32, INT64, Array
-from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, all_integers, as_axes, normalize_axes
+from onednn_ops.backends.native.formula import Formula, Fused, Term, keep_nan, select, within
+from onednn_ops.base.dtypes import INT64, Array, widened
+from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
+from onednn_ops.ops.elementwise import STREAMED
 from onednn_ops.ops.logic import EQUAL, MASK
 from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE
 from onednn_ops.runtime.builder import Builder
@@ -59,6 +60,10 @@ def _extreme_grad(g: Array, y: Array, x: Array, axis: Axes, keepdims: bool) -> A
     return MASK(_spread(DIVIDE(g, ties), x, axis), chosen)
 
 
+def first_operand(*specs: Spec, **attrs: object) -> int:
+    return 0
+
+
 def _on_sizes(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda x, axis, keepdims: function(x, normalize_axes(axis, x.ndim), keepdims=keepdims)
 
@@ -80,17 +85,16 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
         shape = tuple(1 if a in axes else size for a, size in sizes if keepdims or a not in axes)
         return Spec(shape, result_dtype(reference, x, axis=None, keepdims=True))
 
-    def finish(b: Builder, out: Spec, x: Tensor, total: Term, axes: Ints) -> Tensor:
+    def finish(b: Builder, out: Spec, x: Spec, total: Term, axes: Ints) -> Tensor:
         kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
         if name == "mean":
-            total = Formula("divide", total, native.as_term(b, math.prod(x.shape[a] for a in axes)))
+            count = native.as_term(b, math.prod(x.shape[a] for a in axes))
+            total = within(widened(out.dtype), Formula("divide", total, count))
         return native.reshape(b, native.convert(b, total, kept, out.dtype), out.shape)
 
-    def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    def lower_native(b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool) -> Tensor:
         axes = normalize_axes(axis, x.ndim)
-        if all_integers(x):
-            return native.scan(b, opcode, x, axes, out)
-        return finish(b, out, x, native.reduce(b, opcode, x, axes), axes)
+        return finish(b, out, x, native.reduce(b, opcode, x, axes, out.dtype), axes)
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
         axes = normalize_axes(axis, x.ndim)
@@ -111,7 +115,9 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
         infer,
         reference,
         on_sizes=None if name == "mean" else _on_sizes(function),
-        integral=name != "mean",
+        arithmetic=None,
+        others_from=STREAMED,
+        fuses=first_operand,
         tiny=TINY,
         samples=samples,
         native=lower_native,
@@ -165,21 +171,29 @@ def _argmax_spec(x: Spec, axis: int, keepdims: bool) -> Spec:
     return Spec((*x.shape[:axis], *[1] * keepdims, *x.shape[axis + 1 :]), INT64)
 
 
-# Where the first maximum is, or the first NaN.
-ARGMAX = Op(
-    "argmax",
-    _argmax_spec,
-    lambda x, axis, keepdims: x.argmax(axis, keepdims=keepdims).astype(INT64, copy=False),
-    native=lambda b, out, x, axis, keepdims: native.scan(b, "argmax", x, (axis % x.ndim,), out),
-    auto=NUMPY_FIRST,
-    arithmetic=(F32, INT64),
-    integral=True,
-    samples=[
-        Sample(shape, axis=axis, keepdims=index % 2 == 1)
-        for index, (shape, axis) in enumerate(CASES)
-        if type(axis) is int
-    ],
-)
+def _search(name: str, opcode: str) -> Op:
+    """Where the first extreme is, or the first NaN."""
+
+    def lower(b: Builder, out: Spec, x: Tensor | Fused, axis: int, keepdims: bool) -> Tensor:
+        return native.reshape(b, native.search(b, opcode, x, axis % x.ndim), out.shape)
+
+    return Op(
+        name,
+        _argmax_spec,
+        lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims).astype(INT64, copy=False),
+        native=lower,
+        auto=NUMPY_FIRST,
+        arithmetic=None,
+        fuses=first_operand,
+        samples=[
+            Sample(shape, axis=axis, keepdims=index % 2 == 1)
+            for index, (shape, axis) in enumerate(CASES)
+            if type(axis) is int
+        ],
+    )
+
+
+ARGMAX, ARGMIN = _search("argmax", "maximum"), _search("argmin", "minimum")
 
 
 def _cumsum_spec(x: Spec, axis: int) -> Spec:
@@ -199,7 +213,7 @@ CUMSUM: Op = Op(
     lambda x, axis: np.add.accumulate(x, axis, x.dtype.newbyteorder("=")),
     native=lambda b, out, x, axis: native.cumsum(b, x, axis % x.ndim, out.dtype),
     auto=NUMPY_FIRST,
-    integral=True,
+    arithmetic=None,
     grad=(_cumsum_grad,),
     samples=[
         Sample(shape, axis=axis, positive=True)

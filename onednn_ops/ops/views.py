@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onednn_ops.backends import native
+from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.sizes import Dim, Size, ceil_div
+from onednn_ops.base.sizes import Dim, Size, ceil_div, simplest
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes, inverse, permutation
 from onednn_ops.core.op import Op
 from onednn_ops.runtime.builder import Builder
@@ -116,6 +117,10 @@ class Run(NamedTuple):
 
 def _run(axis: int, size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> Run:
     """slice.indices, for sizes that may be symbolic."""
+    if Size not in (type(size), type(start), type(stop)):
+        items = range(size)[start:stop:step]  # type: ignore[misc]
+        if len(items) > 1:
+            return Run(axis, items.start, len(items), items.step)
     step = 1 if step is None else operator.index(step)
     if not step:
         raise ValueError("slice step cannot be zero")
@@ -140,7 +145,8 @@ def _run(axis: int, size: Dim, start: Dim | None, stop: Dim | None, step: Dim | 
 
 
 def runs(shape: Shape, key: Key) -> Iterator[Run]:
-    taken, ellipses = sum(p is not None and p is not ... for p in key), sum(p is ... for p in key)
+    ellipses = key.count(...)
+    taken = len(key) - ellipses - key.count(None)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if taken > len(shape):
@@ -167,14 +173,38 @@ def _indexed(x: Spec, key: Key) -> Spec:
     return Spec(tuple(run.length for run in runs(x.shape, key) if run.length is not None), x.dtype)
 
 
-def _index_view(b: Builder, out: Spec, x: Tensor, key: Key) -> Tensor:
-    strides: list[Dim] = []
+def window(x: Tensor, key: Key) -> Tensor:
+    """x[key]."""
+    return x.view(*_placed(x.shape, x.strides, key))
+
+
+@remembered
+def _placed(shape: Shape, strides: Shape, key: Key) -> tuple[Shape, Shape, Dim]:
+    lengths: list[Dim] = []
+    steps: list[Dim] = []
     skip: Dim = 0
-    for axis, start, length, step in runs(x.shape, key):
-        stride = 0 if axis is None else x.strides[axis]
+    for axis, start, length, step in runs(shape, key):
+        stride = 0 if axis is None else strides[axis]
         skip += stride * start
-        strides += [] if length is None else [stride * (step if length > 1 else 1)]
-    return x.view(out.shape, strides, skip)
+        if length is not None:
+            lengths.append(length := simplest(length))
+            steps.append(stride * step if length > 1 else stride)
+    return tuple(lengths), tuple(steps), skip
+
+
+def composed(shape: Shape, outer: Key, inner: Key) -> Key | None:
+    """The key of x[outer][inner], unless one of them adds an axis or the result is empty."""
+    first = [*runs(shape, outer)]
+    second = [*runs(tuple(run.length for run in first if run.length is not None), inner)]
+    if any(run.axis is None or run.length == 0 for run in (*first, *second)):
+        return None
+    key: list[Slice | Dim] = []
+    for run in first:
+        own = Run(0, 0, None, 0) if run.length is None else second.pop(0)
+        start, step = run.start + own.start * run.step, run.step * own.step
+        stop = None if own.length is None else start + own.length * step
+        key.append(start if stop is None else (start, None if stop < 0 else stop, step))
+    return tuple(key)
 
 
 INDEX = Op(
@@ -182,7 +212,7 @@ INDEX = Op(
     _indexed,
     lambda x, key: x[as_index(key)],
     on_sizes=lambda x, key: x[as_index(key)],
-    view=_index_view,
+    view=lambda b, out, x, key: window(x, key),
     grad=(lambda g, y, x, key: UPDATE(np.broadcast_to(g.dtype.type(0), x.shape), g, key=key),),
     moves=True,
 )
@@ -202,8 +232,7 @@ def _update(x: Array, values: Array, key: Key) -> Array:
 def _update_native(b: Builder, out: Spec, x: Tensor, values: Tensor, key: Key) -> Tensor:
     native.require_dtype(x.dtype, values)
     y = native.copy(b, x, values.order if values.ndim == x.ndim and not any(x.strides) else None)
-    window = _index_view(b, _indexed(y, key), y, key)
-    native.copy_into(b, window, values.broadcast(window.shape))
+    native.assign(b, window(y, key), values)
     return y
 
 
@@ -213,6 +242,8 @@ UPDATE: Op = Op(
     _update_spec,
     _update,
     native=_update_native,
+    in_place=lambda b, x, values, key: native.assign(b, window(x, key), values),
+    fuses=lambda x, values, key: 1,
     on_sizes=_update,
     tiny=2048,
     grad=(

@@ -9,13 +9,14 @@ from onednn_ops.base.dtypes import F32, Array, DType, Number
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.sizes import Dim, hint
-from onednn_ops.base.spec import Shape
+from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime import threads
 from onednn_ops.runtime.extension import ISA, ffi, lib
 from onednn_ops.runtime.packed import Packed
-from onednn_ops.runtime.tensor import ARENA, Buffer, Tensor, constant
+from onednn_ops.runtime.tensor import ARENA, MADE, Buffer, Tensor, constant
 
 Result = TypeVar("Result")
+_MAP = f"map:{ISA}"
 
 
 class Step(NamedTuple):
@@ -28,6 +29,8 @@ class Step(NamedTuple):
     pitched: bool = False
     # A copy that is the only write to its destination, so that its source could be made there.
     avoidable: bool = False
+    # How many of its operands a Python function returns.
+    results: int = 0
 
 
 class Builder:
@@ -46,14 +49,14 @@ class Builder:
         strides = tuple(stride // (like.itemsize or 1) for stride in like.strides)
         return self.input(like.shape, like.dtype, strides)
 
-    def argument(self, like: Array | Packed | Number | None) -> Tensor | None:
-        """Declare any argument. A Python number will arrive as a 0-d fp32 array."""
+    def argument(self, like: Array | Packed | Number | None, numbers: DType = F32) -> Tensor | None:
+        """Declare any argument. A Python number will arrive as a 0-d array of dtype `numbers`."""
         if isinstance(like, np.ndarray):
             return self.array(like)
         if like is None or isinstance(like, Packed):
             self.inputs.append(None)
             return None if like is None else constant(like)
-        number = self.input((), F32, ())
+        number = self.input((), numbers, ())
         number.weak = type(like)
         return number
 
@@ -89,11 +92,30 @@ class Builder:
         code, name = getattr(lib, f"K_{prefix}"), f"{kernel}:{ISA}"
         self.steps.append(Step(code, name, tensors, struct, sizes, pitched, avoidable))
 
+    def emit_map(self, tensors: list[Tensor], options: object, parts: Sequence[Dim] = ()) -> None:
+        """Add a program of the register machine. Only a reduction has `parts`."""
+        if tensors[0].ndim > lib.MAX_DIMS:
+            raise Refusal(f"more than {lib.MAX_DIMS} axes that cannot be merged")
+        self.steps.append(Step(lib.K_MAP, _MAP, [*tensors], options, parts, not parts))
+
     def emit_host(
-        self, function: Callable[..., None], tensors: Sequence[Tensor], sizes: Sequence[Dim] = ()
-    ) -> None:
-        """Add a Python function, to be called with a tuple of the sizes and then the arrays."""
-        self.steps.append(Step(lib.K_HOST, "reference", [*tensors], function, sizes))
+        self,
+        function: Callable[..., object],
+        tensors: Sequence[Tensor],
+        sizes: Sequence[Dim] = (),
+        results: Sequence[tuple[Shape, DType, Ints | None]] = (),
+    ) -> list[Tensor]:
+        """Add a Python function, as `step` in csrc/runtime/api.h describes it.
+
+        Each of its results has a shape, a dtype and the likely order of its axes in memory.
+        """
+        made = []
+        for shape, dtype, order in results:
+            strides = dense_strides(shape, order)
+            made.append(Tensor(shape, dtype, strides, Buffer(MADE, made=(shape, strides))))
+        operands: list[Tensor | None] = [*made, *tensors]
+        self.steps.append(Step(lib.K_HOST, "reference", operands, function, sizes, results=len(made)))
+        return made
 
     def attempt(self, lower: Callable[..., Result], *args: object, **attrs: object) -> Result:
         """Run a lowering, and take its steps back if it refuses."""
@@ -107,5 +129,7 @@ class Builder:
     def kernel_name(self, since: int = 0) -> str:
         """oneDNN's names for the primitives among these steps, or else ours for the kernels."""
         steps = self.steps[since:]
+        if len(steps) == 1:
+            return steps[0].name
         primitives = [step for step in steps if step.kernel == lib.K_ONEDNN]
         return "+".join(dict.fromkeys(step.name for step in primitives or steps))

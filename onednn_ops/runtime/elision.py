@@ -25,6 +25,8 @@ def avoid_copies(steps: Sequence[Step]) -> set[int]:
         assert window and source
         if source.buffer not in uses or not source.fills_arena_buffer or not source.is_dense():
             continue
+        if source.buffer.overwritten or window.buffer.overwritten:
+            continue
         others = [use for use in uses[source.buffer] if use[0] != index]
         moved = [_moved(tensor, window, steps[i].pitched) for i, _, tensor in others]
         if all(moved):

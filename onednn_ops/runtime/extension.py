@@ -4,14 +4,22 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context
+
+import numpy as np
 
 from onednn_ops.base.dtypes import Array
 
-__all__ = ["ISA", "WIDE_PRODUCTS", "BadIndex", "address_of", "ffi", "lib", "short_spins"]
+__all__ = ["ISA", "WIDE_PRODUCTS", "BadIndex", "Diverged", "address_of", "ffi", "lib", "short_spins"]
 
-# C adds these two to this module; csrc/runtime/module.c and driver.c describe them.
+# C adds these to this module; csrc/runtime/module.c and driver.c describe them.
 run: Callable[..., bool]
 drive: Callable[..., list[Array]]
+overlap: Callable[[list[object], list[int]], bool]
+
+# Where steps call Python: NumPy gives no floating-point warnings there, as kernels give none.
+QUIET = Context()
+QUIET.run(np.seterr, all="ignore")
 
 
 class BadIndex(IndexError):
@@ -19,6 +27,10 @@ class BadIndex(IndexError):
 
     def __str__(self) -> str:
         return f"index {self.args[0]} is out of bounds for an axis of size {self.args[1]}"
+
+
+class Diverged(Exception):
+    """A step in Python gave another shape or dtype than was planned. The argument: that step."""
 
 
 def address_of(pointer: object) -> int:

@@ -35,8 +35,9 @@ class Reading(NamedTuple):
 class Reader:
     """Turns what one call's arrays say into sizes, noting where each came from."""
 
-    def __init__(self) -> None:
-        self.scope = Scope()
+    def __init__(self, traced: bool = False) -> None:
+        """A traced function gives integers that may be 0 or 1, and has the same bits at any size."""
+        self.scope = Scope(steady=traced)
         self.readings: list[Reading] = []
         self._named: dict[str, Dim] = {}
 
@@ -67,7 +68,8 @@ class Reader:
 
     def _read(self, source: int, input: int, place: int, n: int, expected: Expected = None) -> Dim:
         like = self._named.get(expected) if isinstance(expected, str) else expected
-        value = like if like is not None and hint(like) == n else self.scope.symbol(n)
+        new = self.scope.count if self.scope.steady and source == lib.READ_ITEM else self.scope.symbol
+        value = like if like is not None and hint(like) == n else new(n)
         if like is not None:
             self.scope.settle(value - like)
         if isinstance(expected, str):

@@ -14,7 +14,7 @@ from onednn_ops.runtime.elision import avoid_copies
 from onednn_ops.runtime.extension import address_of, ffi, lib
 from onednn_ops.runtime.numbers import Numbers, Reader
 from onednn_ops.runtime.packed import Packed, aligned_empty
-from onednn_ops.runtime.tensor import TYPES, Buffer, Tensor
+from onednn_ops.runtime.tensor import MADE, TYPES, Buffer, Tensor
 
 _ABSENT = (0,) * 7
 
@@ -38,6 +38,7 @@ class _Tables:
         self.buffers: dict[Buffer, list[int]] = {}  # each one's index, first step and last
         self.kept: list[object] = []  # whatever the tables point to
         self._listed: dict[Shape, int] = {}
+        self._forms: dict[tuple[int, Shape, Shape], tuple[int, ...]] = {}
 
     def listed(self, sizes: Shape) -> int:
         start = self._listed.get(sizes)
@@ -50,12 +51,16 @@ class _Tables:
         if t is None:
             self.operands.append(_ABSENT)
             return
-        span = self.buffers.setdefault(t.buffer, [len(self.buffers), step, step])
+        span = self.buffers.get(t.buffer)
+        if span is None:
+            span = self.buffers[t.buffer] = [len(self.buffers), step, step]
         span[2] = step
-        dtype, axes, offset = t.dtype, self.listed(t.shape + t.strides), self.numbers[t.offset]
-        self.kept.append(dtype)
-        kind = TYPES.get(dtype, lib.T_OTHER)
-        self.operands.append((id(dtype), kind, dtype.itemsize, t.ndim, axes, span[0], offset))
+        form = self._forms.get(key := (id(t.dtype), t.shape, t.strides))
+        if form is None:
+            self.kept.append(dtype := t.dtype)
+            kind, axes = TYPES.get(dtype, lib.T_OTHER), self.listed(t.shape + t.strides)
+            form = self._forms[key] = id(dtype), kind, dtype.itemsize, t.ndim, axes
+        self.operands.append((*form, span[0], self.numbers[t.offset]))
 
     def add_step(self, step: Step, index: int) -> tuple[int, ...]:
         operands = len(step.operands), len(self.operands)
@@ -64,7 +69,8 @@ class _Tables:
         self.kept.append(options := step.options)
         is_function = step.kernel in (lib.K_HOST, lib.K_ONEDNN)
         address = id(options) if is_function else address_of(options or ffi.NULL)
-        return step.kernel, *operands, len(step.sizes), self.listed((*step.sizes,)), address
+        sizes = len(step.sizes), self.listed((*step.sizes,))
+        return step.kernel, *operands, *sizes, step.results, address
 
     def buffer_row(self, buffer: Buffer, end: int) -> tuple[int, ...]:
         """No buffer's space is used again before step `end`."""
@@ -72,7 +78,8 @@ class _Tables:
         if source is not None:
             self.kept.append(array := source.array() if isinstance(source, Packed) else source)
             address = array.__array_interface__["data"][0]
-        return buffer.slot, self.numbers[buffer.nbytes], first, max(last, end), address
+        made = buffer.made is not None
+        return buffer.slot, self.numbers[buffer.nbytes], first, max(last, end), made, address
 
 
 class Plan:
@@ -87,7 +94,7 @@ class Plan:
         reuse: bool = True,
         reported: Sequence[Dim] = (),
     ) -> None:
-        """Each of `outputs` fills an arena buffer of its own, which becomes an array of the call.
+        """Each of `outputs` is the whole of a buffer of its own, which becomes an array of the call.
 
         `reported` are the sizes that `latest` will be asked about.
         """
@@ -104,6 +111,10 @@ class Plan:
         for array in (*builder.inputs, *self.outputs):
             tables.add_operand(array, 0)
         step_rows = [tables.add_step(step, index) for index, step in enumerate(steps)]
+        slots = len(builder.inputs) + len(outputs)
+        for buffer in tables.buffers:
+            if buffer.slot == MADE:
+                buffer.slot = slots = slots + 1
         buffer_rows = [tables.buffer_row(b, 0 if reuse else len(steps)) for b in tables.buffers]
         numbers = tables.numbers
         self._reported = {size: numbers[size] for size in reported}
@@ -124,6 +135,7 @@ class Plan:
             "step_count": len(steps),
             "inputs": len(builder.inputs),
             "outputs": len(outputs),
+            "slots": slots,
             "threads": builder.threads,
         }
         self.handle = ffi.gc(ffi.new("plan *", arrays | counts), lib.ops_release_plan)

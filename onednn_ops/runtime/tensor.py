@@ -23,20 +23,28 @@ TYPES: dict[DType, int] = {
     np.dtype(np.int8): lib.T_I8,
     np.dtype(np.uint16): lib.T_U16,
     np.dtype(np.int16): lib.T_I16,
+    np.dtype(np.uint32): lib.T_U32,
     np.dtype(np.int32): lib.T_I32,
+    np.dtype(np.uint64): lib.T_U64,
     np.dtype(np.int64): lib.T_I64,
     np.dtype(np.float64): lib.T_F64,
+    np.dtype(np.complex128): lib.T_C128,
 }
-ARENA, CONSTANT = 0, -1
+ARENA, CONSTANT, MADE = 0, -1, -2
 
 
 class Buffer:
-    """Arena space, a constant, or one of a call's arrays: those are the slots from 1 up."""
+    """Arena space, a constant, or one of a call's arrays: those are the slots from 1 up.
 
-    __slots__ = ("constant", "nbytes", "slot")
+    What a step in Python makes has the slot MADE until its plan gives it one of those.
+    """
 
-    def __init__(self, slot: int, nbytes: Dim = 0, constant: Array | Packed | None = None) -> None:
+    __slots__ = ("constant", "made", "nbytes", "overwritten", "slot")
+
+    def __init__(self, slot: int, nbytes: Dim = 0, constant: Array | Packed | None = None, made: tuple[Shape, Shape] | None = None) -> None:
         self.slot, self.nbytes, self.constant = slot, nbytes, constant
+        self.made = made  # the shape and strides with which it is made
+        self.overwritten = False
 
 
 class Tensor(Spec):
@@ -66,7 +74,7 @@ class Tensor(Spec):
         return self.view(shape, self.strides, start * self.strides[axis])
 
     def broadcast(self, shape: Shape) -> Tensor:
-        if all_same(shape, self.shape):
+        if shape is self.shape or all_same(shape, self.shape):
             return self
         own = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
         return self.view(shape, [0] * (len(shape) - self.ndim) + own)
@@ -100,6 +108,12 @@ class Tensor(Spec):
         """Then the buffer can become an output array, or a part of another buffer."""
         whole = same(self.buffer.nbytes, self.size * self.dtype.itemsize) and same(self.offset, 0)
         return self.buffer.slot == ARENA and whole and self.is_dense(self.order)
+
+    @property
+    def is_as_made(self) -> bool:
+        """Then the array that a step in Python returns can be an output."""
+        made = self.buffer.made
+        return made is not None and same(self.offset, 0) and all(map(all_same, made, (self.shape, self.strides)))
 
     @property
     def packed(self) -> Packed | None:

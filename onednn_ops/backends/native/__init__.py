@@ -1,6 +1,7 @@
 """Steps for our own kernels, which are in csrc/kernels."""
 
 from onednn_ops.backends.native import products, windows
+from onednn_ops.backends.native.assignment import assign
 from onednn_ops.backends.native.copies import (
     copy,
     copy_into,
@@ -13,15 +14,14 @@ from onednn_ops.backends.native.copies import (
     zero_into,
 )
 from onednn_ops.backends.native.indexing import flat_index, scatter, take
-from onednn_ops.backends.native.integers import arange, evaluate_integers
-from onednn_ops.backends.native.maps import as_term, convert, dense, evaluate, sizes
-from onednn_ops.backends.native.rows import by_rows, cross, cumsum, reduce, scan
+from onednn_ops.backends.native.maps import arange, as_term, convert, dense, evaluate, evaluate_into, sizes
+from onednn_ops.backends.native.rows import by_rows, contract, cross, cumsum, reduce, search
 
 __all__ = [
     "products", "windows",
-    "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
+    "assign", "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
     "require_dtype", "require_plain_data", "zero_into",
-    "as_term", "convert", "dense", "evaluate", "sizes",
-    "by_rows", "cross", "cumsum", "reduce", "scan",
-    "arange", "evaluate_integers", "flat_index", "scatter", "take",
+    "as_term", "convert", "dense", "evaluate", "evaluate_into", "sizes",
+    "by_rows", "contract", "cross", "cumsum", "reduce", "search",
+    "arange", "flat_index", "scatter", "take",
 ]  # fmt: skip

@@ -34,7 +34,9 @@ def require_dtype(dtype: DType, *tensors: Tensor) -> None:
 
 def aligned(order: Sequence[int], out: Tensor, *inputs: Tensor) -> list[Tensor]:
     """The tensors with `out`'s shape and their axes in `order`, for elementwise kernels."""
-    tensors = [t.broadcast(out.shape).permute(order) for t in (out, *inputs)]
+    tensors = [out, *[t.broadcast(out.shape) for t in inputs]]
+    if len(order) > 1 and [*order] != sorted(order):
+        tensors = [t.permute(order) for t in tensors]
     if out.ndim <= lib.MAX_DIMS:
         return tensors
     shape, *strides = collapse(tensors[0].shape, *(t.strides for t in tensors))

@@ -1,9 +1,10 @@
-"""Steps that compute item by item: formulas, casts, and sizes as values."""
+"""Steps that compute item by item: formulas, casts, and sizes and ranges as values."""
 
 from collections.abc import Sequence
 
-from onednn_ops.backends.native.copies import aligned, copy, require_known
-from onednn_ops.backends.native.formula import Term, assemble
+from onednn_ops.backends.native.assembly import assemble, assemble_once
+from onednn_ops.backends.native.copies import aligned, copy
+from onednn_ops.backends.native.formula import Fused, Slot, Term
 from onednn_ops.base.dtypes import INT64, DType
 from onednn_ops.base.layouts import collapse
 from onednn_ops.base.sizes import Dim, at_most, is_fixed, same
@@ -32,23 +33,44 @@ def result_order(shape: Shape, tensors: Sequence[Tensor]) -> Ints:
     return tuple(range(len(shape)))
 
 
+def program(x: Term | Fused, dtype: DType, reduction: str = "none") -> tuple[list[Tensor], object]:
+    """The inputs and the options of the step that computes x as `dtype`."""
+    if isinstance(x, Fused):
+        slots, options = assemble_once(x.term, dtype, reduction)
+        return [x.inputs[slot.place] for slot in slots if type(slot) is Slot], options
+    if isinstance(x, Tensor):
+        return [x], assemble_once(Slot(0, x.dtype), dtype, reduction).options
+    tensors, options = assemble(x, dtype, reduction)
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)], options
+
+
 def evaluate(
-    b: Builder, term: Term, shape: Shape, dtype: DType, order: Sequence[int] | None = None
+    b: Builder, x: Term | Fused, shape: Shape, dtype: DType, order: Sequence[int] | None = None
 ) -> Tensor:
-    """Compute a formula in one pass, as fp32, bf16 or bool."""
-    inputs, options = assemble(term)
-    require_known(*(tensor.dtype for tensor in inputs))
+    """Compute a formula in one pass."""
+    inputs, options = program(x, dtype)
     order = result_order(shape, inputs) if order is None else order
-    out = b.empty(shape, dtype, order)
-    if not at_most(out.size, lib.GRAIN):
-        inputs = [_along_rows(b, tensor, shape, order) for tensor in inputs]
-    first, *rest = aligned(order, out, *inputs)
-    b.emit("map", {"out": first, "inputs": rest}, options, pitched=True)
+    return _emit(b, b.empty(shape, dtype, order), order, inputs, options)
+
+
+def evaluate_into(b: Builder, out: Tensor, x: Term | Fused) -> Tensor:
+    """Any input that shares memory with `out` must be the very same view of it."""
+    return _emit(b, out, out.order, *program(x, out.dtype))
+
+
+def _emit(
+    b: Builder, out: Tensor, order: Sequence[int], inputs: list[Tensor], options: object
+) -> Tensor:
+    if out.ndim > 1 and not at_most(out.size, lib.GRAIN):
+        inputs = [_along_rows(b, tensor, out.shape, order) for tensor in inputs]
+    b.emit_map(aligned(order, out, *inputs), options)
     return out
 
 
 def _along_rows(b: Builder, x: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
     """A tiled transpose first is faster than gathering item by item."""
+    if same(x.strides[order[-1] - len(shape)] if x.ndim == len(shape) else 0, 1):
+        return x
     view = x.broadcast(shape).permute(order)
     (*_, run), (*outer, step) = collapse(view.shape, view.strides)
     if at_most(run, 4) or abs(step) <= 1 or not any(same(stride, 1) for stride in outer):
@@ -56,7 +78,7 @@ def _along_rows(b: Builder, x: Tensor, shape: Shape, order: Sequence[int]) -> Te
     return copy(b, x.broadcast((1,) * (len(shape) - x.ndim) + x.shape), order)
 
 
-def convert(b: Builder, term: Term, shape: Shape, dtype: DType) -> Tensor:
+def convert(b: Builder, term: Term | Fused, shape: Shape, dtype: DType) -> Tensor:
     """Like `evaluate`, but free for a tensor that already is the result."""
     if isinstance(term, Tensor) and (term.shape, term.dtype) == (shape, dtype):
         return term
@@ -67,6 +89,12 @@ def sizes(b: Builder, values: Sequence[Dim], shape: Shape) -> Tensor:
     """An int64 tensor that holds what the sizes are in each call."""
     out = b.empty(shape, INT64)
     b.emit("sizes", {"out": out}, sizes=values)
+    return out
+
+
+def arange(b: Builder, length: Dim) -> Tensor:
+    out = b.empty((length,), INT64)
+    b.emit("arange", {"out": out})
     return out
 
 

@@ -1,61 +1,53 @@
-"""Formulas for the common NumPy ufuncs that are not operators of their own."""
+"""NumPy's own inner loops, which the register machine calls for what it has no opcode for."""
 
-import math
-from collections.abc import Callable
-from functools import partial
+import sys
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, less, select
-from onednn_ops.base.dtypes import BOOL
+from onednn_ops.base.dtypes import DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.runtime.tensor import Tensor
+from onednn_ops.runtime.extension import ffi, lib
 
-Formulas = dict[np.ufunc, Callable[..., Term]]
-
-
-def _truth(x: Term) -> Term:
-    is_bool = isinstance(x, Tensor) and x.dtype == BOOL
-    return x if is_bool else Formula("not_equal", x, 0.0)
+_NUMBERS = frozenset(np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?")
+_UFUNCS = {"negate": "negative", "abs": "absolute"}
 
 
-def _invert(x: Tensor) -> Term:
-    return Formula("bitwise_xor", x, 1.0 if x.dtype == BOOL else -1.0)
+class Loop(NamedTuple):
+    operand: DType
+    result: DType
+    data: tuple[int, int]  # as in `instruction`
 
 
-def _opcodes(*ufuncs: np.ufunc) -> Formulas:
-    return {ufunc: partial(Formula, ufunc.__name__) for ufunc in ufuncs}
+def is_known(ufunc: np.ufunc) -> bool:
+    """Whether it is NumPy's or SciPy's, whose loops need no GIL and keep no state."""
+    homes = (np, np._core.umath, sys.modules.get("scipy.special"))  # type: ignore[attr-defined]
+    return any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
 
 
-_EITHER: Formulas = {
-    np.logical_and: lambda x, y: select(x, _truth(y), 0.0),
-    np.logical_or: lambda x, y: select(x, 1.0, _truth(y)),
-    np.logical_xor: lambda x, y: Formula("not_equal", _truth(x), _truth(y)),
-    np.logical_not: lambda x: Formula("equal", x, 0.0),
-    np.sign: lambda x: keep_nan(x, Formula("subtract", less(0.0, x), less(x, 0.0))),
-    np.isnan: lambda x: Formula("not_equal", x, x),
-}
-ON_FLOATS: Formulas = {
-    **_EITHER,
-    **_opcodes(np.floor, np.ceil, np.rint),
-    np.trunc: lambda x: select(less(x, 0.0), Formula("ceil", x), Formula("floor", x)),
-    np.isinf: lambda x: Formula("equal", Formula("abs", x), math.inf),
-    np.isfinite: lambda x: less(Formula("abs", x), math.inf),
-    # Floats have no bitwise functions, so here the operands are booleans.
-    np.bitwise_and: _EITHER[np.logical_and],
-    np.bitwise_or: _EITHER[np.logical_or],
-    np.bitwise_xor: _EITHER[np.logical_xor],
-    np.invert: _EITHER[np.logical_not],
-}
-ON_INTEGERS: Formulas = {
-    **_EITHER,
-    **_opcodes(np.floor_divide, np.remainder, np.fmod),
-    **_opcodes(np.bitwise_and, np.bitwise_or, np.bitwise_xor),
-    np.invert: _invert,
-}
+def as_operation(ufunc: np.ufunc) -> str | np.ufunc:
+    """The name of a ufunc that may have an opcode of our own."""
+    name = ufunc.__name__
+    shared = name in ("rint", "floor", "ceil") or name in ("bitwise_and", "bitwise_or", "bitwise_xor")
+    return name if shared and is_known(ufunc) else ufunc
 
 
-def formula(formulas: Formulas, *terms: Term, ufunc: np.ufunc) -> Term:
-    if ufunc not in formulas:
-        raise Refusal(f"{ufunc.__name__} has no kernel for these dtypes")
-    return formulas[ufunc](*terms)
+@cache
+def find_loop(operation: str | np.ufunc, dtype: DType) -> Loop:
+    """The loop that NumPy would run on operands that all have this dtype."""
+    name = operation if isinstance(operation, str) else operation.__name__
+    ufunc = getattr(np, _UFUNCS.get(name, name), None) if operation is name else operation
+    if isinstance(ufunc, np.ufunc) and is_known(ufunc) and ufunc.nout == 1 and ufunc.nin <= 3:
+        loops = [types[: ufunc.nin] for types in ufunc.types]
+        mixed = any(len({*each} - {*"qQ"}) > 1 for each in loops if _NUMBERS.issuperset(each))
+        try:
+            *operands, result = ufunc.resolve_dtypes((*[dtype] * ufunc.nin, None))
+            index = ufunc.types.index(f"{operands[0].char * ufunc.nin}->{result.char}")
+        except (TypeError, ValueError):
+            pass
+        else:
+            found = ffi.new("uint64_t[2]")
+            if not mixed and lib.ops_ufunc_loop(id(ufunc), index, found):
+                return Loop(operands[0], result, (found[0], found[1]))
+    raise Refusal(f"{name} has no kernel for {dtype}")

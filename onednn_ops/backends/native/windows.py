@@ -13,7 +13,7 @@ from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.backends.native.products import Ending, Epilogue, ending
 from onednn_ops.base.dtypes import F32, FLOATS, Array
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller
+from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller, varies
 from onednn_ops.base.spec import Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
 from onednn_ops.runtime.builder import Builder
@@ -185,7 +185,7 @@ def _suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
     if not all(size >= 16 and size % 8 == 0 for size in w.shape[:2]):
         return False
     side, channels = reduce(smaller, window.out), math.isqrt(w.shape[0] * w.shape[1])
-    if is_fixed(side):
+    if not varies(side):
         return side >= 10
     # A size that crosses the line costs another plan, and transforming the weights there and then.
     # So light ones, which lose little on any image, have no line; heavy ones must gain more.

@@ -17,7 +17,7 @@ from onednn_ops.backends.onednn.primitive import Memory, Operands, Relaid, emit,
 from onednn_ops.base.dtypes import BF16, F32, U8, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import collapse, dense_strides
-from onednn_ops.base.sizes import Dim, ceil_div, is_fixed
+from onednn_ops.base.sizes import Dim, ceil_div, varies
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor, constant
@@ -36,8 +36,9 @@ def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Ten
 
 def widening_pieces(x: Tensor, length: Dim) -> list[tuple[Dim, Dim]]:
     """Starts and lengths that cut an axis, so that a large bf16 array is never widened whole."""
-    if x.dtype != BF16 or not is_fixed(length) or not x.size >> 20:
+    if x.dtype != BF16 or varies(length) or not x.size >> 20:
         return [(0, length)]
+    length = int(length)
     step = ceil_div(length, 4)
     return [(start, min(step, length - start)) for start in range(0, length, step)]
 

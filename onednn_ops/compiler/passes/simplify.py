@@ -21,6 +21,8 @@ def drop_dead(graph: Graph) -> None:
 
 def _identity(arg: Argument) -> Hashable:
     """Arrays are told apart by their first items here, and by the rest only if that is needed."""
+    if type(arg) is Value:
+        return id(arg)
     if type(arg) is np.ndarray:
         return arg.shape, arg.dtype, arg.flat[:16].tobytes()
     return repr(arg) if type(arg) in SCALARS else id(arg)
@@ -35,14 +37,15 @@ def _same_constants(a: Node, b: Node) -> bool:
 def merge_duplicates(graph: Graph) -> None:
     seen: dict[Hashable, list[Node]] = {}
     merged: dict[Value, Value] = {}
-    kept = []
+    kept, symbolic = [], graph.has_symbols
     for node in graph.nodes:
         node.args = [merged.get(arg, arg) if type(arg) is Value else arg for arg in node.args]
         op = node.op
         what = node if op.varies or not (op.infer or op.expand) else op
-        attrs = map_sizes(simplest, (*node.attrs.items(),))
+        attrs = (*node.attrs.items(),)
+        attrs = map_sizes(simplest, attrs) if attrs and symbolic else attrs
         alike = seen.setdefault((what, attrs, *map(_identity, node.args)), [])
-        first = next((other for other in alike if _same_constants(node, other)), None)
+        first = next((x for x in alike if _same_constants(node, x)), None) if alike else None
         if first is None:
             alike.append(node)
             kept.append(node)

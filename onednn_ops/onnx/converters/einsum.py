@@ -9,7 +9,7 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, reshape
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import PERMUTE
-from onednn_ops.tracing import contractions
+from onednn_ops.numpy_rules import products
 
 Labelled = tuple[Array, str]  # with a letter for each axis
 
@@ -59,7 +59,7 @@ def _contracted(operands: list[Labelled], result: str) -> Array:
         needed = result + "".join(labels for _, labels in operands)
         (a, left), (b, right) = _summed(a, left, needed + right), _summed(b, right, needed + left)
         labels = "".join(c for c in dict.fromkeys(needed) if c in left + right)
-        operands.insert(0, (contractions.einsum(f"{left},{right}->{labels}", a, b), labels))
+        operands.insert(0, (products.einsum(f"{left},{right}->{labels}", a, b), labels))
     x, labels = _summed(*operands[0], result)
     return x if labels == result else PERMUTE(x, axes=tuple(map(labels.index, result)))
 

@@ -15,7 +15,7 @@ from onednn_ops.ops.activations import ELU, ERF, GELU, LEAKY_RELU, SIGMOID, SOFT
 from onednn_ops.ops.arithmetic import ABS, ADD, CLIP, DIVIDE, MULTIPLY, POWER, SUBTRACT
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import LESS, MASK, WHERE
-from onednn_ops.tracing import rules
+from onednn_ops import numpy_rules
 
 Rounding = Literal["up", "down", "nearest"]
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -103,7 +103,7 @@ def mod(a: Any, b: Any, *, fmod: int = 0) -> Any:
 def power(x: Any, exponent: Any) -> Any:
     is_number = type(exponent) is np.ndarray and exponent.size == 1
     if is_number and is_float(x.dtype) and (not exponent.ndim or exponent.ndim <= x.ndim):
-        return rules.UFUNCS["power"](x, float(exponent.item()))
+        return numpy_rules.elementwise.power(x, float(exponent.item()))
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":  # NumPy refuses negative powers
         whole = cast(POWER(x, cast(ABS(exponent), x.dtype)), x.dtype)
         return WHERE(np.logical_and(LESS(exponent, 0), logic.NOT_EQUAL(ABS(x), 1)), 0, whole)

@@ -25,7 +25,7 @@ from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, LOG1P, MULTIPLY, NEGATIV
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, WHERE
 from onednn_ops.ops.normalization import LOG_SOFTMAX, SOFTMAX
 from onednn_ops.ops.products import CUMPROD, PRODUCT
-from onednn_ops.ops.reductions import ARGMAX, CUMSUM, MAX, MEAN, MIN, SUM
+from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SUM
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import BROADCAST, RESHAPE
 
@@ -84,11 +84,10 @@ def _reversed(x: Array, axis: int) -> Array:
 
 def _arg_extreme(largest: bool) -> Callable[..., Array]:
     def code(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
-        if not largest:
-            x = NEGATIVE(x) if is_float(x.dtype) else np.invert(x)
+        search = ARGMAX if largest else ARGMIN
         if not select_last_index:
-            return ARGMAX(x, axis=axis, keepdims=bool(keepdims))
-        from_last = ARGMAX(_reversed(x, axis), axis=axis, keepdims=bool(keepdims))
+            return search(x, axis=axis, keepdims=bool(keepdims))
+        from_last = search(_reversed(x, axis), axis=axis, keepdims=bool(keepdims))
         return SUBTRACT(as_values(x.shape[axis] - 1), from_last)
 
     return code

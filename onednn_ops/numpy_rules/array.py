@@ -12,12 +12,8 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim
 from onednn_ops.base.spec import Shape
 from onednn_ops.core.tracer import Tracer
+from onednn_ops.numpy_rules import RULES, rule_for
 from onednn_ops.ops.movement import transpose
-from onednn_ops.tracing import rules
-
-METHODS = (
-    "sum mean max min var std dot take squeeze swapaxes ravel prod cumsum argmax argmin any all"
-)
 
 
 class TracedArray(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
@@ -33,23 +29,17 @@ class TracedArray(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return rules.call_ufunc(ufunc, method, args, kwargs)
-        except Refusal as refusal:
-            function = ufunc if method == "__call__" else getattr(ufunc, method)
-            return self.left_to_numpy(function, args, kwargs, str(refusal))
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self.__array_function__(function, (), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return rules.call_function(function, args, kwargs)
+            return rule_for(function).translate(args, kwargs)
         except Refusal as refusal:
             return self.left_to_numpy(function, args, kwargs, str(refusal))
 
     def __getitem__(self, key: Any) -> Any:
-        try:
-            return rules.index(self, key)
-        except Refusal as refusal:
-            return self.left_to_numpy(operator.getitem, (self, key), {}, str(refusal))
+        return self.call(operator.getitem, key)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -109,5 +99,6 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.call(function, *args, **kwargs)
 
 
-for _name in METHODS.split():
-    setattr(TracedArray, _name, _method(getattr(np, _name)))
+for _rule in RULES.values():
+    if _rule.method and callable(_rule.function):
+        setattr(TracedArray, _rule.function.__name__, _method(_rule.function))

@@ -1,4 +1,4 @@
-"""Which of NumPy's functions we accelerate, and where that is clearly a gain.
+"""Tests of whether one call is clearly faster in our operators than in NumPy.
 
 A size is where a few calls' gain covers the planning that the first at a shape pays for. Each
 test takes `always`, for bf16 and forced devices, and then asks only whether the rule fits the call.
@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.spec import Shape
-from onednn_ops.numpy._calls import NEVER, SLOW, Route
-from onednn_ops.numpy._standin import StandIn
 from onednn_ops.runtime import threads
 
 ndarray = np.ndarray
 LONG = 64  # along a shorter innermost axis, loops cost more than the arithmetic in them
 MANY_PRODUCTS = 1 << 26
+FLOATS = np.float32, np.float64
+NUMBERS = *FLOATS, np.int32, np.int64
 
 
-def _dense(always: bool, *operands: Any) -> bool:
+def dense(always: bool, *operands: Any) -> bool:
     """Arrays of one shape and order, or long rows that are broadcast."""
     if any(x is None or type(x) is str for x in operands):
         return False
@@ -34,29 +34,29 @@ def _dense(always: bool, *operands: Any) -> bool:
     )
 
 
-def _streamed(always: bool, *operands: Any) -> bool:
+def streamed(always: bool, *operands: Any) -> bool:
     """NumPy does these at the speed of one core's memory, so only more cores gain."""
     one_shape = len({x.shape for x in operands if type(x) is ndarray}) == 1
-    return (always or (threads.count > 1 and one_shape)) and _dense(always, *operands)
+    return (always or (threads.count > 1 and one_shape)) and dense(always, *operands)
 
 
-def _power(always: bool, x: Any, exponent: Any) -> bool:
+def power(always: bool, x: Any, exponent: Any) -> bool:
     """As products, which would round bf16 twice. NumPy has short cuts for other exponents."""
     whole = type(exponent) in (int, float) and exponent in (3, 4)
-    return whole and x.dtype == np.float32 and _dense(always, x)
+    return whole and x.dtype in FLOATS and dense(always, x)
 
 
-def _clip(always: bool, x: Any, low: Any, high: Any) -> bool:
+def clip(always: bool, x: Any, low: Any, high: Any) -> bool:
     bounds = [bound for bound in (low, high) if bound is not None]
-    return type(x) is ndarray and x.dtype.kind != "b" and _streamed(always, x, *bounds)
+    return type(x) is ndarray and x.dtype.kind != "b" and streamed(always, x, *bounds)
 
 
-def _where(always: bool, condition: Any, x: Any, y: Any) -> bool:
+def where(always: bool, condition: Any, x: Any, y: Any) -> bool:
     is_mask = type(condition) is ndarray and condition.dtype.kind == "b"
-    return is_mask and _streamed(always, condition, x, y)
+    return is_mask and streamed(always, condition, x, y)
 
 
-def _reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof: Any = 0) -> bool:
+def reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof: Any = 0) -> bool:
     """Over everything, or along one axis of an array with long rows."""
     axes = range(x.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
     if type(keepdims) is not bool or not axes or any(type(i) is not int for i in axes):
@@ -68,34 +68,34 @@ def _reduced(always: bool, x: Any, axis: Any = None, keepdims: Any = False, ddof
     return len(axes) == 1 and x.shape[-1] >= LONG and x.flags.c_contiguous
 
 
-def _short_rows(args: Sequence[Any]) -> bool:
+def short_rows(args: Sequence[Any]) -> bool:
     """NumPy finds the extreme of a long run at the speed of memory."""
     return bool(args) and type(x := args[0]) is ndarray and x.ndim > 1 and x.shape[-1] <= 256
 
 
-def _extreme(always: bool, x: Any, axis: Any = None, keepdims: Any = False) -> bool:
-    return (always or type(axis) is int) and _reduced(always, x, axis, keepdims)
+def extreme(always: bool, x: Any, axis: Any = None, keepdims: Any = False) -> bool:
+    return (always or type(axis) is int) and reduced(always, x, axis, keepdims)
 
 
-def _scattered(args: Sequence[Any]) -> bool:
+def scattered(args: Sequence[Any]) -> bool:
     """NumPy copies as fast as we do until each item that it reads is in another cache line."""
     return bool(args) and type(x := args[0]) is ndarray and x.ndim > 1 and x.strides[-1] >= 256
 
 
-def _transposed(always: bool, x: Any) -> bool:
+def transposed(always: bool, x: Any) -> bool:
     if always or x.flags.c_contiguous:
         return not x.flags.c_contiguous
     stored = x.transpose(sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True))
     return x.shape[-1] > 1 and stored.flags.c_contiguous and stored.shape[-1] >= 8
 
 
-def _much_to_multiply(args: Sequence[Any]) -> bool:
+def much_to_multiply(args: Sequence[Any]) -> bool:
     if len(args) < 2 or type(a := args[0]) is not ndarray or type(b := args[1]) is not ndarray:
         return False
     return b.ndim == 2 and a.size * b.shape[1] >= MANY_PRODUCTS
 
 
-def _multiplied(always: bool, a: Any, b: Any) -> bool:
+def multiplied(always: bool, a: Any, b: Any) -> bool:
     """The operator knows where BLAS is the faster."""
     if type(a) is not ndarray or type(b) is not ndarray:
         return False
@@ -103,7 +103,7 @@ def _multiplied(always: bool, a: Any, b: Any) -> bool:
     return always or (plain and min(b.shape) >= LONG)
 
 
-def _contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
+def contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
     if type(a) is not ndarray or type(b) is not ndarray:
         return False
     if type(axes) is not int:
@@ -115,7 +115,7 @@ def _contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
     return always or (plain and min(inner, columns) >= LONG and a.size * columns >= MANY_PRODUCTS)
 
 
-def _much_to_sum(args: Sequence[Any]) -> bool:
+def much_to_sum(args: Sequence[Any]) -> bool:
     if len(args) != 3 or type(a := args[1]) is not ndarray or type(b := args[2]) is not ndarray:
         return False
     return type(args[0]) is str and _is_large_product(args[0], a.shape, b.shape)
@@ -137,55 +137,15 @@ def _lengths(term: str, shape: Shape) -> dict[str, int]:
     return {label: int(n) for pair in pairs for label, n in pair}
 
 
-def _summed(always: bool, subscripts: Any, a: Any, b: Any, optimize: Any = False) -> bool:
+def summed(always: bool, subscripts: Any, a: Any, b: Any, optimize: Any = False) -> bool:
     """NumPy multiplies matrices in plain loops, unless it is told to optimize."""
     if type(subscripts) is not str or type(a) is not ndarray or type(b) is not ndarray:
         return False
     return optimize is False and (always or a.dtype == b.dtype)
 
 
-def _crossed(always: bool, a: Any, b: Any, axis: Any = None) -> bool:
+def crossed(always: bool, a: Any, b: Any, axis: Any = None) -> bool:
     if type(a) is not ndarray or type(b) is not ndarray or type(axis) not in (int, type(None)):
         return False
     plain = a.dtype == b.dtype and a.shape == b.shape and axis in (None, -1, a.ndim - 1)
     return always or (plain and a.flags.c_contiguous and b.flags.c_contiguous)
-
-
-def _reduction(function: Any, least: int, names: str, wins: Any = _reduced, **rest: Any) -> Route:
-    options = frozenset(names.split()) - {"dtype", "out"}
-    return Route(function, 1, least, wins, names.split(), options, **rest)
-
-
-_STREAMED = (
-    *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum),
-    *(np.negative, np.absolute, np.square, np.sqrt),
-)
-_COMPARISONS = np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal
-_SUMS: dict[str, Any] = {"bf16_in_numpy": 0}  # ml_dtypes would accumulate in bf16
-_WIDE: dict[str, Any] = {"floats": (np.float32, np.float64), **_SUMS}
-
-_ROUTES = [
-    *(Route(f, f.nin, 1 << 20, _streamed) for f in _STREAMED),
-    *(Route(f, 2, NEVER, _streamed) for f in _COMPARISONS),
-    *(Route(f, 1, 1 << 16, _dense) for f in SLOW),
-    Route(np.power, 2, 1 << 19, _power),
-    Route(np.clip, 3, NEVER, _clip, bf16_in_numpy=0),
-    Route(np.where, 3, 1 << 18, _where, ()),
-    *(_reduction(f, 1 << 19, "axis dtype out keepdims", **_SUMS) for f in (np.sum, np.mean)),
-    *(
-        _reduction(f, 1 << 19, "axis out keepdims", _extreme, promising=_short_rows)
-        for f in (np.max, np.amax, np.min, np.amin)
-    ),
-    *(_reduction(f, NEVER, "axis dtype out ddof keepdims", **_SUMS) for f in (np.var, np.std)),
-    Route(np.ascontiguousarray, 1, 1 << 19, _transposed, ("dtype",), promising=_scattered),
-    Route(np.matmul, 2, 1 << 17, _multiplied, promising=_much_to_multiply, **_SUMS),
-    Route(np.dot, 2, 1 << 17, _multiplied, promising=_much_to_multiply, bf16_in_numpy=128),
-    Route(np.tensordot, 2, 1 << 20, _contracted, ("axes",), frozenset({"axes"}), **_SUMS),
-    Route(
-        np.einsum, 3, 1 << 17, _summed, (), frozenset({"optimize"}), promising=_much_to_sum, **_WIDE
-    ),
-    Route(np.cross, 2, 1 << 18, _crossed, (), frozenset({"axis"}), **_WIDE),
-]
-_STAND_INS = {id(route.function): StandIn.of(route.function, route.entry()) for route in _ROUTES}
-# By identity, so that aliases such as `abs` and `true_divide` stay aliases.
-ACCELERATED = {name: _STAND_INS[id(f)] for name, f in vars(np).items() if id(f) in _STAND_INS}

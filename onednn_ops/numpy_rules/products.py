@@ -1,13 +1,17 @@
-"""dot, tensordot and two-operand einsum, as one matrix product between views."""
+"""Products: dot, tensordot and two-operand einsum are one matrix product between views."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import as_integers
+from onednn_ops.numpy_rules import payoffs
+from onednn_ops.numpy_rules.rule import Payoff, Rule, as_array, as_ints
+from onednn_ops.ops.arithmetic import MULTIPLY
+from onednn_ops.ops.cross import cross
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.views import PERMUTE, RESHAPE
 
@@ -38,12 +42,14 @@ def _contract(
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    if isinstance(axes, int):
-        axes = range(-axes, 0), range(axes)
+    a, b = as_array(a), as_array(b)
+    if not isinstance(axes, tuple | list):
+        (count,) = as_ints(axes)
+        axes = range(-count, 0), range(count)
     pair = zip(axes, (a, b), strict=True)
     try:
         first, second = (
-            normalize_axis_tuple(as_integers("tensordot", "axes", i), x.ndim) for i, x in pair
+            normalize_axis_tuple(as_ints(i), x.ndim) for i, x in pair
         )
         shared = dict(zip(second, first, strict=True))
     except ValueError as error:
@@ -53,7 +59,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 def dot(a: Any, b: Any) -> Any:
-    if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
+    a, b = as_array(a), as_array(b)
+    if not a.ndim or not b.ndim:
         raise Refusal("a dot product with a number")
     return MATMUL(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
@@ -61,6 +68,7 @@ def dot(a: Any, b: Any) -> Any:
 def einsum(subscripts: str, a: Any, b: Any, *, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         raise Refusal("subscripts as lists")
+    a, b = as_array(a), as_array(b)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != 2 or not all(
@@ -86,3 +94,46 @@ def einsum(subscripts: str, a: Any, b: Any, *, optimize: Any = False) -> Any:
     ):
         raise Refusal("a diagonal, or subscripts that do not fit the operands")
     return _contract(a, b, left, right, result)
+
+
+def _outer(a: Any, b: Any) -> Any:
+    return MULTIPLY(RESHAPE(as_array(a), shape=(-1, 1)), RESHAPE(as_array(b), shape=(-1,)))
+
+
+def _cross(a: Any, b: Any, *, axis: Any = None) -> Any:
+    (axis,) = as_ints(-1 if axis is None else axis)
+    if any(not -x.ndim <= axis < x.ndim or x.shape[axis] != 3 for x in map(as_array, (a, b))):
+        raise Refusal("vectors whose length is not 3")
+    return cross(a, b, axis)
+
+
+def _matrices(bf16_in_numpy: int) -> Payoff:
+    return Payoff(
+        2, 1 << 17, payoffs.multiplied, promising=payoffs.much_to_multiply, bf16_in_numpy=bf16_in_numpy
+    )
+
+
+# ml_dtypes would accumulate in bf16 at any size, but in `dot`.
+Rule(np.matmul, MATMUL, total=True, payoff=_matrices(0))
+Rule(np.dot, dot, method=True, total=True, payoff=_matrices(128))
+Rule(
+    np.tensordot,
+    tensordot,
+    total=True,
+    payoff=Payoff(2, 1 << 20, payoffs.contracted, ("axes",), frozenset({"axes"}), bf16_in_numpy=0),
+)
+Rule(
+    np.einsum,
+    einsum,
+    total=True,
+    payoff=Payoff(
+        3, 1 << 17, payoffs.summed, (), frozenset({"optimize"}), payoffs.FLOATS, payoffs.much_to_sum, 0
+    ),
+)
+Rule(np.outer, _outer, total=True)
+Rule(
+    np.cross,
+    _cross,
+    total=True,
+    payoff=Payoff(2, 1 << 18, payoffs.crossed, (), frozenset({"axis"}), payoffs.FLOATS, bf16_in_numpy=0),
+)

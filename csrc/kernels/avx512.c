@@ -1,0 +1,21 @@
+/* The register machine again, for CPUs that report AVX-512 at run time. */
+#ifdef __x86_64__
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,fma,prefer-vector-width=512")
+#endif
+
+#define AVX512
+#include "map.h"
+
+const kernel *const ops_avx512_map = &map_kernel;
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

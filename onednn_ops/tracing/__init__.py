@@ -1,1 +1,0 @@
-"""What makes a tracer pass for a NumPy array: NumPy's functions in our operators."""
