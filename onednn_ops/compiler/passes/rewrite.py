@@ -6,7 +6,7 @@ from typing import TypeGuard, TypeVar
 
 import numpy as np
 
-from onednn_ops.base.dtypes import Array, DType
+from onednn_ops.base.dtypes import FLOATS, Array, DType
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, is_foldable, thawed
 from onednn_ops.compiler.passes.simplify import drop_dead
 from onednn_ops.core.op import Attrs, Op
@@ -106,11 +106,18 @@ class Match:
 Rule = Callable[[Match, Node], Replacement]
 
 
+def _may_fuse(node: Node) -> bool:
+    """Other dtypes have no fused kernels, so a rule could only change their bits or their range."""
+    dtype = node.outputs[0].known_dtype
+    return dtype is None or dtype in FLOATS
+
+
 def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> None:
     """Apply the first rule that fits each node, by its op. The node keeps its place and result."""
-    uses, nodes, changed = graph.uses(), [], False
+    uses, nodes, changed = None, [], False
     for node in graph.nodes:
-        for rule in rules.get(node.op, ()):
+        for rule in rules[node.op] if node.op in rules and _may_fuse(node) else ():
+            uses = graph.uses() if uses is None else uses
             match = Match(graph, node, uses)
             try:
                 replacement = rule(match, node)
