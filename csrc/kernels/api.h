@@ -211,5 +211,5 @@ enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK };
 typedef struct {
     int zero_nan;
     int replaces; /* the mask's items other than 0 stand in for the scores, and are not added */
-    float scale;
+    float q_scale, k_scale, scale; /* of each operand, and of their product */
 } attention_options;

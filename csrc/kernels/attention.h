@@ -14,8 +14,8 @@ typedef struct {
     walk heads[5];
 } attention_params;
 
-/* Turns scores into unnormalised weights, and returns their sum. */
-static float weigh(const attention_params *p, float *scores, const float *mask) {
+/* Turns scores into weights. They are normalised here, or their mix of values could overflow. */
+static void weigh(const attention_params *p, float *scores, const float *mask) {
     vf top = splat(-INFINITY);
     EACH_VECTOR(i, n, p->keys, {
         vf x = load(scores + i) * p->options.scale;
@@ -29,11 +29,11 @@ static float weigh(const attention_params *p, float *scores, const float *mask) 
     top = fold(above, top);
     vf total = {0};
     for (int64_t i = 0; i < p->keys; i += LANES)
-        total += stored(scores + i, exp_negative(load(scores + i) - top), LANES);
-    float sum = fold(add, total)[0];
-    if (!p->options.zero_nan || sum == sum) return sum;
-    fill(scores, 0, p->keys);
-    return 1;
+        total += stored(scores + i, exp_gradual(load(scores + i) - top), LANES);
+    float share = 1 / fold(add, total)[0];
+    if (p->options.zero_nan && share != share) fill(scores, 0, p->keys);
+    else
+        for (int64_t i = 0; i < p->keys; i += LANES) store(scores + i, load(scores + i) * share);
 }
 
 INLINE int64_t row_offset(const attention_params *p, int operand, int64_t head, int64_t row) {
@@ -47,17 +47,46 @@ INLINE const float *row_of(const attention_params *p, char *const *operands, int
 }
 
 static void write_mixed(const attention_params *p, char *out, int64_t head, int64_t row,
-                        const float *mixed, float total) {
+                        const float *mixed) {
     int64_t at = row_offset(p, ATTENTION_OUT, head, row);
-    float scale = 1 / total;
-    EACH_VECTOR(i, n, p->width, store_as(p->out_type, out, at + i, load(mixed + i) * scale, n));
+    EACH_VECTOR(i, n, p->width, store_as(p->out_type, out, at + i, load(mixed + i), n));
+}
+
+/* A query takes the keys' scale too, which spares a pass over them and leaves each term of a score
+ * as it was. Returns whether it could: no item may leave the normal range by that. */
+static int scale_query(const attention_params *p, float *dst, const float *q) {
+    vi lost = {0};
+    EACH_VECTOR(d, n, p->depth, {
+        vf own = load_n(q + d, n) * p->options.q_scale;
+        vf size = magnitude(stored(dst + d, own * p->options.k_scale, LANES));
+        lost |= (own != 0) & ~((size >= 0x1p-126f) & (size < INFINITY));
+    });
+    return p->options.k_scale == 1 || !any(lost);
+}
+
+/* The scores of a query that could not. */
+static void score_as_written(const attention_params *p, char *const *operands, int64_t head,
+                             int64_t row, float *scores) {
+    const float *q = row_of(p, operands, ATTENTION_Q, head, row);
+    const float *k = row_of(p, operands, ATTENTION_K, head, 0);
+    for (int64_t j = 0; j < p->keys; j++) {
+        double sum = 0;
+        for (int64_t d = 0; d < p->depth; d++) {
+            float key = k[d * p->row[ATTENTION_K] + j * p->col[ATTENTION_K]] * p->options.k_scale;
+            sum += (double)(q[d] * p->options.q_scale) * key;
+        }
+        scores[j] = (float)sum;
+    }
 }
 
 static void attend_packed(const attention_params *p, char *const *operands, int64_t first_head,
                           int64_t first, int64_t end, float *scratch) {
     int64_t keys = round_up(p->keys, PANEL), width = round_up(p->width, PANEL);
     float *k = scratch, *v = k + keys * p->depth, *scores = v + width * p->keys;
-    float *mixed = scores + ATTENTION_ROWS * (keys + PANEL), totals[ATTENTION_ROWS];
+    float *mixed = scores + ATTENTION_ROWS * (keys + PANEL), *q = mixed + ATTENTION_ROWS * width;
+    const int64_t depth = round_up(p->depth, LANES);
+    const int scales = p->options.q_scale != 1 || p->options.k_scale != 1;
+    int fits[ATTENTION_ROWS];
     pack_block(T_F32, (char *)k, (char *)row_of(p, operands, ATTENTION_K, first_head, 0), p->depth,
                p->keys, p->row[ATTENTION_K], p->col[ATTENTION_K]);
     pack_block(T_F32, (char *)v, (char *)row_of(p, operands, ATTENTION_V, first_head, 0), p->keys,
@@ -75,11 +104,18 @@ static void attend_packed(const attention_params *p, char *const *operands, int6
                          .ldc = keys + PANEL,
                          .row_bytes = 4 * PANEL,
                          .panel_bytes = 4 * PANEL * p->depth};
+            if (scales) {
+                for (int64_t r = 0; r < s.m; r++)
+                    fits[r] = scale_query(p, q + r * depth, s.a + r * s.lda);
+                s.a = q, s.lda = depth;
+            }
             multiply(&s, 0);
             const float *mask = row_of(p, operands, ATTENTION_MASK, head, row);
-            for (int64_t r = 0; r < s.m; r++)
-                totals[r] =
-                    weigh(p, scores + r * s.ldc, mask ? mask + r * p->row[ATTENTION_MASK] : NULL);
+            for (int64_t r = 0; r < s.m; r++) {
+                if (scales && !fits[r])
+                    score_as_written(p, operands, head, row + r, scores + r * s.ldc);
+                weigh(p, scores + r * s.ldc, mask ? mask + r * p->row[ATTENTION_MASK] : NULL);
+            }
             product o = {.m = s.m,
                          .n = width,
                          .k = p->keys,
@@ -92,8 +128,7 @@ static void attend_packed(const attention_params *p, char *const *operands, int6
                          .panel_bytes = 4 * PANEL * p->keys};
             multiply(&o, 0);
             for (int64_t r = 0; r < s.m; r++)
-                write_mixed(p, operands[ATTENTION_OUT], head, row + r, mixed + r * width,
-                            totals[r]);
+                write_mixed(p, operands[ATTENTION_OUT], head, row + r, mixed + r * width);
         }
 }
 
@@ -132,17 +167,23 @@ static void attend_in_place(const attention_params *p, char *const *operands, in
                             float *scratch) {
     const int64_t rows = p->group * p->queries, keys = round_up(p->keys, LANES);
     const int64_t width = round_up(p->width, LANES), down = p->row[ATTENTION_V];
-    const float *k = row_of(p, operands, ATTENTION_K, head, 0), *q[ATTENTION_ROWS];
+    const float *k = row_of(p, operands, ATTENTION_K, head, 0);
     const float *v = row_of(p, operands, ATTENTION_V, head, 0);
-    float *scores = scratch, *mixed = scores + rows * keys, totals[ATTENTION_ROWS];
+    float *scores = scratch, *mixed = scores + rows * keys, *q = mixed + rows * width;
+    const int64_t depth = round_up(p->depth, LANES);
+    int fits[ATTENTION_ROWS];
     for (int64_t r = 0; r < rows; r++)
-        q[r] = row_of(p, operands, ATTENTION_Q, head + r / p->queries, r % p->queries);
+        fits[r] =
+            scale_query(p, q + r * depth,
+                        row_of(p, operands, ATTENTION_Q, head + r / p->queries, r % p->queries));
     for (int64_t j = 0; j < keys; j += LANES)
-        for (int64_t r = 0; r < rows; r++) store(scores + r * keys + j, score_keys(p, q[r], k, j));
-    for (int64_t r = 0; r < rows; r++)
-        totals[r] =
-            weigh(p, scores + r * keys,
-                  row_of(p, operands, ATTENTION_MASK, head + r / p->queries, r % p->queries));
+        for (int64_t r = 0; r < rows; r++)
+            store(scores + r * keys + j, score_keys(p, q + r * depth, k, j));
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t own = head + r / p->queries, row = r % p->queries;
+        if (!fits[r]) score_as_written(p, operands, own, row, scores + r * keys);
+        weigh(p, scores + r * keys, row_of(p, operands, ATTENTION_MASK, own, row));
+    }
     fill(mixed, 0, rows * width);
     for (int64_t j = 0; j < p->keys; j += KEY_BLOCK)
         for (int64_t r = 0; r < rows; r++) {
@@ -158,7 +199,7 @@ static void attend_in_place(const attention_params *p, char *const *operands, in
         }
     for (int64_t r = 0; r < rows; r++)
         write_mixed(p, operands[ATTENTION_OUT], head + r / p->queries, r % p->queries,
-                    mixed + r * width, totals[r]);
+                    mixed + r * width);
 }
 
 static effort attention_prepare(const request *r, void *params) {
@@ -180,8 +221,8 @@ static effort attention_prepare(const request *r, void *params) {
     int64_t parts = least(ceil_div(wanted, heads), ceil_div(p->queries, 48));
     p->block = even(p->queries, ceil_div(p->queries, parts), 6);
     int64_t keys = p->keys + 2 * PANEL, width = p->width + PANEL;
-    int64_t floats =
-        ATTENTION_ROWS * (keys + width) + p->packs * (keys * p->depth + width * p->keys);
+    int64_t floats = ATTENTION_ROWS * (keys + width + round_up(p->depth, LANES)) +
+                     p->packs * (keys * p->depth + width * p->keys);
     return (effort){heads / p->group * ceil_div(p->queries, p->block), 4 * floats};
 }
 

@@ -39,6 +39,11 @@ INLINE vf exp_negative(vf x) {
     return madd(p, scale, scale);
 }
 
+/* For x <= 0, down through the denormals. They are slow, and masked scores lie far below them. */
+INLINE vf exp_gradual(vf x) {
+    return __builtin_expect(any(magnitude(x + 96) < 9), 0) ? v_exp(x) : exp_negative(x);
+}
+
 /* For x <= 88, which elu and tanh keep to. */
 INLINE vf v_expm1(vf x) {
     vi n;
@@ -72,7 +77,7 @@ INLINE vf v_tanh(vf x) {
 }
 
 INLINE vf v_sigmoid(vf x) {
-    vf e = exp_negative(-magnitude(x));
+    vf e = exp_gradual(-magnitude(x));
     return pick(x < 0, e, splat(1)) / (e + 1);
 }
 
@@ -83,7 +88,7 @@ INLINE vf v_silu(vf x) {
 }
 
 INLINE vf v_softplus(vf x) {
-    vf e = exp_negative(-magnitude(x)), u = e + 1;
+    vf e = exp_gradual(-magnitude(x)), u = e + 1;
     return above(splat(0), x) + (log_normal(u, splat(0)) + (e - (u - 1)) / u);
 }
 
@@ -96,16 +101,17 @@ INLINE vf v_erf(vf x) {
     return with_sign(pick(a < 1, near, 1 - exp_negative(log_erfc)), x);
 }
 
-/* The normal distribution's tail is 2 to the power of a polynomial, which spares a division. */
+/* The normal distribution's tail is 2 to the power of a polynomial, which spares a division.
+ * It is held 2^32 times too large until x has multiplied it, so that it reaches the denormals. */
 INLINE vf v_gelu(vf x) {
     vf power =
-        POLYNOMIAL(below(splat(14), magnitude(x)), -3.8905381e-7f, 3.16180049e-5f, -7.32094166e-4f,
+        POLYNOMIAL(below(splat(15), magnitude(x)), -3.8905381e-7f, 3.16180049e-5f, -7.32094166e-4f,
                    7.92425871e-3f, -0.0531398579f, -0.458984315f, -1.15113318f, -0.999999464f);
-    power = above(splat(-127), power);
-    vf shifted = power + (ROUNDER + 127), r = power - (shifted - (ROUNDER + 127));
+    power = above(splat(-159), power);
+    vf shifted = power + (ROUNDER + 159), r = power - (shifted - (ROUNDER + 159));
     vf tail = (vf)((vu)shifted << 23) * POLYNOMIAL(r, 1.32642558e-3f, 9.67152044e-3f, 0.0555073507f,
                                                    0.240222424f, 0.693147004f, 1.0f);
-    return x * pick(x < 0, tail, 1 - tail);
+    return pick(x < 0, x * tail * 0x1p-32f, x * madd(tail, splat(-0x1p-32f), splat(1)));
 }
 
 INLINE vf v_gelu_tanh(vf x) {

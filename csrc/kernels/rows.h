@@ -36,13 +36,21 @@ static void softmax_row(const row_params *p, float *dst, const float *src, char 
         float shift = (float)log(total);
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(src + i, n) - top - shift, n));
     } else {
-        SUM_ROW(total, p->length, stored(dst + i, exp_negative(load_n(src + i, n) - top), n))
+        SUM_ROW(total, p->length, stored(dst + i, exp_gradual(load_n(src + i, n) - top), n))
         float scale = (float)(1 / total);
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
     }
 }
 
 INLINE vf square(vf x) { return x * x; }
+
+/* As SUM_ROW, but finite if the terms are: should a span overflow, it sums them scaled down. */
+#define SUM_ROW_WIDE(total, count, term)          \
+    SUM_ROW(total, count, term)                   \
+    if (!isfinite(total)) {                       \
+        SUM_ROW(scaled, count, 0x1p-11f * (term)) \
+        total = scaled * 0x1p11;                  \
+    }
 
 /* A mean that is large beside the spread is corrected by the mean of what rounding it left. */
 static void norm_row(const row_params *p, float *dst, const float *src, char *const *operands) {
@@ -51,14 +59,14 @@ static void norm_row(const row_params *p, float *dst, const float *src, char *co
     int64_t count = p->length;
     float mean = 0, rest = 0;
     if (options->center) {
-        SUM_ROW(total, count, load_n(src + i, n))
+        SUM_ROW_WIDE(total, count, load_n(src + i, n))
         mean = (float)(total / count);
     }
-    SUM_ROW(squares, count, square(load_n(src + i, n) - mean))
+    SUM_ROW_WIDE(squares, count, square(load_n(src + i, n) - mean))
     if (squares < 16.0 * mean * mean * count) {
         SUM_ROW(left, count, load_n(src + i, n) - mean)
         rest = (float)(left / count);
-        SUM_ROW(again, count, square(load_n(src + i, n) - mean - rest))
+        SUM_ROW_WIDE(again, count, square(load_n(src + i, n) - mean - rest))
         squares = again;
     }
     float scale = 1 / sqrtf((float)(squares / count) + options->eps);

@@ -26,7 +26,10 @@ def _expand(
     axis: Axes,
     zero_nan: bool,
     replaces: bool = False,
+    q_scale: float = 1.0,
+    k_scale: float = 1.0,
 ) -> Array:
+    q, k = (x if by == 1 else MULTIPLY(x, by) for x, by in ((q, q_scale), (k, k_scale)))
     scores = MULTIPLY(MATMUL(q, k), scale)
     if mask is not None:
         scores = WHERE(EQUAL(mask, 0), scores, mask) if replaces else ADD(scores, mask)
@@ -61,8 +64,10 @@ def _native(
 
 _PLAIN: dict[str, Any] = {"scale": 0.1, "axis": -1, "zero_nan": False}
 
-# softmax(scale * q @ k + mask) @ v, where k is already transposed. With `zero_nan`, a row whose
-# softmax is NaN counts as zeros. A mask that `replaces` stands in for the scores where it is not 0.
+# softmax((q * q_scale) @ (k * k_scale) * scale + mask) @ v, where k is already transposed. The
+# scales stay apart, since each may be what keeps the product in range. With `zero_nan`, a row
+# whose softmax is NaN counts as zeros. A mask that `replaces` stands in for the scores where it is
+# not 0.
 ATTENTION = Op(
     "attention",
     _infer,

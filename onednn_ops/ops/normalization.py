@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, keep_nan
+from onednn_ops.backends.native.formula import Formula, keep_nan, less, select, times
 from onednn_ops.base.dtypes import F32, Array, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
@@ -43,6 +43,15 @@ def _working_copy(x: Array) -> Array:
     return np.array(x, np.result_type(floating(x.dtype), F32))
 
 
+def _with_tail(b: Builder, y: Tensor, shifted: Formula) -> Formula:
+    """oneDNN's softmax, with the results that it flushes worked out from each row's largest.
+
+    Down there sigmoid is exp, and it spends no time on masked items.
+    """
+    tail = times(Formula("sigmoid", shifted), native.reduce(b, "maximum", y, (1,)))
+    return select(less(y, 2.0**-120), tail, y)
+
+
 def _softmax(name: str, log: bool, **rest: Any) -> Op:
     def reference(x: Array, axis: Axes) -> Array:
         y, axes = _working_copy(x), normalize_axes(axis, x.ndim)
@@ -73,7 +82,8 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
                 onednn.softmax(b, t, "log" if log else "accurate"),
                 native.reduce(b, "maximum", t, (1,)),
             )
-            mended = keep_nan(Formula("subtract", top, top), y)
+            whole = y if log else _with_tail(b, y, Formula("subtract", t, top))
+            mended = keep_nan(Formula("subtract", top, top), whole)
             return native.evaluate(b, mended, t.shape, out.dtype, (0, 1))
 
         return _along(b, x, axis, rows)

@@ -87,8 +87,13 @@ def attention(
     scale: float,
     zero_nan: bool,
     replaces: bool = False,
+    q_scale: float = 1.0,
+    k_scale: float = 1.0,
 ) -> Tensor:
-    """softmax(scale * q @ k + mask) @ v. The heads stay interleaved as they are in q."""
+    """softmax((q * q_scale) @ (k * k_scale) * scale + mask) @ v.
+
+    The heads stay interleaved as they are in q.
+    """
     heads, queries, keys = out.shape[:-2], out.shape[-2], k.shape[-1]
     q, k, v = (convert(b, t, t.shape, F32) for t in (q, k, v))
     q = q if same(q.strides[-1], 1) else copy(b, q)
@@ -98,6 +103,7 @@ def attention(
     like_q = q.ndim == out.ndim and q.order[-1] == q.ndim - 1
     y = b.empty(out.shape, out.dtype, q.order if like_q else None)
     stacks = {name: _stacked(t, heads) for name, t in (("q", q), ("k", k), ("v", v))}
-    options = {"scale": scale, "zero_nan": zero_nan, "replaces": replaces}
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "scale": scale}
+    options = {**scales, "zero_nan": zero_nan, "replaces": replaces}
     b.emit("attention", {"out": y, **stacks, "mask": mask}, options, pitched=True)
     return y

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, F64, Array
+from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.sizes import all_same, same
 from onednn_ops.base.spec import Shape
 from onednn_ops.base.windows import join_shape
@@ -67,7 +67,7 @@ def _open_conv(m: Match, y: Argument) -> tuple[Product, Array]:
     """A convolution by constants, and its filters."""
     conv = _open_product(m, y)
     w, (bias, residual) = as_constant(conv.args[1]), conv.args[2:]
-    require(conv.op is CONV and residual is None and w.dtype in (F32, F64))
+    require(conv.op is CONV and residual is None and w.dtype == F32)
     require(bias is None or as_constant(bias).dtype == w.dtype)
     return conv, w
 
@@ -81,14 +81,24 @@ def _channel_vector(constant: Argument, w: Array, shape: Shape) -> Array:
     return np.broadcast_to(values, [*map(int, shape)]).ravel()
 
 
+def _in_range(op: Op, constant: Array, vector: Array) -> Array:
+    """op(constant, vector), unless that overflows or underflows, which as written it may not."""
+    folded = reference.evaluate(op, [constant, vector], {})
+    require((np.isfinite(folded) == np.isfinite(constant)).all())
+    if op in (MULTIPLY, DIVIDE):
+        for floor in np.finfo(F32).smallest_subnormal, np.finfo(F32).smallest_normal:
+            require(not ((abs(folded) < floor) & (abs(constant) >= floor) & (vector != 0)).any())
+    return folded
+
+
 def _folded(conv: Product, op: Op, vector: Array) -> Product:
     """The convolution that gives op(this one's result, vector)."""
     x, w, bias = conv.args[0], as_constant(conv.args[1]), conv.args[2]
     bias = np.zeros(len(w), w.dtype) if bias is None else as_constant(bias)
     if op in (MULTIPLY, DIVIDE):
         require(op is MULTIPLY or vector.all())
-        w = reference.evaluate(op, [w, vector.reshape(-1, *[1] * (w.ndim - 1))], {})
-    return conv._replace(args=[x, w, reference.evaluate(op, [bias, vector], {}), None])
+        w = _in_range(op, w, vector.reshape(-1, *[1] * (w.ndim - 1)))
+    return conv._replace(args=[x, w, _in_range(op, bias, vector), None])
 
 
 def _fold_affine(m: Match, root: Node) -> Replacement:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from onednn_ops.compiler.passes.rewrite import (
     require,
     rewrite,
 )
-from onednn_ops.core.op import Attrs, Op
+from onednn_ops.core.op import Op
 from onednn_ops.ops.activations import ERF, EXP, GELU, SIGMOID, SILU, TANH
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.attention import ATTENTION
@@ -35,18 +36,37 @@ from onednn_ops.ops.views import BROADCAST, RESHAPE, UPDATE, runs
 
 ROOT_HALF, ROOT_2_BY_PI = math.sqrt(0.5), math.sqrt(2 / math.pi)
 GELU_ARGUMENTS = {ERF: [0, ROOT_HALF], TANH: [0, ROOT_2_BY_PI, 0, 0.044715 * ROOT_2_BY_PI]}
+# Factors merge only between this and its reciprocal, which even float16 holds as normal numbers.
+MILD = 2.0**14
 
 
-def _unscaled(m: Match, value: Argument) -> tuple[Argument, float]:
-    """What is left of a value without its constant factors, and their product."""
+def _merged(scale: float, number: float, divides: bool) -> float | None:
+    """One factor for both, if there is one that keeps their range."""
+    if scale == 1 and not divides:
+        return float(number)
+    merged = scale / number if divides else scale * number
+    return merged if all(1 / MILD <= abs(n) <= MILD for n in (scale, number, merged)) else None
+
+
+def _same_dtype(a: Value, b: Value) -> bool:
+    return a.known_dtype is None or b.known_dtype is None or a.known_dtype == b.known_dtype
+
+
+def _unscaled(m: Match, value: Argument, scale: float = 1.0) -> tuple[Argument, float]:
+    """What is left of value * scale without the constant factors that merge, and their product."""
     node = m.peek(value, MULTIPLY, DIVIDE)
     if node:
         for x, other in [node.args] if node.op is DIVIDE else [node.args, node.args[::-1]]:
-            if (number := m.number(other)) and math.isfinite(number):
+            if (
+                type(x) is Value
+                and _same_dtype(x, node.outputs[0])
+                and (number := m.number(other))
+                and math.isfinite(number)
+                and (merged := _merged(scale, number, node.op is DIVIDE))
+            ):
                 m.absorbed.append(node)
-                x, scale = _unscaled(m, x)
-                return x, scale / number if node.op is DIVIDE else scale * number
-    return value, 1.0
+                return _unscaled(m, x, merged)
+    return value, scale
 
 
 def _factors(m: Match, operands: list[Argument]) -> tuple[float, list[Argument]]:
@@ -189,8 +209,8 @@ def _masked_product(m: Match, scores: Argument) -> tuple[Node, float, list[Argum
         require(len(m.absorbed) < 16)
         return m.either(m.take(scores, ADD), attempt)
     scores, scale = _unscaled(m, scores)
-    scores, inner_scale = _unscaled(m, _unbatched(m, scores))
-    return m.take(scores, MATMUL), scale * inner_scale, []
+    scores, scale = _unscaled(m, _unbatched(m, scores), scale)
+    return m.take(scores, MATMUL), scale, []
 
 
 def _replaced(m: Match, scores: Argument) -> tuple[Argument, Argument]:
@@ -221,8 +241,8 @@ def _attention(m: Match, root: Node) -> Replacement:
     ]
     require(len(masks) < 2 or all(d is not None and d == scores.known_dtype for d in dtypes))
     mask = reduce(partial(m.add, ADD), masks) if masks else replacing
-    flags = {"axis": axis, "zero_nan": zero_nan, "replaces": replacing is not None}
-    op, args, attrs = _with_scales(m, [*product.args, v, mask], scale, flags)
+    flags = {"scale": scale, "axis": axis, "zero_nan": zero_nan, "replaces": replacing is not None}
+    op, args, attrs = _with_scales(m, [*product.args, v, mask], flags)
     if not any(node.op is RESHAPE for node in m.absorbed):
         return op, args, attrs
 
@@ -244,15 +264,16 @@ def _attention(m: Match, root: Node) -> Replacement:
     return RESHAPE, [mixed], {"shape": root.outputs[0].shape}
 
 
-def _with_scales(m: Match, args: list[Argument], scale: float, attrs: Attrs) -> Replacement:
-    (q, q_scale), (k, k_scale) = _unscaled(m, args[0]), _unscaled(m, args[1])
+def _with_scales(m: Match, args: list[Argument], attrs: dict[str, Any]) -> Replacement:
+    q, q_scale = _unscaled(m, args[0], attrs.get("q_scale", 1.0))
+    k, k_scale = _unscaled(m, args[1], attrs.get("k_scale", 1.0))
     dtype = as_value(q).known_dtype
     mask = np.asarray(args[3], dtype) if type(args[3]) in (int, float) else args[3]
-    return ATTENTION, [q, k, args[2], mask], {**attrs, "scale": scale * q_scale * k_scale}
+    return ATTENTION, [q, k, args[2], mask], {**attrs, "q_scale": q_scale, "k_scale": k_scale}
 
 
 def _late_scales(m: Match, root: Node) -> Replacement:
-    replacement = _with_scales(m, root.args, root.attrs["scale"], root.attrs)
+    replacement = _with_scales(m, root.args, root.attrs)
     require(m.absorbed)
     return replacement
 
