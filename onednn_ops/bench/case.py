@@ -23,6 +23,18 @@ class Series:
 
 
 @dataclass(frozen=True)
+class Resetting:
+    """In place of a call that spoils its inputs: `reset` comes before each, and is not timed."""
+
+    call: Call
+    reset: Callable[[], None]
+
+    def __call__(self) -> object:
+        self.reset()
+        return self.call()
+
+
+@dataclass(frozen=True)
 class Side:
     """One contestant, which runs in a process of its own."""
 
@@ -75,10 +87,12 @@ class Suite:
     memory_ratio: float | None = None  # most for any row's peak memory over the peers' least
     downloads: bool = False  # so it runs only when asked for
     own: tuple[str, str | None] | None = None  # the user's model and inputs, if it is made of those
+    why_empty: str | None = None  # what to tell a user who asks for it, if it has no cases
 
 
 OURS = Side("onednn_ops", "onednn_ops")
 NUMPY = Side("NumPy", "numpy")
+NUMBA = Side("Numba", "numba")
 
 
 def plain(function: Callable[..., Any]) -> Setup:

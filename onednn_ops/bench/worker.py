@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.bench.case import OURS, Call, Case, Series, Side
+from onednn_ops.bench.case import OURS, Call, Case, Resetting, Series, Side
 from onednn_ops.bench.suites import SUITES
 from onednn_ops.bench.suites.whole_models import own_model
 
@@ -37,6 +37,16 @@ def _memory(field: str) -> int:
     with contextlib.suppress(OSError, IndexError):
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
     return 0
+
+
+class _ResettingTimer(timeit.Timer):
+    """A plain timer would reset only once for a number of calls."""
+
+    def __init__(self, call: Resetting) -> None:
+        self._once = timeit.Timer(call.call, setup=call.reset)
+
+    def timeit(self, number: int = 1) -> float:
+        return sum(self._once.timeit(1) for _ in range(number))
 
 
 class Runner:
@@ -61,7 +71,7 @@ class Runner:
             self._loaded.enter_context(dnn.device(case.device, strict=True))
         inputs = case.inputs()
         call = case.sides[side](*inputs)
-        self._timer = timeit.Timer(call)
+        self._timer = _ResettingTimer(call) if isinstance(call, Resetting) else timeit.Timer(call)
         if case.shared:
             self._others = {s.name: timeit.Timer(make(*inputs)) for s, make in case.sides.items()}
         return case, side, call

@@ -51,7 +51,10 @@ def _choose(names: list[str], text: str) -> list[tuple[Suite, list[Case]]]:
         if name not in SUITES:
             raise ValueError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}")
         cases = [case for case in SUITES[name].cases if text.lower() in case.name.lower()]
-        if any(case.device == "onednn" for case in cases) and not dnn.info()["onednn"]:
+        if why := SUITES[name].why_empty:
+            if name in names:
+                raise ValueError(f"suite {name!r} has no rows: {why}")
+        elif any(case.device == "onednn" for case in cases) and not dnn.info()["onednn"]:
             if name in names:
                 raise ValueError(f"suite {name!r} needs oneDNN, which is not loaded")
             print(f"skipping suite {name!r}: oneDNN is not loaded", file=sys.stderr)

@@ -6,13 +6,28 @@ Every worker imports these modules, so they import a peer only inside its set-up
 from onednn_ops.bench.suites import (
     cross,
     decoding,
+    jit_decoding,
+    jit_programs,
     jitted,
     namespace,
     new_sizes,
+    npbench,
     operators,
     overheads,
     whole_models,
 )
 
-_MODULES = (operators, overheads, namespace, cross, jitted, whole_models, new_sizes, decoding)
+_MODULES = (
+    operators,
+    overheads,
+    namespace,
+    cross,
+    jitted,
+    jit_programs,
+    jit_decoding,
+    npbench,
+    whole_models,
+    new_sizes,
+    decoding,
+)
 SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}

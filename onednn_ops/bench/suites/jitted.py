@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import onednn_ops as dnn
 from onednn_ops.base import trees
-from onednn_ops.bench.case import NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
+from onednn_ops.bench.case import NUMBA, NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
 from onednn_ops.runtime import extension
 
 EXAMPLES = Path(dnn.__file__).parents[1] / "examples"
@@ -71,8 +72,16 @@ def _jax(expression: str, *inputs: Any) -> Call:
     os.environ["PJRT_NPROC"] = str(dnn.get_num_threads())  # read when the first array is made
     import jax
 
+    # Set for every row, as one process runs them all.
+    jax.config.update("jax_enable_x64", inputs[0].dtype == np.float64)
     f, arrays = jax.jit(_function(expression, jax.numpy)), jax.device_put(inputs)
     return lambda: f(*arrays).block_until_ready()
+
+
+def _numba(expression: str, *inputs: object) -> Call:
+    import numba
+
+    return partial(numba.njit(_function(expression, np)), *inputs)
 
 
 def _plain(expression: str, *inputs: Any) -> Call:
@@ -88,15 +97,21 @@ def _bare(expression: str, *inputs: Any) -> Call:
     return lambda: extension.drive(entry, arguments, caller.arenas, caller, False)[0]
 
 
-def _expression(name: str, text: str, shape: tuple[int, ...], peers: dict[Side, Setup]) -> Case:
+def _expression(
+    name: str,
+    text: str,
+    shape: tuple[int, ...],
+    peers: dict[Side, Setup],
+    dtype: DTypeLike = np.float32,
+) -> Case:
     """Constants are whole numbers, because numexpr would compute in fp64 beside any other."""
     return Case(
         name,
-        lambda: [normal(shape, seed=seed) for seed in range(3)],
+        lambda: [normal(shape, dtype, seed) for seed in range(3)],
         {side: partial(set_up, text) for side, set_up in {OURS: _jitted, **peers}.items()},
         reference=lambda *inputs: _function(text, np)(*(x.astype(np.float64) for x in inputs)),
-        tolerance=1e-6,
-        bytes_moved=4 * 4 * int(np.prod(shape)),
+        tolerance=1e-12 if dtype == np.float64 else 1e-6,
+        bytes_moved=4 * np.dtype(dtype).itemsize * int(np.prod(shape)),
     )
 
 
@@ -105,8 +120,9 @@ _CHAINS = {
     "roots and quotients": "(a - b) / sqrt(1 + c * c)",
     "transcendental": "tanh(a) * exp(-b * b) + log(1 + c * c)",
 }
+_CHAIN_DTYPES: dict[str, DTypeLike] = {"fp32": np.float32, "float64": np.float64}
 _CALLS = {"chain": "tanh(a * b + c)", "layer": "tanh(a @ b + c)"}
-_CHAIN_PEERS: dict[Side, Setup] = {NUMEXPR: _numexpr, JAX: _jax, NUMPY: _plain}
+_CHAIN_PEERS: dict[Side, Setup] = {NUMEXPR: _numexpr, JAX: _jax, NUMPY: _plain, NUMBA: _numba}
 
 SUITES = [
     Suite(
@@ -129,7 +145,8 @@ SUITES = [
         "jit-chain",
         "elementwise chains, against the faster of numexpr and jax.jit",
         [
-            _expression(f"{name} chain fp32 2M", text, (CHAIN_SIZE,), _CHAIN_PEERS)
+            _expression(f"{name} chain {label} 2M", text, (CHAIN_SIZE,), _CHAIN_PEERS, dtype)
+            for label, dtype in _CHAIN_DTYPES.items()
             for name, text in _CHAINS.items()
         ],
         against=[NUMEXPR, JAX],
