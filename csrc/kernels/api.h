@@ -31,7 +31,23 @@ enum kernel {
     K_SEARCH,
     KERNELS
 };
-enum type { T_F32, T_BF16, T_BOOL, T_U8, T_I8, T_U16, T_I16, T_U32, T_I32, T_U64, T_I64, T_F64, T_C128, T_OTHER, TYPES };
+enum type {
+    T_F32,
+    T_BF16,
+    T_BOOL,
+    T_U8,
+    T_I8,
+    T_U16,
+    T_I16,
+    T_U32,
+    T_I32,
+    T_U64,
+    T_I64,
+    T_F64,
+    T_C128,
+    T_OTHER,
+    TYPES
+};
 enum opcode {
     OP_NONE,
     OP_FILL,

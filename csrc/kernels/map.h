@@ -15,19 +15,20 @@ typedef struct {
     tiled_operand operand[];
 } map_params;
 
-#define MOVE_ITEMS(item)                                                                       \
-    if (dst_col == sizeof(item) && !src_col)                                                   \
-        for (int64_t r = 0; r < rows; r++) {                                                   \
-            item x = *(const item *)(src + r * src_row), *to = (item *)(dst + r * dst_row);    \
-            for (int64_t i = 0; i < cols; i++) to[i] = x;                                      \
-        }                                                                                      \
-    else                                                                                       \
-        for (int64_t r = 0; r < rows; r++) {                                                   \
-            const char *from = src + r * src_row;                                              \
-            char *to = dst + r * dst_row;                                                      \
-            _Pragma("GCC unroll 4") for (int64_t i = 0; i < cols; i++, from += src_col, to += dst_col) \
-                *(item *)to = *(const item *)from;                                             \
-        }                                                                                      \
+#define MOVE_ITEMS(item)                                                                    \
+    if (dst_col == sizeof(item) && !src_col)                                                \
+        for (int64_t r = 0; r < rows; r++) {                                                \
+            item x = *(const item *)(src + r * src_row), *to = (item *)(dst + r * dst_row); \
+            for (int64_t i = 0; i < cols; i++) to[i] = x;                                   \
+        }                                                                                   \
+    else                                                                                    \
+        for (int64_t r = 0; r < rows; r++) {                                                \
+            const char *from = src + r * src_row;                                           \
+            char *to = dst + r * dst_row;                                                   \
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < cols;                           \
+                                         i++, from += src_col, to += dst_col) *             \
+                (item *)to = *(const item *)from;                                           \
+        }                                                                                   \
     break;
 
 /* Copies a tile into a register or out of one. Distances are in bytes. */
@@ -124,8 +125,8 @@ INLINE void read_tile(machine *m, const cursor *c, int64_t rows, int64_t cols) {
     }
 }
 
-static void call_numpy(const instruction *op, const uint8_t *uniform, char *dst, const char *const *src,
-                       intptr_t count) {
+static void call_numpy(const instruction *op, const uint8_t *uniform, char *dst,
+                       const char *const *src, intptr_t count) {
     char *args[4];
     intptr_t steps[4];
     for (int i = 0; i < op->arity; i++) /* NumPy has short cuts for a lone divisor or exponent */
@@ -139,16 +140,19 @@ static void call_numpy(const instruction *op, const uint8_t *uniform, char *dst,
 INLINE void run_strip(machine *m, int64_t first, int64_t count, char *out, int adds) {
     const map_options *f = m->params->formula;
     const int inputs = m->params->count - MAP_INPUTS;
-    for (const instruction *op = f->code + f->constants, *end = f->code + f->length; op < end; op++) {
+    for (const instruction *op = f->code + f->constants, *end = f->code + f->length; op < end;
+         op++) {
         const char *src[3];
         UNROLL
         for (int i = 0; i < 3; i++)
-            src[i] = m->value[op->source[i]] + (op->source[i] < inputs) * first * op->source_bytes[i];
+            src[i] =
+                m->value[op->source[i]] + (op->source[i] < inputs) * first * op->source_bytes[i];
         char *dst = op + 1 == end ? out + first * op->dst_bytes : register_at(m, op->dst);
         loop run = op->opcode == OP_CAST     ? casts[op->from][op->type]
                    : op->opcode == OP_SELECT ? selections[op->dst_bytes]
                                              : loops[op->type][op->opcode];
-        if (adds && op + 1 == end) loops[op->type][OP_MULTIPLY_ADD](dst, src[0], src[1], dst, count);
+        if (adds && op + 1 == end)
+            loops[op->type][OP_MULTIPLY_ADD](dst, src[0], src[1], dst, count);
         else if (run) run(dst, src[0], src[1], src[2], count);
         else call_numpy(op, m->uniform, dst, src, count);
     }
@@ -185,8 +189,8 @@ static void map_tiles(machine *m, char *const *operands, int64_t first, int64_t 
     for (int64_t number = first; number < end; number++, next_tile(&c, t, p->operand, p->count)) {
         int64_t rows = tile_rows(&c, t), cols = tile_cols(&c, t);
         read_tile(m, &c, rows, cols);
-        const char *result = run_tile(m, &c, (rows - 1) * t->pitch + cols,
-                                      out->in_place ? c.at[MAP_OUT] : spare, 0);
+        const char *result =
+            run_tile(m, &c, (rows - 1) * t->pitch + cols, out->in_place ? c.at[MAP_OUT] : spare, 0);
         if (result != c.at[MAP_OUT])
             move(c.at[MAP_OUT], out->row, out->col, result, t->pitch * out->itemsize, out->itemsize,
                  rows, cols, out->itemsize);
@@ -201,7 +205,8 @@ static void fold_tile(const map_params *p, char *dst, const char *x, char *spare
     int64_t pitch = p->tiling.pitch;
     while (!out->row && rows > 1) {
         int64_t half = rows / 2, kept = rows - half;
-        if (x != spare && kept > half) memcpy(spare + half * pitch * size, x + half * pitch * size, cols * size);
+        if (x != spare && kept > half)
+            memcpy(spare + half * pitch * size, x + half * pitch * size, cols * size);
         loops[out->type][opcode](spare, x, x + kept * pitch * size, x, (half - 1) * pitch + cols);
         x = spare, rows = kept;
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include "simd.h"
 
-static void fill(float *dst, float value, int64_t count) {
+static inline void fill(float *dst, float value, int64_t count) {
     EACH_VECTOR(i, n, count, store_n(dst + i, splat(value), n));
 }
 
@@ -19,12 +19,13 @@ INLINE void narrow_run(uint16_t *dst, const float *src, int64_t count) {
     EACH_VECTOR(i, n, count, store_as(T_BF16, dst, i, load_n(src + i, n), n));
 }
 
-static void read_run(int type, float *restrict dst, const char *base, int64_t offset,
-                     int64_t count) {
+static inline void read_run(int type, float *restrict dst, const char *base, int64_t offset,
+                            int64_t count) {
     EACH_VECTOR(i, n, count, store_n(dst + i, load_as(type, base, offset + i, n), n));
 }
 
-static void write_run(int type, char *base, int64_t offset, const float *src, int64_t count) {
+static inline void write_run(int type, char *base, int64_t offset, const float *src,
+                             int64_t count) {
     if (type == T_F32) memmove((float *)base + offset, src, 4 * count);
     else narrow_run((uint16_t *)base + offset, src, count);
 }

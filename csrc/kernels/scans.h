@@ -62,19 +62,20 @@ static effort search_prepare(const request *r, void *params) {
 
 /* A row is folded a span at a time, so that only the winning span is read twice. */
 enum { SEARCH_SPAN = 1024 };
-#define SEARCH_ROW(item)                                                                   \
-    do {                                                                                   \
-        const item *x = (const item *)operands[SEARCH_X] + row * p->length;                \
-        item best = x[0], top;                                                             \
-        for (int64_t start = 0; start < p->length && best == best; start += SEARCH_SPAN) { \
-            folds[p->type][p->opcode](&top, x + start, 1, least(SEARCH_SPAN, p->length - start), 0); \
-            if (top != top || (p->opcode == OP_MAXIMUM ? top > best : top < best))         \
-                best = top, place = start;                                                 \
-        }                                                                                  \
-        for (int found = 0; !found && place + 16 < p->length; place += 16 * !found)        \
-            for (int i = 0; i < 16; i++)                                                   \
-                found |= (x[place + i] == best) | (x[place + i] != x[place + i]);          \
-        while (place + 1 < p->length && x[place] != best && x[place] == x[place]) place++; \
+#define SEARCH_ROW(item)                                                                         \
+    do {                                                                                         \
+        const item *x = (const item *)operands[SEARCH_X] + row * p->length;                      \
+        item best = x[0], top;                                                                   \
+        for (int64_t start = 0; start < p->length && best == best; start += SEARCH_SPAN) {       \
+            folds[p->type][p->opcode](&top, x + start, 1, least(SEARCH_SPAN, p->length - start), \
+                                      0);                                                        \
+            if (top != top || (p->opcode == OP_MAXIMUM ? top > best : top < best))               \
+                best = top, place = start;                                                       \
+        }                                                                                        \
+        for (int found = 0; !found && place + 16 < p->length; place += 16 * !found)              \
+            for (int i = 0; i < 16; i++)                                                         \
+                found |= (x[place + i] == best) | (x[place + i] != x[place + i]);                \
+        while (place + 1 < p->length && x[place] != best && x[place] == x[place]) place++;       \
     } while (0)
 
 static void search_task(const void *params, char *const *operands, int64_t task, worker *worker) {

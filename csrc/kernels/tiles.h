@@ -109,7 +109,8 @@ INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column)
 #define WITH_AVX512 __attribute__((target("avx512f,avx512bw")))
 
 /* The same sums in the same order, with a whole row of a panel in each register. */
-WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels, const int type) {
+WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels,
+                                  const int type) {
     const uint32_t *words =
         (const uint32_t[]){0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
                            0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,

@@ -58,7 +58,8 @@ typedef struct {
 } onednn_params;
 
 typedef struct {
-    int number_count, reading_count, line_count, buffer_count, step_count, inputs, outputs, slots, threads;
+    int number_count, reading_count, line_count, buffer_count, step_count, inputs, outputs, slots,
+        threads;
     const int64_t *numbers; /* the constants among them */
     const int *lists;       /* runs of indices of numbers */
     const reading *readings;

@@ -114,7 +114,9 @@ static int run_plan(journey *t, const binding *b, PyObject *arrays, PyObject **s
         data[i] = PyArray_CheckExact(array) ? PyArray_BYTES((PyArrayObject *)array) : NULL;
     }
     double *times = *seconds ? PyArray_DATA((PyArrayObject *)*seconds) : NULL;
-    int status = !arena ? -1 : data ? execute(b, data, arrays, arena, times) : (PyErr_NoMemory(), -1);
+    int status = !arena ? -1
+                 : data ? execute(b, data, arrays, arena, times)
+                        : (PyErr_NoMemory(), -1);
     PyMem_Free(data);
     return status || p->slots == kept ? status : PyList_SetSlice(arrays, kept, p->slots, NULL);
 }

@@ -1,7 +1,9 @@
 /* Steps that call Python. What they return joins the plan where it lies, with no copy. */
 #include "runtime.h"
 
-static int is_ragged(const operand *o) { return ((PyArray_Descr *)o->dtype)->type_num == NPY_OBJECT; }
+static int is_ragged(const operand *o) {
+    return ((PyArray_Descr *)o->dtype)->type_num == NPY_OBJECT;
+}
 
 int is_unshared(PyArrayObject *x) {
     if (Py_REFCNT((PyObject *)x) != 1 || !PyArray_ISBEHAVED(x)) return 0;
@@ -64,8 +66,9 @@ static PyObject *call_step(host *h, const binding *b, int number, char **arrays,
     for (int i = s->results - !!s->size_count; args && i < s->operand_count; i++) {
         const operand *o = &b->plan->operands[s->operands + i];
         PyObject *arg = i < s->results ? sizes_tuple(s, j)
-                        : is_ragged(o) ? Py_NewRef(PyList_GetItem(h->objects, j->operands[i].slot - 1))
-                                       : array_of(b, o, address(j->operands[i], arrays, arena));
+                        : is_ragged(o)
+                            ? Py_NewRef(PyList_GetItem(h->objects, j->operands[i].slot - 1))
+                            : array_of(b, o, address(j->operands[i], arrays, arena));
         if (!arg || PyTuple_SetItem(args, place++, arg)) Py_CLEAR(args);
     }
     PyObject *result = args ? PyObject_CallObject(h->run, args) : NULL;

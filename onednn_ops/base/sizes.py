@@ -402,7 +402,8 @@ def translated(n: Dim, symbol: Callable[[int], Dim]) -> Dim:
 
     def value(terms: Terms) -> Dim:
         return _summed(
-            terms, lambda i: symbol(i) if atoms[i].kind == "symbol" else _worked_out(atoms[i], value)
+            terms,
+            lambda i: symbol(i) if atoms[i].kind == "symbol" else _worked_out(atoms[i], value),
         )
 
     return value(n.terms)

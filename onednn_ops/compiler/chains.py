@@ -38,7 +38,9 @@ class Link:
         self._formula, self._attrs, self._narrow = node.op.formula, {**node.attrs}, stored == BF16
         self._dtype = F32 if self._narrow else stored
         self._working = working_dtype(spec_of(node.outputs[0]), [*map(spec_of, node.args)])
-        self._fixed = [x.flat[0] if _is_number(x) and type(x) is np.ndarray else x for x in node.args]
+        self._fixed = [
+            x.flat[0] if _is_number(x) and type(x) is np.ndarray else x for x in node.args
+        ]
         self.places = [i for i, x in enumerate(node.args) if x is not None and not _is_number(x)]
         slots = [Slot(k, spec_of(node.args[i]).dtype) for k, i in enumerate(self.places)]
         for i in self.places:

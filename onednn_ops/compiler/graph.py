@@ -248,7 +248,9 @@ class Graph(Trace):
             outputs = [Value(self, dtype) for _ in range(op.results)]
         return Node(op, args, attrs, self.names, outputs)
 
-    def add(self, op: Op, args: Sequence[Argument], attrs: Attrs, dtype: DType, shape: Shape) -> Value:
+    def add(
+        self, op: Op, args: Sequence[Argument], attrs: Attrs, dtype: DType, shape: Shape
+    ) -> Value:
         """The quick way to a node's one result, for a caller that knows its spec."""
         result = Value(self, dtype, shape)
         self.nodes.append(Node(op, args, attrs, self.names, (result,)))

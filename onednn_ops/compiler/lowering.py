@@ -38,7 +38,9 @@ def label(nodes: Sequence[Node]) -> str:
     """What explain() calls a step."""
     activation = nodes[-1].attrs.get("activation")
     ending = [activation.op.name] if isinstance(activation, Activation) else []
-    return "+".join([*[n.attrs["ufunc"].__name__ if "ufunc" in n.attrs else n.op.name for n in nodes], *ending])
+    return "+".join(
+        [*[n.attrs["ufunc"].__name__ if "ufunc" in n.attrs else n.op.name for n in nodes], *ending]
+    )
 
 
 def _absorb_rounds(graph: Graph) -> set[Value]:
@@ -104,7 +106,9 @@ class Lowering:
                 self.memory[result] = native.evaluate(self.b, x, x.shape, x.dtype)
                 self._note(chain.nodes, first, "native")
             elif op.view and result.size:
-                self.memory[result] = op.view(self.b, result, self._operand(node.args[0]), **node.attrs)
+                self.memory[result] = op.view(
+                    self.b, result, self._operand(node.args[0]), **node.attrs
+                )
                 if len(self.b.steps) > first:
                     self._note([node], first, "native", "its strides need a copy")
             elif op is STORE:
@@ -157,7 +161,9 @@ class Lowering:
         result = chain.links[0][0].outputs[0]
         return Fused(chain.shape, self._stored(result), chain.term(dtype_of), inputs)
 
-    def _fusable(self, arg: Argument, schedule: Schedule, place: int) -> tuple[Tensor | Fused, list[Node]]:
+    def _fusable(
+        self, arg: Argument, schedule: Schedule, place: int
+    ) -> tuple[Tensor | Fused, list[Node]]:
         """An array, which may be left for its reader to compute, and the nodes that do that."""
         chain = schedule.chains.get(arg) if type(arg) is Value else None
         if chain and chain.place == place:
@@ -189,7 +195,9 @@ class Lowering:
             operands.append(operand)
             nodes += more
         assert isinstance(operands[0], Tensor)
-        order = next((t.order for t in operands[1:] if type(t) is Tensor and t.ndim == result.ndim), None)
+        order = next(
+            (t.order for t in operands[1:] if type(t) is Tensor and t.ndim == result.ndim), None
+        )
         x = self.memory.claim(operands[0], order, schedule.last_read, place)
         node.op.in_place(self.b, x, *operands[1:], **node.attrs)
         self.memory[result] = native.convert(self.b, x, x.shape, self._stored(result))
@@ -212,13 +220,17 @@ class Lowering:
         mixed = any(t and t.dtype in FLOATS and t.dtype != stored[0].dtype for t in tensors)
         if (op.moves and mixed) or (op.host and not op.native):
             pairs = zip(node.args, tensors, strict=True)
-            tensors = [self._declared(x) if type(t) is Tensor and type(x) is Value else t for x, t in pairs]
+            tensors = [
+                self._declared(x) if type(t) is Tensor and type(x) is Value else t for x, t in pairs
+            ]
             wanted = tuple(map(spec_of, node.outputs))
         made, choice = routing.lower(op, b, device, wanted, tensors, node.attrs, planned=True)
         if not made:
             for i, x in enumerate(tensors):
                 if isinstance(x, Fused):
-                    tensors[i] = self.memory[cast(Value, node.args[i])] = native.evaluate(b, x, x.shape, x.dtype)
+                    tensors[i] = self.memory[cast(Value, node.args[i])] = native.evaluate(
+                        b, x, x.shape, x.dtype
+                    )
                     self._note(nodes[:-1], first, "native")
                     first, nodes = len(b.steps), [node]
             lowerable = device != "numpy" and (op.native or op.onednn)
@@ -263,7 +275,9 @@ class Lowering:
         self.run(parts)
         self.memory[result] = self.memory[last]
 
-    def _note(self, nodes: Sequence[Node], first: int, backend: str, reason: str = "", kernel: str = "") -> None:
+    def _note(
+        self, nodes: Sequence[Node], first: int, backend: str, reason: str = "", kernel: str = ""
+    ) -> None:
         last, result = nodes[-1], nodes[-1].outputs[0]
         narrow = any(type(arg) is Packed and arg.dtype == BF16 for arg in last.args)
         precision = "bf16" if self._stored(result) == BF16 else "bf16-weights" if narrow else "fp32"

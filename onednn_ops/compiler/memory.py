@@ -34,14 +34,18 @@ class Memory(dict[Value, Tensor]):
         self._holders[buffer].clear()
         buffer.overwritten = True
 
-    def claim(self, x: Tensor, order: Ints | None, last_read: Mapping[Value, int], place: int) -> Tensor:
+    def claim(
+        self, x: Tensor, order: Ints | None, last_read: Mapping[Value, int], place: int
+    ) -> Tensor:
         """x's values, in memory that may be overwritten: its own, unless a copy is cheaper.
 
         If x only repeats values, the copy has its axes in `order`.
         """
         buffer = x.buffer
         ours = buffer.slot == ARENA or buffer.made or buffer in self.writable
-        repeats = any(same(s, 0) and not same(n, 1) for n, s in zip(x.shape, x.strides, strict=True))
+        repeats = any(
+            same(s, 0) and not same(n, 1) for n, s in zip(x.shape, x.strides, strict=True)
+        )
         needed = sum(hint(self[value].size) for value in self._live(buffer, last_read, place))
         if not ours or repeats or needed >= hint(x.size):
             x = native.copy(self._b, x, order if repeats else x.order)

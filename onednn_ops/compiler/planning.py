@@ -81,7 +81,9 @@ def _declared(value: Value) -> Forecast:
 
 
 def _by_name(n: Expected) -> Expected:
-    return n if not isinstance(n, Size) else f"#{id(m)}" if isinstance(m := simplest(n), Size) else m
+    return (
+        n if not isinstance(n, Size) else f"#{id(m)}" if isinstance(m := simplest(n), Size) else m
+    )
 
 
 def source_of(node: Node) -> Source:

@@ -46,7 +46,9 @@ class Schedule:
             for i, value in enumerate(node.args):
                 if type(value) is Value and (i or op is not STORE):
                     own_reader = place if i == fused and stored(value) == value.dtype else reader
-                    readers[value] = own_reader if readers.get(value, own_reader) is own_reader else None
+                    readers[value] = (
+                        own_reader if readers.get(value, own_reader) is own_reader else None
+                    )
                     self.last_read[value] = max(self.last_read.get(value, when), when)
             if op.fails:
                 self.last_failure = max(self.last_failure, place)

@@ -97,7 +97,9 @@ def specialize(routine: Routine, start: int, known: Known, graph: Graph) -> Stop
                 if node.op.weights or routine.rounding.precision.narrows:
                     routine.adopt_constants(node, graph.nodes[mark:])
                 continue
-            attrs = dict(map_sizes(symbols, (*node.attrs.items(),))) if routine.traced else node.attrs
+            attrs = (
+                dict(map_sizes(symbols, (*node.attrs.items(),))) if routine.traced else node.attrs
+            )
             results = _replay(graph, node.op, args, attrs)
         except NotYetKnown as reason:
             del graph.nodes[mark:]

@@ -33,7 +33,16 @@ _watched: weakref.WeakSet[Packed] = weakref.WeakSet()
 class Route:
     """How calls with one signature are run."""
 
-    __slots__ = ("address", "choice", "elementwise", "numbers", "output", "outputs", "plan", "results")
+    __slots__ = (
+        "address",
+        "choice",
+        "elementwise",
+        "numbers",
+        "output",
+        "outputs",
+        "plan",
+        "results",
+    )
 
     def __init__(
         self, op: Op, args: Sequence[Array | Packed | Number | None], attrs: Attrs, device: str
@@ -70,7 +79,9 @@ class Route:
     def run(self, op: Op, args: Sequence[Operand], attrs: Attrs, out: Array | None) -> object:
         target = None if out is None else check_out(op.name, out, self.results[0])
         try:
-            results = (self.plan and self._planned(args, target)) or reference.results(op, args, attrs)
+            results = (self.plan and self._planned(args, target)) or reference.results(
+                op, args, attrs
+            )
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise named(op.name, error) from None
         if target is None:

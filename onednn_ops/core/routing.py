@@ -42,14 +42,18 @@ def _computes_in(dtypes: Sequence[DType], result: Spec, operands: Sequence[Spec 
     )
 
 
-def _require(op: Op, dtypes: Sequence[DType] | None, result: Spec, operands: Sequence[Spec | None]) -> None:
+def _require(
+    op: Op, dtypes: Sequence[DType] | None, result: Spec, operands: Sequence[Spec | None]
+) -> None:
     if not result.size or not (op.moves or all(spec.size for spec in operands if spec)):
         raise Refusal("an array is empty")
     if not (op.moves or dtypes is None or _computes_in(dtypes, result, operands)):
         raise Refusal(f"the arithmetic is not in fp32 or bf16, and the result is {result.dtype}")
 
 
-def _preferred(op: Op, result: Spec, operands: Sequence[Spec | None], attrs: Attrs) -> Sequence[str]:
+def _preferred(
+    op: Op, result: Spec, operands: Sequence[Spec | None], attrs: Attrs
+) -> Sequence[str]:
     if op.moves or op.others_from is None or _computes_in((F32,), result, operands):
         return op.auto(*operands, **attrs) if callable(op.auto) else op.auto
     # A plain loop over memory gains only from more cores.

@@ -42,7 +42,9 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
     def shape(self) -> Any:  # type: ignore[override]
         if (cell := self._cell).ragged:
             self._recording.fail("it uses a shape that depends on data")
-        return tuple(of_size(self._recording, n) for n in cell.dims) if cell.dims else cell.value.shape
+        return (
+            tuple(of_size(self._recording, n) for n in cell.dims) if cell.dims else cell.value.shape
+        )
 
     dtype = property(lambda self: self._cell.value.dtype)  # type: ignore[assignment]
     ndim = property(lambda self: self._cell.value.ndim)
@@ -88,7 +90,13 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
         found = getattr(self._cell.value, name)
         if (rule := RULES.get(method(name))) is not None:
             lost = rule.role == "writes" and type(self) is Traced  # a scalar changes a temporary
-            return found if lost else lambda *args, **kwargs: self._recording.call(method(name), (self, *args), kwargs)
+            return (
+                found
+                if lost
+                else lambda *args, **kwargs: self._recording.call(
+                    method(name), (self, *args), kwargs
+                )
+            )
         if name != "device":
             self._cell.root.lent |= name not in ("item", "tolist")
             concrete(self, f"it uses an array's .{name}")
@@ -134,7 +142,9 @@ def plain(x: Any) -> Any:
     """The value that the plain function would have had."""
     if (kind := type(x)) is slice:
         return slice(*[n._value if type(n) is Number else n for n in (x.start, x.stop, x.step)])
-    return x._cell.value if kind is TracedNd or kind is Traced else x._value if kind is Number else x
+    return (
+        x._cell.value if kind is TracedNd or kind is Traced else x._value if kind is Number else x
+    )
 
 
 def snapshot(tree: Any) -> Any:

@@ -53,7 +53,9 @@ class _Finisher:
         leaves = [x._cell if issubclass(type(x), Traced) else arrays.get(id(x), x) for x in leaves]
         self._returned = {x for x in leaves if type(x) is Cell}
         joined = ", ".join(map(self._result, leaves))
-        self._lines.append(f"return unflatten(structure, [{joined}])" if structure else f"return {joined}")
+        self._lines.append(
+            f"return unflatten(structure, [{joined}])" if structure else f"return {joined}"
+        )
         exec("\n ".join(["def finish(y, values):", *self._lines]), self._scope)
         self.finish = self._scope.pop("finish")
         labels = structure[1] if structure and not any(structure[2]) else None
@@ -93,7 +95,9 @@ class _Finisher:
         parts = [
             f"slice({', '.join('None' if n is None else code_of(n) for n in part)})"
             if type(part) is tuple
-            else repr(part) if part is None or part is ... else code_of(part)
+            else repr(part)
+            if part is None or part is ...
+            else code_of(part)
             for part in key
         ]
         return self._extra(f"({''.join(f'{part}, ' for part in parts)})")
@@ -108,7 +112,9 @@ class _Finisher:
                 self.recording.fail(f"it returns an object of type {type(x).__name__}")
             return self._constant(x)
         if x not in self._named:
-            if x.parent is None or not (x.root.source or sum(y.root is x.root for y in self._returned) > 1):
+            if x.parent is None or not (
+                x.root.source or sum(y.root is x.root for y in self._returned) > 1
+            ):
                 made = self._extra(x.source) if x.source else self._output(x)
             elif x.key is not None:
                 made = f"{self._result(x.parent)}[{self._index(x.key)}]"
@@ -128,7 +134,9 @@ class _Finisher:
         if type(x.value) is not np.ndarray:
             made += "[()]"
         elif not x.ragged and (order := steps.order_of(x.value)):
-            symbol = graph.add(PERMUTE, [symbol], {"axes": order}, dtype, (*(shape[i] for i in order),))
+            symbol = graph.add(
+                PERMUTE, [symbol], {"axes": order}, dtype, (*(shape[i] for i in order),)
+            )
             made += f".transpose({inverse(order)})"
         if not symbol.node:  # the copy of an input is made before anything is written to that
             symbol = graph.add(BROADCAST, [symbol], {"shape": shape}, dtype, shape)
@@ -176,7 +184,9 @@ class Compiled:
             if stranger[0]() is not None:
                 guard.require(f"{guard.constant(_unchanged)}(*{guard.constant(stranger)})")
         if len(copier.objects) > 1:
-            guard.require(f"len({{{', '.join(f'id({v})' for v in copier.objects)}}}) == {len(copier.objects)}")
+            guard.require(
+                f"len({{{', '.join(f'id({v})' for v in copier.objects)}}}) == {len(copier.objects)}"
+            )
         self.guard = guard.compile([*inputs, *finisher.extras[::-1]])
         self.reused = self.ran = False  # the latter says whether the latest call ran the program
 

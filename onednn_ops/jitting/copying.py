@@ -13,7 +13,14 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from enum import Enum
 from functools import cached_property, partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from onednn_ops.core.tracer import Tracer
@@ -70,7 +77,11 @@ class Copier:
     """`stand_in(value, variable, path)` gives a tracer that it has guarded, or else the value."""
 
     def __init__(self, library: Library, stand_in: Callable[[Any, str, Path], Any]) -> None:
-        self.library, self.recording, self.guard = library, library.recording, library.recording.guard
+        self.library, self.recording, self.guard = (
+            library,
+            library.recording,
+            library.recording.guard,
+        )
         self.stand_in = stand_in
         self.holders: list[Holder] = []
         self.originals: dict[int, tuple[str, Any]] = {}  # by each copy's id, with its variable
@@ -110,9 +121,13 @@ class Copier:
             self.recording.fail(DIFFERENTIATED)
         if kind.__module__ == "onednn_ops.jitting.function" and not isinstance(x, partial):
             return part("__wrapped__")  # an inner jit becomes part of this one
-        if kind is FunctionType and (not is_library(x.__globals__.get("__name__")) or x.__closure__):
+        if kind is FunctionType and (
+            not is_library(x.__globals__.get("__name__")) or x.__closure__
+        ):
             return self._function(x, v, path)
-        if kind is MethodType and not (is_library(type(x.__self__).__module__) and is_library(x.__module__)):
+        if kind is MethodType and not (
+            is_library(type(x.__self__).__module__) and is_library(x.__module__)
+        ):
             return MethodType(part("__func__"), part("__self__"))
         if issubclass(kind, partial) and kind.__module__ != "onednn_ops.numpy._standin":
             return partial(part("func"), *part("args"), **part("keywords"))
@@ -130,7 +145,9 @@ class Copier:
         if issubclass(kind, tuple | list | deque | dict | set | frozenset | bytearray):
             return self._container(x, v, path)
         if kind in (SimpleNamespace, Namespace, threading.local):
-            vars(twin := self._note(x, v, kind())).update(self._items(vars(x), f"{v}.__dict__", path, vars(twin), True))
+            vars(twin := self._note(x, v, kind())).update(
+                self._items(vars(x), f"{v}.__dict__", path, vars(twin), True)
+            )
             return twin
         if _is_users(kind):
             return self._instance(x, v, path, object.__new__)
@@ -138,7 +155,11 @@ class Copier:
         if owner is not None and not isinstance(owner, ModuleType):  # a method that is written in C
             self.guard.require(f"{v}.__name__ == {x.__name__!r}")
             twin = part("__self__")
-            return x if twin is owner else lambda *args, **kwargs: getattr(twin, x.__name__)(*args, **kwargs)
+            return (
+                x
+                if twin is owner
+                else lambda *args, **kwargs: getattr(twin, x.__name__)(*args, **kwargs)
+            )
         self.guard.require(f"{v} is {self.guard.constant(x)}")
         if isinstance(x, type) and _is_users(x):
             return self._class(x)
@@ -161,8 +182,14 @@ class Copier:
             own = key if is_value(key) else self.copy(key, name, (*path, (key, None)))
             given[own] = self.copy(x[key], f"{v}[{name}]", (*path, key if named else (key,)))
         if twin is not None:
-            contents = partial(dict, twin) if isinstance(twin, dict) else lambda: dict(enumerate(twin))
-            put = partial(operator.setitem, x) if not isinstance(x, list) else partial(_put_or_append, x)
+            contents = (
+                partial(dict, twin) if isinstance(twin, dict) else lambda: dict(enumerate(twin))
+            )
+            put = (
+                partial(operator.setitem, x)
+                if not isinstance(x, list)
+                else partial(_put_or_append, x)
+            )
             self.holders.append(Holder(path, contents, given, put))
         return given
 
@@ -171,7 +198,9 @@ class Copier:
         if len(x) > MOST_VALUES:
             return self.library.refused(f"it reads more than {MOST_VALUES} Python values")
         if isinstance(x, set | frozenset | bytearray):
-            if kind not in (set, frozenset, bytearray) or not all(is_value(y) or isinstance(y, Enum) for y in x):
+            if kind not in (set, frozenset, bytearray) or not all(
+                is_value(y) or isinstance(y, Enum) for y in x
+            ):
                 return self.library.refused("it reads a set of objects")
             self.guard.require(f"{v} == {self.guard.constant(copy(x))}")
             twin = copy(x)
@@ -199,7 +228,9 @@ class Copier:
         if known := self._copies.get(id(real)):
             return known[1]  # type: ignore[no-any-return]
         scope, code, given = _Globals(), self.guard.constant(real), dict[str, Any]()
-        scope.update({name: x for name, x in [*real.items()] if name.startswith("__") and is_value(x)})
+        scope.update(
+            {name: x for name, x in [*real.items()] if name.startswith("__") and is_value(x)}
+        )
         scope["__builtins__"] = self.library.builtins(self._imported)
         path = ("f", (id(real),))
 
@@ -235,13 +266,17 @@ class Copier:
             self._note(cell, own := guard.variable(f"{v}.__closure__[{i}]"), cells[i])
             given = _contents(name, cell)
             for key, x in given.items():
-                cells[i].cell_contents = given[key] = self.copy(x, f"{own}.cell_contents", (*path, name))
+                cells[i].cell_contents = given[key] = self.copy(
+                    x, f"{own}.cell_contents", (*path, name)
+                )
             put = partial(_put_in_cell, cell)
             self.holders.append(Holder(path, partial(_contents, name, cells[i]), given, put))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(f, name):
                 setattr(twin, name, self._part(f, v, path, name))
-        given = {name: self.copy(x, f"{v}.{name}", (*path, name)) for name, x in _public(vars(f)).items()}
+        given = {
+            name: self.copy(x, f"{v}.{name}", (*path, name)) for name, x in _public(vars(f)).items()
+        }
         vars(twin).update(given)
         self.holders.append(Holder(path, partial(_public, vars(twin)), given, partial(setattr, f)))
         return twin
@@ -285,7 +320,11 @@ class Copier:
         before = dict(vars(clone))
 
         def contents() -> dict[str, Any]:
-            return {k: x for k, x in vars(clone).items() if k in given or (x is not before.get(k) and k[:2] != "__")}
+            return {
+                k: x
+                for k, x in vars(clone).items()
+                if k in given or (x is not before.get(k) and k[:2] != "__")
+            }
 
         self.holders.append(Holder(path, contents, given, partial(setattr, kind)))
         return clone
@@ -297,10 +336,14 @@ class Copier:
         except TypeError:  # it is partly written in C
             twin = None
         if twin is None:
-            return self.library.refused(f"it reads a {kind.__name__}, whose changes cannot be followed")
+            return self.library.refused(
+                f"it reads a {kind.__name__}, whose changes cannot be followed"
+            )
         codes = {}
         for base in filter(_is_users, kind.__mro__):
-            slots = [name for name, slot in vars(base).items() if type(slot) is MemberDescriptorType]
+            slots = [
+                name for name, slot in vars(base).items() if type(slot) is MemberDescriptorType
+            ]
             codes |= {name: f"{v}.{name}" for name in slots if hasattr(x, name)}
         if type(real := getattr(x, "__dict__", None)) is dict:
             guard.require(f"{v}.__dict__.keys() == {guard.constant({*real})}")

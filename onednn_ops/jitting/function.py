@@ -100,7 +100,9 @@ class Jitted:
             why = f"a step raised {error!r}"
         else:
             return compiled.finish(outputs, values)
-        result = f(*args, **kwargs)  # nothing is written yet: it raises NumPy's error, or handles it
+        result = f(
+            *args, **kwargs
+        )  # nothing is written yet: it raises NumPy's error, or handles it
         self._give_up(home_of(f), why)
         return result
 
@@ -211,7 +213,11 @@ class Jitted:
             raise attempt.own_error
         compiled = attempt.compiled
         values = compiled.guard(self.__wrapped__, args, kwargs) if compiled else None
-        if not compiled or values is None or extension.overlap(values[: compiled.count], compiled.written):
+        if (
+            not compiled
+            or values is None
+            or extension.overlap(values[: compiled.count], compiled.written)
+        ):
             (file, line), why = attempt.failure or (home_of(self), "its arrays share memory")
             raise UnsupportedError(
                 f"audit: cannot trace the function at {file}, line {line}: {why}"

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import weakref
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ class Ledger(Recorder):
         self.strangers: dict[int, tuple[weakref.ref[Array], bytes]] = {}
         self.places: dict[str, Place] = {}
         self._fed: dict[tuple[str, DType], Value] = {}
-        self._counts: Counter[tuple[Place, str]] = Counter()
+        self._counts: dict[tuple[Place, str], int] = {}
 
     def place(self) -> Place:
         """The line of the user's code that is running."""
@@ -60,7 +59,8 @@ class Ledger(Recorder):
             raise GaveUp
 
     def name_nodes(self, what: str) -> None:
-        count = self._counts[key := (place := self.place(), what)] = self._counts[key] + 1
+        key = (place := self.place()), what
+        count = self._counts[key] = self._counts.get(key, 0) + 1
         name = f"{place[0].rpartition(os.sep)[2]}:{place[1]}:{what}{f'#{count}' * (count > 1)}"
         self.graph.names, self.places[name] = (name,), place
 

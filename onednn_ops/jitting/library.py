@@ -32,7 +32,17 @@ from onednn_ops.runtime.packed import Packed
 RANDOM = "it draws random numbers"
 _STREAMS = np.random.Generator, np.random.RandomState, random.Random
 _RANDOM_MODULES = ("numpy.random", "random", "_random", "secrets", "uuid", "scipy.stats._qmc")
-_SEEDED = ("default_rng", "Generator", "RandomState", "Random", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64")
+_SEEDED = (
+    "default_rng",
+    "Generator",
+    "RandomState",
+    "Random",
+    "SeedSequence",
+    "PCG64",
+    "MT19937",
+    "Philox",
+    "SFC64",
+)
 _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "dropout", "Generator")
 _LOGS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
@@ -66,7 +76,9 @@ class _Refused:
         raise GaveUp
 
 
-for _name in "setattr call bool len iter next getitem setitem contains eq ne hash repr str format".split():  # noqa: SIM905
+for (
+    _name
+) in "setattr call bool len iter next getitem setitem contains eq ne hash repr str format".split():  # noqa: SIM905
     setattr(_Refused, f"__{_name}__", _Refused.__getattribute__)
 
 
@@ -90,7 +102,9 @@ def random_state() -> bytes:
     """That of the global streams, for the draws that a library makes on a function's behalf."""
     torch = sys.modules.get("torch")
     state = getattr(torch, "get_rng_state", lambda: None)()
-    return pickle.dumps([np.random.get_state(legacy=False), random.getstate(), state is not None and state.numpy()])
+    return pickle.dumps(
+        [np.random.get_state(legacy=False), random.getstate(), state is not None and state.numpy()]
+    )
 
 
 class Library:
@@ -122,7 +136,9 @@ class Library:
             return own
         kind = type(x)
         follows = kind is Packed or callable(x) or isinstance(x, io.IOBase | ModuleType)
-        if not follows and any(hasattr(kind, sign) for sign in ("__array__", "__next__", "__getitem__", "get", "shape")):
+        if not follows and any(
+            hasattr(kind, sign) for sign in ("__array__", "__next__", "__getitem__", "get", "shape")
+        ):
             what = f"{kind.__name__} of {x.dtype}" if kind is np.ndarray else kind.__name__
             return self.refused(f"it reads a {what}, whose changes cannot be followed")
         if kind is np.vectorize:
@@ -139,20 +155,34 @@ class Library:
         if kind is ModuleType:
             return Proxy(x, lambda name, found: self.stand_in(found))
         if issubclass(kind, logging.Logger | io.IOBase):
-            return self._deferring(x, (*_LOGS, "write", "writelines")) if issubclass(kind, logging.Logger) or x.writable() else x
+            return (
+                self._deferring(x, (*_LOGS, "write", "writelines"))
+                if issubclass(kind, logging.Logger) or x.writable()
+                else x
+            )
         if hasattr(kind, "rvs"):  # one of SciPy's distributions
             return Proxy(x, lambda name, found: self.refused(RANDOM) if name == "rvs" else found)
         owner = getattr(x, "__self__", None) if callable(x) else None
         home = x if callable(x) else kind
         module, name = str(getattr(home, "__module__", "")), str(getattr(home, "__name__", ""))
         drawn = module.startswith("torch") and name.startswith(_TORCH_DRAWS)
-        if module.startswith("numpy.random") or module in _RANDOM_MODULES or isinstance(owner, _STREAMS) or drawn or x is os.urandom:
+        if (
+            module.startswith("numpy.random")
+            or module in _RANDOM_MODULES
+            or isinstance(owner, _STREAMS)
+            or drawn
+            or x is os.urandom
+        ):
             seeded = callable(x) and name in _SEEDED and not drawn
             return _Kind(x, partial(self._seeded, x)) if seeded else self.refused(RANDOM)
         if not callable(x):
             return x
         if kind is _lru_cache_wrapper:  # its cache must not be left holding tracers
-            return wraps(x)(lambda *args, **kwargs: x(*map(pinned, args), **{k: pinned(y) for k, y in kwargs.items()}))
+            return wraps(x)(
+                lambda *args, **kwargs: x(
+                    *map(pinned, args), **{k: pinned(y) for k, y in kwargs.items()}
+                )
+            )
         if x is warnings.warn or (module == "logging" and name in _LOGS):
             return self._deferred(x)
         if x is logging.getLogger:
@@ -165,13 +195,21 @@ class Library:
             return partial(self._special, x, _SPECIAL[name])
         rule = RULES.get(x) if module.endswith("numpy") and kind.__hash__ else None
         if rule and rule.role in ("makes", "converts"):
-            return wraps(x)(lambda *args, **kwargs: self.recording.call(rule.function, args, kwargs))
+            return wraps(x)(
+                lambda *args, **kwargs: self.recording.call(rule.function, args, kwargs)
+            )
         return x
 
     def _type(self, x: Any, *rest: Any) -> Any:
         if self.constructs and isinstance(x, np.ndarray):
             self.recording.fail("it asks for the type of an array")
-        return type(x, *rest) if rest else x.__class__ if issubclass(type(x), Tracer | Proxy | _Refused) else type(x)
+        return (
+            type(x, *rest)
+            if rest
+            else x.__class__
+            if issubclass(type(x), Tracer | Proxy | _Refused)
+            else type(x)
+        )
 
     def _deferred(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> None:
@@ -212,7 +250,9 @@ class Library:
         if not isinstance(made, _STREAMS):
             return made
         # Given a tracer, shuffle would swap rows as it swaps a list's items, and lose some.
-        return Proxy(made, lambda name, found: self.refused(RANDOM) if name in ("shuffle", "seed") else found)
+        return Proxy(
+            made, lambda name, found: self.refused(RANDOM) if name in ("shuffle", "seed") else found
+        )
 
     def _special(self, function: Function, ours: Function, x: Any, axis: Any = None) -> Any:
         def translation(x: Any, axis: Any) -> Any:
@@ -221,5 +261,7 @@ class Library:
             return ours(x, axis)
 
         if issubclass(type(x), Traced):
-            return self.recording.call(function, (x, axis), {}, Rule(function, translation, total=True, listed=False))
+            return self.recording.call(
+                function, (x, axis), {}, Rule(function, translation, total=True, listed=False)
+            )
         return ours(x, axis) if isinstance(x, Tracer) else function(x, axis)

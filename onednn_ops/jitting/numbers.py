@@ -141,7 +141,14 @@ for _function in (
     *(operator.index, operator.pos, operator.invert),
 ):
     setattr(Number, f"__{_function.__name__}__", _on_value(_function))
-for _function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, divmod):
+for _function in (
+    operator.and_,
+    operator.or_,
+    operator.xor,
+    operator.lshift,
+    operator.rshift,
+    divmod,
+):
     _name = _function.__name__.rstrip("_")
     setattr(Number, f"__{_name}__", _on_value(_function))
     setattr(Number, f"__r{_name}__", _on_value(lambda b, a, f=_function: f(a, b)))

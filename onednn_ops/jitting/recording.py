@@ -62,7 +62,11 @@ class Recording(Ledger):
         return self.call(call, args, {} if out is None else {"out": out}, rule)
 
     def call(
-        self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], rule: Rule | None = None
+        self,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        rule: Rule | None = None,
     ) -> Any:
         if self.thread == threading.get_ident():
             self.calls += 1
@@ -73,7 +77,10 @@ class Recording(Ledger):
             if (modes := np.geterr()) != self.modes[1] and {*modes.values()} - {"ignore", "warn"}:
                 self.fail("it asks for floating-point errors to be raised")
             shortcut = SHORTCUTS.get(function)
-            if shortcut and (result := shortcut(self, function, args, kwargs)) is not NotImplemented:
+            if (
+                shortcut
+                and (result := shortcut(self, function, args, kwargs)) is not NotImplemented
+            ):
                 return result
         else:
             self.fail("")
@@ -95,7 +102,12 @@ class _Call:
     """One call that no shortcut takes."""
 
     def __init__(
-        self, recording: Recording, function: Function, rule: Rule, structure: Hashable, leaves: list[Any]
+        self,
+        recording: Recording,
+        function: Function,
+        rule: Rule,
+        structure: Hashable,
+        leaves: list[Any],
     ) -> None:
         self.recording, self.function, self.rule = recording, function, rule
         self.structure, self.leaves = structure, leaves
@@ -108,8 +120,17 @@ class _Call:
         first = args[0]._cell if args and _is_traced(args[0]) else None
         if rule.role == "describes" and not (first and first.ragged):
             by_shape = first and rule.translation
-            return rule.translate(args, kwargs) if by_shape else _run(function, self.structure, self.leaves)
-        if rule.role == "makes" and self.name.endswith("_like") and first and not (first.dims or first.ragged):
+            return (
+                rule.translate(args, kwargs)
+                if by_shape
+                else _run(function, self.structure, self.leaves)
+            )
+        if (
+            rule.role == "makes"
+            and self.name.endswith("_like")
+            and first
+            and not (first.dims or first.ragged)
+        ):
             self.leaves[0] = first.value
         outs = [x for x in trees.flatten(kwargs.pop("out", None))[0] if x is not None]
         target = args[0] if self.writes and args else outs[0] if outs else None
@@ -132,7 +153,9 @@ class _Call:
         results = trees.flatten(result)[0]
         if not results or not all(map(is_array, results)):
             recording.fail(f"{self.name} gives something other than arrays of numbers")
-        if not rule.may_share and any(y is plain(x) for y in results for x in self.leaves if type(y) is np.ndarray):
+        if not rule.may_share and any(
+            y is plain(x) for y in results for x in self.leaves if type(y) is np.ndarray
+        ):
             recording.fail(f"{self.name} may have written to its argument")
         made = self._record(symbols, results)
         if target is None:
@@ -188,7 +211,9 @@ class _Call:
             return as_size(x) if type(x) is slice else x
         is_value = self.function is operator.setitem and x is self.leaves[-1] is not self.leaves[-2]
         if self.rule.elementwise or type(self.function) is np.ufunc or is_value:
-            operands = [plain(y) for y in (self.leaves[0], x) if is_value] or [*map(plain, self.leaves)]
+            operands = [plain(y) for y in (self.leaves[0], x) if is_value] or [
+                *map(plain, self.leaves)
+            ]
             operands = [y for y in operands if type(y) in SCALARS or is_array(y)]
             if BF16 not in [y.dtype for y in operands if is_array(y)]:
                 dtype = np.result_type(*operands) if x.weak else plain(x).dtype
@@ -215,7 +240,9 @@ class _Call:
         except Refusal as refusal:
             why = str(refusal)
         except Exception as error:
-            raise Mistake(f"jit: our rule for {self.name} failed at {graph.names[0]}: {error}") from error
+            raise Mistake(
+                f"jit: our rule for {self.name} failed at {graph.names[0]}: {error}"
+            ) from error
         return self._in_numpy(symbols, results, why)
 
     def _in_numpy(self, symbols: list[Any], results: list[Any], why: str) -> list[Any]:
@@ -226,7 +253,12 @@ class _Call:
                 sizes.append(symbol)
                 symbols[i] = recording.feed(x, np.result_type(plain(x)))
             elif type(symbol) is slice:
-                symbols[i] = slice(*(int(n) if type(n) is Size else n for n in (symbol.start, symbol.stop, symbol.step)))
+                symbols[i] = slice(
+                    *(
+                        int(n) if type(n) is Size else n
+                        for n in (symbol.start, symbol.stop, symbol.step)
+                    )
+                )
             elif type(symbol) is Value:
                 sizes += symbol.shape
             scalar = ".item()" if type(plain(x)) in SCALARS else "[()]"
@@ -238,13 +270,17 @@ class _Call:
             layouts = [(symbols[0].shape, symbols[0].dtype, None)]
         else:
             ragged = self.ragged
-            layouts = [steps.RAGGED if ragged and y.ndim else steps.guessed(y, sizes) for y in results]
+            layouts = [
+                steps.RAGGED if ragged and y.ndim else steps.guessed(y, sizes) for y in results
+            ]
         # An integer may be an index or a count, and a guess at a changing size may be wrong.
         counts = any(type(x) is Value and x.dtype.kind in "iu" for x in symbols[1:])
         total = self.rule.total or (type(self.function) is np.ufunc and self.name != "power")
         fails = not total or counts or self.ragged or not is_fixed(*sizes)
         traits = {"why": why, "fails": fails, "writes": self.writes, "many": len(results) > 1}
-        return steps.in_numpy(recording.graph, self.function, self.structure, symbols, readings, layouts, traits)
+        return steps.in_numpy(
+            recording.graph, self.function, self.structure, symbols, readings, layouts, traits
+        )
 
     def _store(self, out: Cell, new: Any, result: Any) -> None:
         """For out=."""
@@ -274,7 +310,9 @@ class _Call:
                 cell.symbol = steps.lifted(recording.graph, symbol)
                 cell.dims = None if is_fixed(*cell.symbol.shape) else cell.symbol.shape
         for i, x in enumerate(self.leaves if type(y) is np.ndarray else ()):
-            if type(given := plain(x)) is np.ndarray and (y is given or np.may_share_memory(y, given)):
+            if type(given := plain(x)) is np.ndarray and (
+                y is given or np.may_share_memory(y, given)
+            ):
                 if not _is_traced(x):
                     if symbols is not None:
                         recording.fail("it takes a view of an array that is not traced")
@@ -286,11 +324,18 @@ class _Call:
         return tracer(recording, cell)
 
     def _make_view(self, cell: Cell, k: int, i: int, symbols: list[Any] | None) -> None:
-        recording, function, structure, rule = self.recording, self.function, self.structure, self.rule
+        recording, function, structure, rule = (
+            self.recording,
+            self.function,
+            self.structure,
+            self.rule,
+        )
         parent, others = self.leaves[i]._cell, [*self.leaves[:i], None, *self.leaves[i + 1 :]]
         cell.become_view(parent)
         if parent.is_constant and symbols is not None:
-            if any(map(_is_traced, others)) and any(self._changes(x) for x in others if _is_traced(x)):
+            if any(map(_is_traced, others)) and any(
+                self._changes(x) for x in others if _is_traced(x)
+            ):
                 recording.fail("it takes a view of a constant at a traced position")
             recording.before_write(parent)  # where it lies changes from call to call
             cell.symbol = None
@@ -300,19 +345,33 @@ class _Call:
                 shape = parent.dims or parent.value.shape
                 spans = [(r.length, shape[r.axis]) for r in runs(shape, key) if r.axis is not None]
                 cell.key = key
-                cell.slack += tuple(n - m for n, m in spans if n is not None and not is_fixed(n - m))
+                cell.slack += tuple(
+                    n - m for n, m in spans if n is not None and not is_fixed(n - m)
+                )
                 return
         dims, like = parent.dims, parent.value
 
         def replay(symbol: Any) -> Any:
             stand_in = Cell(like, symbol)
             stand_in.dims = dims
-            call = _Call(recording, function, rule, structure, [*others[:i], tracer(recording, stand_in), *others[i + 1 :]])
-            given = [*symbols[:i], symbol, *symbols[i + 1 :]] if symbols else [*map(call._symbol, call.leaves)]
+            call = _Call(
+                recording,
+                function,
+                rule,
+                structure,
+                [*others[:i], tracer(recording, stand_in), *others[i + 1 :]],
+            )
+            given = (
+                [*symbols[:i], symbol, *symbols[i + 1 :]]
+                if symbols
+                else [*map(call._symbol, call.leaves)]
+            )
             return call._record(given, trees.flatten(_run(function, structure, call.leaves))[0])[k]
 
         def redo(x: Any) -> Any:
-            return trees.flatten(_run(function, structure, [*others[:i], x, *others[i + 1 :]]))[0][k]
+            return trees.flatten(_run(function, structure, [*others[:i], x, *others[i + 1 :]]))[0][
+                k
+            ]
 
         cell.replay, cell.redo = replay, None if any(map(self._changes, others)) else redo
 
@@ -323,7 +382,14 @@ def as_array(recording: Ledger, x: Any) -> Any:
         return x
     if x.picked is None:
         structure = trees.flatten(((0, 0), {}))[1]
-        traits = {"why": "its shape depends on data", "fails": False, "writes": False, "many": False}
+        traits = {
+            "why": "its shape depends on data",
+            "fails": False,
+            "writes": False,
+            "many": False,
+        }
         operands = [steps.lifted(recording.graph, x.whole), x.mask]
-        (x.picked,) = steps.in_numpy(recording.graph, operator.getitem, structure, operands, ["", ""], [steps.RAGGED], traits)
+        (x.picked,) = steps.in_numpy(
+            recording.graph, operator.getitem, structure, operands, ["", ""], [steps.RAGGED], traits
+        )
     return x.picked

@@ -69,7 +69,10 @@ def _ufunc(ledger: Ledger, ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping
     if y is not None and y.dtype not in _DTYPES:
         return NotImplemented
     ledger.name_nodes(ufunc.__name__)
-    symbols = [ledger.read(c) if c else np.asarray(x) if isinstance(x, np.generic) else x for c, x in zip(cells, args, strict=True)]
+    symbols = [
+        ledger.read(c) if c else np.asarray(x) if isinstance(x, np.generic) else x
+        for c, x in zip(cells, args, strict=True)
+    ]
     op = _OPS[ufunc]
     if target is None:
         return tracer(ledger, Cell(y, ledger.graph.add(op, symbols, {}, y.dtype, y.shape)))  # type: ignore[union-attr]

@@ -45,7 +45,9 @@ def by_rule(
         else:
             made = trees.flatten(rule.translate(args, kwargs))[0]
         dtypes = {x.dtype for node in graph.nodes[mark:] for x in (*node.inputs, *node.outputs)}
-        for node in graph.nodes[mark:] if isinstance(rule.function, str | np.ufunc) or rule.total else ():
+        for node in (
+            graph.nodes[mark:] if isinstance(rule.function, str | np.ufunc) or rule.total else ()
+        ):
             (y,), op = node.outputs, node.op
             if op.formula and not link_of(node, y.dtype):
                 raise Refusal(f"we have no kernel for it in {y.dtype}")
@@ -67,14 +69,18 @@ def _numpy_op(name: str, results: int, why: str, fails: bool, writes: bool) -> O
     def infer(*specs: Spec, code: Function, layouts: Sequence[Layout]) -> tuple[Spec, ...]:
         return tuple(Spec(shape, dtype) for shape, dtype, _ in layouts)
 
-    def host(b: Builder, out: Any, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> Any:
+    def host(
+        b: Builder, out: Any, *tensors: Tensor, code: Function, layouts: Sequence[Layout]
+    ) -> Any:
         return tuple(b.emit_host(code, tensors, results=layouts))
 
     def in_place(b: Builder, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> None:
         b.emit_host(code, tensors)
 
     traits: dict[str, Any] = {"in_place": in_place} if writes else {"host": host}
-    return Op(name, infer, results=results, listed=False, varies=True, fails=fails, remark=why, **traits)
+    return Op(
+        name, infer, results=results, listed=False, varies=True, fails=fails, remark=why, **traits
+    )
 
 
 @lru_cache(maxsize=512)
@@ -87,14 +93,24 @@ def _caller(structure: Hashable, readings: tuple[str | None, ...], many: bool) -
         if part is None:
             return next(texts)
         if part[0] in (list, tuple):
-            return ("[{}]" if part[0] is list else "({})").format("".join(f"{text(x)}, " for x in part[2]))
+            return ("[{}]" if part[0] is list else "({})").format(
+                "".join(f"{text(x)}, " for x in part[2])
+            )
         scope[name := f"form{len(scope)}"] = (*part[:2], (None,) * len(part[2]))
         return f"unflatten({name}, [{', '.join(map(text, part[2]))}])"
 
     args, (_, keywords, values) = structure[2]  # type: ignore[index]
-    listed = [*map(text, args[2]), *(f"**{{{k!r}: {text(x)}}}" if not k.isidentifier() else f"{k}={text(x)}" for k, x in zip(keywords, values, strict=True))]
+    listed = [
+        *map(text, args[2]),
+        *(
+            f"**{{{k!r}: {text(x)}}}" if not k.isidentifier() else f"{k}={text(x)}"
+            for k, x in zip(keywords, values, strict=True)
+        ),
+    ]
     call = f"flatten(f({', '.join(listed)}))[0]" if many else f"f({', '.join(listed)})"
-    fixed, fed = ([f"x{i}" for i, r in enumerate(readings) if (r is None) is own] for own in (True, False))
+    fixed, fed = (
+        [f"x{i}" for i, r in enumerate(readings) if (r is None) is own] for own in (True, False)
+    )
     return eval(f"lambda {', '.join(['f', *fixed])}: lambda {', '.join(fed)}: {call}", scope)  # type: ignore[no-any-return]
 
 
@@ -128,7 +144,11 @@ def guessed(y: Any, sizes: Sequence[Dim]) -> Layout:
 
 
 def lifted(graph: Graph, x: Any) -> Value:
-    return x if type(x) is Value else graph.add(BROADCAST, [np.asarray(x)], {"shape": x.shape}, x.dtype, x.shape)
+    return (
+        x
+        if type(x) is Value
+        else graph.add(BROADCAST, [np.asarray(x)], {"shape": x.shape}, x.dtype, x.shape)
+    )
 
 
 def buffer(graph: Graph, x: Any, blank: bool) -> Value:
@@ -149,7 +169,11 @@ def written_back(graph: Graph, view: Value, root: Value, new: Value) -> Value | 
         key, values = node.attrs["key"], node.args[1]
 
     def whole(x: Value) -> Any:
-        return values if key is None else graph.add(UPDATE, [x, values], {"key": key}, x.dtype, x.shape)
+        return (
+            values
+            if key is None
+            else graph.add(UPDATE, [x, values], {"key": key}, x.dtype, x.shape)
+        )
 
     while view is not root:
         node = view.node

@@ -63,7 +63,9 @@ class _Log:
 class Attempt:
     """It leaves `compiled`; or else a `failure`, which is the function's own if it `raised`."""
 
-    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool) -> None:
+    def __init__(
+        self, f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool
+    ) -> None:
         self.history, self.recording = history, Recording(home_of(f))
         self.library = Library(self.recording, history.constructs)
         self.compiled: Compiled | None = None
@@ -71,11 +73,18 @@ class Attempt:
         self.raised = self.symbolic = self.learnt = False
         self._logs: list[tuple[Path, _Log, list[Any]]] = []
         self._counters: dict[str, Path] = {}
-        recording, copier, state = self.recording, Copier(self.library, self._stand_in), random_state()
+        recording, copier, state = (
+            self.recording,
+            Copier(self.library, self._stand_in),
+            random_state(),
+        )
         try:
             with recording:
                 # Arguments come first, so that the guard of another shape fails soonest.
-                args, kwargs = copier.copy(args, "args", ("args",)), copier.copy(kwargs, "kwargs", ("kwargs",))
+                args, kwargs = (
+                    copier.copy(args, "args", ("args",)),
+                    copier.copy(kwargs, "kwargs", ("kwargs",)),
+                )
                 result = copier.copy(f, "f", ("f",))(*args, **kwargs)
                 if state != random_state():
                     recording.fail(RANDOM)
@@ -91,9 +100,14 @@ class Attempt:
         except Exception as error:
             self.raised = not recording.failure
             # An error that mentions no stand-in is most likely one that the function has anyway.
-            ours = any(word in str(error) for word in ("Traced", "Number", "Proxy", "_Log", "_Kind"))
+            ours = any(
+                word in str(error) for word in ("Traced", "Number", "Proxy", "_Log", "_Kind")
+            )
             self.own_error = error if self.raised and not ours else None
-            recording.failure = recording.failure or (self._raised_at(error), f"it raised {error!r} on a stand-in")
+            recording.failure = recording.failure or (
+                self._raised_at(error),
+                f"it raised {error!r} on a stand-in",
+            )
         finally:
             recording.thread, recording.level = None, 1  # a tracer that was kept acts as its value
         self.failure = recording.failure
@@ -107,7 +121,12 @@ class Attempt:
         return place
 
     def _stand_in(self, x: Any, v: str, path: Path) -> Any:
-        recording, guard, history, kind = self.recording, self.recording.guard, self.history, type(x)
+        recording, guard, history, kind = (
+            self.recording,
+            self.recording.guard,
+            self.history,
+            type(x),
+        )
         given = path[0] != "f"
         if is_array(x) and (kind is np.ndarray or (given and issubclass(kind, np.floating))):
             cell = Cell(x)
@@ -127,23 +146,33 @@ class Attempt:
             guard.require(f"type({v}) is {guard.constant(kind)}")
             self.symbolic |= not tally
             self._counters |= {v: path} if tally else {}
-            dim = None if tally or kind is float else guard.symbol(guard.scope.count(int(x)), f"int({v})")
+            dim = (
+                None
+                if tally or kind is float
+                else guard.symbol(guard.scope.count(int(x)), f"int({v})")
+            )
             return Number(recording, x, v, frozenset([v]), dim)
         return x
 
     def _guard_array(self, cell: Cell, path: Path) -> None:
         x, v, guard = cell.value, cell.source, self.recording.guard
         guard.require(f"type({v}) is ndarray and {v}.dtype == {guard.constant(x.dtype)}")
-        changing = [self.history.varies((*path, axis), n) and n > 1 for axis, n in enumerate(x.shape)]
+        changing = [
+            self.history.varies((*path, axis), n) and n > 1 for axis, n in enumerate(x.shape)
+        ]
         if not any(changing):
             guard.require(f"{v}.shape == {x.shape} and {v}.strides == {x.strides}")
             return
         # Layouts decide what is a view, and the order of a result's axes.
         flags = x.flags.c_contiguous, x.flags.f_contiguous
-        guard.require(f"{v}.ndim == {x.ndim} and ({v}.flags.c_contiguous, {v}.flags.f_contiguous) == {flags}")
+        guard.require(
+            f"{v}.ndim == {x.ndim} and ({v}.flags.c_contiguous, {v}.flags.f_contiguous) == {flags}"
+        )
         if not any(flags):
             guard.require(f"{v}.strides == {x.strides}")
-        sizes = [guard.scope.symbol(n) if own else n for n, own in zip(x.shape, changing, strict=True)]
+        sizes = [
+            guard.scope.symbol(n) if own else n for n, own in zip(x.shape, changing, strict=True)
+        ]
         cell.dims = tuple(guard.symbol(n, f"{v}.shape[{axis}]") for axis, n in enumerate(sizes))
         self.symbolic |= not is_fixed(*cell.dims)
 
@@ -163,12 +192,31 @@ class Attempt:
                 old, new = given.get(key, MISSING), now.get(key, MISSING)
                 if old is new or (is_value(old) and same(old, new)):
                     continue
-                path = next((p for p in ((*holder.path, key), (*holder.path, (key,))) if p in self.history.seen or p in self.history.tallies), (*holder.path, key))
-                if type(old) is type(new) is Number and path in self.history.tallies and new._parts == old._parts:
+                path = next(
+                    (
+                        p
+                        for p in ((*holder.path, key), (*holder.path, (key,)))
+                        if p in self.history.seen or p in self.history.tallies
+                    ),
+                    (*holder.path, key),
+                )
+                if (
+                    type(old) is type(new) is Number
+                    and path in self.history.tallies
+                    and new._parts == old._parts
+                ):
                     effects.append(partial(holder.put, key, new._value))
-                elif path in self.history.seen and isinstance(old, int | float) and isinstance(new, int | float):
+                elif (
+                    path in self.history.seen
+                    and isinstance(old, int | float)
+                    and isinstance(new, int | float)
+                ):
                     found.add(path)
-                elif old is MISSING and type(key) is int and len(holder.path) > 2 - (holder.path[0] == "f"):
+                elif (
+                    old is MISSING
+                    and type(key) is int
+                    and len(holder.path) > 2 - (holder.path[0] == "f")
+                ):
                     found.add(holder.path)
                 else:
                     self._changed(path)
@@ -186,7 +234,9 @@ class Attempt:
             effect()
 
 
-def trace(f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool = False) -> Attempt:
+def trace(
+    f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool = False
+) -> Attempt:
     """Tries again for as long as a failure suggests another way."""
     symbolic = history.symbolic
     while (attempt := Attempt(f, args, kwargs, history, prepares)).failure:

@@ -37,7 +37,12 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
     # What is updated before a step that may fail is updated in a copy, and then copied back.
     last = max((i for i, node in enumerate(graph.nodes) if node.op.fails), default=-1)
     targets = {node.inputs[0] for node in graph.nodes if node.op is STORE}
-    early = {x for n in graph.nodes[: last + 1] if n.op.in_place and (x := n.args[0]) in targets if type(x) is Value}
+    early = {
+        x
+        for n in graph.nodes[: last + 1]
+        if n.op.in_place and (x := n.args[0]) in targets
+        if type(x) is Value
+    }
     if early:
         gain -= sum(x.size for x in early)
         why = "an error must find its arrays unchanged, and copying them costs more than we gain"
@@ -46,13 +51,24 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
     if gain * ITEMS_PER_NANOSECOND + sum(map(_items, ours)) > 0:
         return None
     reason = f"the function runs as written, since {why}"
-    return [_row(node, reason) for node in work] or [StepInfo("call", "call", (), "numpy", "python", reason, "fp32", ())]
+    return [_row(node, reason) for node in work] or [
+        StepInfo("call", "call", (), "numpy", "python", reason, "fp32", ())
+    ]
 
 
 def _row(node: Node, reason: str) -> StepInfo:
     y = node.outputs[0]
     precision = "fp32" if y.dtype == F32 or y.dtype.hasobject else y.dtype.name
-    return StepInfo(label([node]), node.name, node.names, "numpy", "python", reason, precision, (*map(hint, y.shape),))
+    return StepInfo(
+        label([node]),
+        node.name,
+        node.names,
+        "numpy",
+        "python",
+        reason,
+        precision,
+        (*map(hint, y.shape),),
+    )
 
 
 def promotions(graph: Graph) -> set[str]:

@@ -100,7 +100,9 @@ class Route:
             named.pop("out", None)
         if device == "numpy" or not named.keys() <= self.options:
             return None
-        if not _are_plain(operands, (float32, *self.payoff.dtypes) if always else self.payoff.dtypes) or not self.payoff.wins(always, *operands, **named):
+        if not _are_plain(
+            operands, (float32, *self.payoff.dtypes) if always else self.payoff.dtypes
+        ) or not self.payoff.wins(always, *operands, **named):
             return None
         if not QUIET.issuperset(np.geterr().values()):  # only NumPy can raise on overflow
             return None

@@ -40,7 +40,9 @@ def _scalar_power(x: Any, exponent: Any) -> Any:
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    return arithmetic.clip(as_array(a), min if a_min is None else a_min, max if a_max is None else a_max)
+    return arithmetic.clip(
+        as_array(a), min if a_min is None else a_min, max if a_max is None else a_max
+    )
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -71,7 +71,12 @@ Rule(np.empty, _empty, "makes", total=True)
 Rule(np.zeros_like, _filled_like(0), "makes", total=True)
 Rule(np.ones_like, _filled_like(1), "makes", total=True)
 Rule(np.full_like, _full_like, "makes", total=True)
-Rule(np.empty_like, lambda a, dtype=None: _empty(a.shape, a.dtype if dtype is None else dtype), "makes", total=True)
+Rule(
+    np.empty_like,
+    lambda a, dtype=None: _empty(a.shape, a.dtype if dtype is None else dtype),
+    "makes",
+    total=True,
+)
 Rule(np.arange, _arange, "makes")
 Rule(np.eye, None, "makes", total=True)
 Rule(np.identity, None, "makes", total=True)

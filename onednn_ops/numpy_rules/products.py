@@ -48,9 +48,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
         axes = range(-count, 0), range(count)
     pair = zip(axes, (a, b), strict=True)
     try:
-        first, second = (
-            normalize_axis_tuple(as_ints(i), x.ndim) for i, x in pair
-        )
+        first, second = (normalize_axis_tuple(as_ints(i), x.ndim) for i, x in pair)
         shared = dict(zip(second, first, strict=True))
     except ValueError as error:
         raise Refusal("axes that only NumPy can judge") from error
@@ -109,7 +107,11 @@ def _cross(a: Any, b: Any, *, axis: Any = None) -> Any:
 
 def _matrices(bf16_in_numpy: int) -> Payoff:
     return Payoff(
-        2, 1 << 17, payoffs.multiplied, promising=payoffs.much_to_multiply, bf16_in_numpy=bf16_in_numpy
+        2,
+        1 << 17,
+        payoffs.multiplied,
+        promising=payoffs.much_to_multiply,
+        bf16_in_numpy=bf16_in_numpy,
     )
 
 
@@ -127,7 +129,14 @@ Rule(
     einsum,
     total=True,
     payoff=Payoff(
-        3, 1 << 17, payoffs.summed, (), frozenset({"optimize"}), payoffs.FLOATS, payoffs.much_to_sum, 0
+        3,
+        1 << 17,
+        payoffs.summed,
+        (),
+        frozenset({"optimize"}),
+        payoffs.FLOATS,
+        payoffs.much_to_sum,
+        0,
     ),
 )
 Rule(np.outer, _outer, total=True)
@@ -135,5 +144,7 @@ Rule(
     np.cross,
     _cross,
     total=True,
-    payoff=Payoff(2, 1 << 18, payoffs.crossed, (), frozenset({"axis"}), payoffs.FLOATS, bf16_in_numpy=0),
+    payoff=Payoff(
+        2, 1 << 18, payoffs.crossed, (), frozenset({"axis"}), payoffs.FLOATS, bf16_in_numpy=0
+    ),
 )

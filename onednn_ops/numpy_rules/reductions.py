@@ -87,13 +87,21 @@ def _cumsum(a: Any, axis: Any = None) -> Any:
 
 
 def _payoff(least: int, names: str, wins: Function = payoffs.reduced, **rest: Any) -> Payoff:
-    return Payoff(1, least, wins, names.split(), frozenset(names.split()) - {"dtype", "out"}, **rest)
+    return Payoff(
+        1, least, wins, names.split(), frozenset(names.split()) - {"dtype", "out"}, **rest
+    )
 
 
 # ml_dtypes would accumulate in bf16.
 _SUMMED = _payoff(1 << 19, "axis dtype out keepdims", dtypes=payoffs.NUMBERS, bf16_in_numpy=0)
 _SPREAD = _payoff(NEVER, "axis dtype out ddof keepdims", bf16_in_numpy=0)
-_EXTREME = _payoff(1 << 19, "axis out keepdims", payoffs.extreme, dtypes=payoffs.FLOATS, promising=payoffs.short_rows)
+_EXTREME = _payoff(
+    1 << 19,
+    "axis out keepdims",
+    payoffs.extreme,
+    dtypes=payoffs.FLOATS,
+    promising=payoffs.short_rows,
+)
 
 Rule(np.sum, _reduction(SUM), method=True, total=True, payoff=_SUMMED)
 Rule(np.mean, _reduction(MEAN), method=True, total=True, payoff=_SUMMED)

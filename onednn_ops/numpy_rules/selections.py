@@ -46,7 +46,9 @@ def _elementwise(ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping[str, Any]
         if not (alike and _is_same(x.mask, first.mask)) and (type(x) is Selection or np.ndim(x)):
             raise Refusal("its operands are not picked by one mask")
     wholes, rule = [x.whole if type(x) is Selection else x for x in args], rule_for(ufunc)
-    made = rule.translate(wholes, kwargs) if rule.elementwise else any_ufunc(ufunc, *wholes, **kwargs)
+    made = (
+        rule.translate(wholes, kwargs) if rule.elementwise else any_ufunc(ufunc, *wholes, **kwargs)
+    )
     if ufunc is np.power and made.dtype.kind == "i":
         raise Refusal("an item that is left out could raise an error")
     return Selection(made, first.mask)
@@ -54,7 +56,11 @@ def _elementwise(ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _total(is_mean: bool, a: Any, axis: Any = None, **others: Any) -> Any:
     x, mask = a.whole, a.mask
-    if others or not (axis is None or (type(axis) is int and axis == 0)) or x.dtype not in (F32, F64):
+    if (
+        others
+        or not (axis is None or (type(axis) is int and axis == 0))
+        or x.dtype not in (F32, F64)
+    ):
         raise Refusal("a sum that is not of floats, over all that is picked")
     axes = tuple(range(x.ndim if axis is None else mask.ndim))
     total = SUM(WHERE(mask_for(x, mask), x, 0.0), axis=axes, keepdims=False)

@@ -11,7 +11,16 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, is_fixed
 from onednn_ops.numpy_rules import payoffs
 from onednn_ops.numpy_rules.elementwise import cast
-from onednn_ops.numpy_rules.rule import Function, Payoff, Rule, as_array, as_dim, as_dims, as_ints, method
+from onednn_ops.numpy_rules.rule import (
+    Function,
+    Payoff,
+    Rule,
+    as_array,
+    as_dim,
+    as_dims,
+    as_ints,
+    method,
+)
 from onednn_ops.ops.arithmetic import SUBTRACT
 from onednn_ops.ops.buffers import WRAP
 from onednn_ops.ops.casts import astype
@@ -156,7 +165,9 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     margins = tuple(MARGIN if n >= WORTH_WRAPPING else 0 for n in a.shape)
     if is_fixed(*shifts) and all(abs(s) <= m for s, m in zip(shifts, margins, strict=True)):
         spans = zip(margins, shifts, a.shape, strict=True)
-        return INDEX(WRAP(a, margins=margins), key=tuple((m - s, m - s + n, 1) for m, s, n in spans))
+        return INDEX(
+            WRAP(a, margins=margins), key=tuple((m - s, m - s + n, 1) for m, s, n in spans)
+        )
     for i, size in enumerate(a.shape):
         if edge := -shifts[i] % size:
             a = CONCATENATE(cut(a, i, edge, None), cut(a, i, None, edge), axis=i)

@@ -7,7 +7,13 @@ from onednn_ops.numpy_rules.rule import Rule, method
 for _function in (np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast):
     Rule(_function, role="describes")
 
-for _function in (np.put, np.putmask, np.place, np.fill_diagonal, *map(method, ("put", "partition"))):
+for _function in (
+    np.put,
+    np.putmask,
+    np.place,
+    np.fill_diagonal,
+    *map(method, ("put", "partition")),
+):
     Rule(_function, role="writes")
 Rule(method("sort"), role="writes", total=True)
 

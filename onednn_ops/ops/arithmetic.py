@@ -11,7 +11,14 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import NUMPY_FIRST, Op, Pullback, Sample, Tolerance
-from onednn_ops.ops.elementwise import COSTLY, binary, elementwise, by_numpys_loop, onednn_when_plain, unary
+from onednn_ops.ops.elementwise import (
+    COSTLY,
+    binary,
+    elementwise,
+    by_numpys_loop,
+    onednn_when_plain,
+    unary,
+)
 from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor

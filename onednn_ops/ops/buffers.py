@@ -42,7 +42,9 @@ STORE = Op(
 
 
 def _wrapped_spec(x: Spec, margins: Ints) -> Spec:
-    if len(margins) != x.ndim or any(not 0 <= m <= n for m, n in zip(margins, x.shape, strict=True)):
+    if len(margins) != x.ndim or any(
+        not 0 <= m <= n for m, n in zip(margins, x.shape, strict=True)
+    ):
         raise ValueError(f"margins {margins} do not fit shape {x.shape}")
     return Spec(tuple(n + 2 * m for m, n in zip(margins, x.shape, strict=True)), x.dtype)
 

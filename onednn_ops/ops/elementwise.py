@@ -68,7 +68,13 @@ def elementwise(
 def by_numpys_loop(ufunc: np.ufunc, *grad: Pullback) -> Op:
     """An elementwise op that has a gradient, and no opcode of its own."""
     return elementwise(
-        ufunc.__name__, ufunc, partial(Formula, ufunc), auto=NUMPY_FIRST, tiny=8192, others_from=COSTLY, grad=grad
+        ufunc.__name__,
+        ufunc,
+        partial(Formula, ufunc),
+        auto=NUMPY_FIRST,
+        tiny=8192,
+        others_from=COSTLY,
+        grad=grad,
     )
 
 

@@ -247,7 +247,11 @@ def _in_blas(b: Builder, out: Spec, x: Tensor, w: Tensor) -> Tensor:
     if BF16 in (x.dtype, w.dtype, out.dtype):
         raise Refusal("NumPy would not follow the rule for bf16")
     y = result = b.empty(out.shape, out.dtype)
-    if w.ndim <= 2 < x.ndim and x.size and (rows := x.reshaped((x.size // x.shape[-1], x.shape[-1]))):
+    if (
+        w.ndim <= 2 < x.ndim
+        and x.size
+        and (rows := x.reshaped((x.size // x.shape[-1], x.shape[-1])))
+    ):
         x, y = rows, y.dense_as(rows.shape[0], *w.shape[1:])  # NumPy would call BLAS for each
     b.emit_host(np.matmul, [x, w, y])
     return result

@@ -92,7 +92,9 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
             total = within(widened(out.dtype), Formula("divide", total, count))
         return native.reshape(b, native.convert(b, total, kept, out.dtype), out.shape)
 
-    def lower_native(b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool) -> Tensor:
+    def lower_native(
+        b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool
+    ) -> Tensor:
         axes = normalize_axes(axis, x.ndim)
         return finish(b, out, x, native.reduce(b, opcode, x, axes, out.dtype), axes)
 
@@ -180,7 +182,9 @@ def _search(name: str, opcode: str) -> Op:
     return Op(
         name,
         _argmax_spec,
-        lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims).astype(INT64, copy=False),
+        lambda x, axis, keepdims: getattr(x, name)(axis, keepdims=keepdims).astype(
+            INT64, copy=False
+        ),
         native=lower,
         auto=NUMPY_FIRST,
         arithmetic=None,

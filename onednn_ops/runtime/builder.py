@@ -114,7 +114,9 @@ class Builder:
             strides = dense_strides(shape, order)
             made.append(Tensor(shape, dtype, strides, Buffer(MADE, made=(shape, strides))))
         operands: list[Tensor | None] = [*made, *tensors]
-        self.steps.append(Step(lib.K_HOST, "reference", operands, function, sizes, results=len(made)))
+        self.steps.append(
+            Step(lib.K_HOST, "reference", operands, function, sizes, results=len(made))
+        )
         return made
 
     def attempt(self, lower: Callable[..., Result], *args: object, **attrs: object) -> Result:

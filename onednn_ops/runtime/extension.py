@@ -10,7 +10,16 @@ import numpy as np
 
 from onednn_ops.base.dtypes import Array
 
-__all__ = ["ISA", "WIDE_PRODUCTS", "BadIndex", "Diverged", "address_of", "ffi", "lib", "short_spins"]
+__all__ = [
+    "ISA",
+    "WIDE_PRODUCTS",
+    "BadIndex",
+    "Diverged",
+    "address_of",
+    "ffi",
+    "lib",
+    "short_spins",
+]
 
 # C adds these to this module; csrc/runtime/module.c and driver.c describe them.
 run: Callable[..., bool]

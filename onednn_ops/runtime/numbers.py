@@ -68,7 +68,9 @@ class Reader:
 
     def _read(self, source: int, input: int, place: int, n: int, expected: Expected = None) -> Dim:
         like = self._named.get(expected) if isinstance(expected, str) else expected
-        new = self.scope.count if self.scope.steady and source == lib.READ_ITEM else self.scope.symbol
+        new = (
+            self.scope.count if self.scope.steady and source == lib.READ_ITEM else self.scope.symbol
+        )
         value = like if like is not None and hint(like) == n else new(n)
         if like is not None:
             self.scope.settle(value - like)

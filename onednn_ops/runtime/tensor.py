@@ -41,7 +41,13 @@ class Buffer:
 
     __slots__ = ("constant", "made", "nbytes", "overwritten", "slot")
 
-    def __init__(self, slot: int, nbytes: Dim = 0, constant: Array | Packed | None = None, made: tuple[Shape, Shape] | None = None) -> None:
+    def __init__(
+        self,
+        slot: int,
+        nbytes: Dim = 0,
+        constant: Array | Packed | None = None,
+        made: tuple[Shape, Shape] | None = None,
+    ) -> None:
         self.slot, self.nbytes, self.constant = slot, nbytes, constant
         self.made = made  # the shape and strides with which it is made
         self.overwritten = False
@@ -113,7 +119,11 @@ class Tensor(Spec):
     def is_as_made(self) -> bool:
         """Then the array that a step in Python returns can be an output."""
         made = self.buffer.made
-        return made is not None and same(self.offset, 0) and all(map(all_same, made, (self.shape, self.strides)))
+        return (
+            made is not None
+            and same(self.offset, 0)
+            and all(map(all_same, made, (self.shape, self.strides)))
+        )
 
     @property
     def packed(self) -> Packed | None:

@@ -14,7 +14,15 @@ from onednn_ops.backends.native.copies import (
     zero_into,
 )
 from onednn_ops.backends.native.indexing import flat_index, scatter, take
-from onednn_ops.backends.native.maps import arange, as_term, convert, dense, evaluate, evaluate_into, sizes
+from onednn_ops.backends.native.maps import (
+    arange,
+    as_term,
+    convert,
+    dense,
+    evaluate,
+    evaluate_into,
+    sizes,
+)
 from onednn_ops.backends.native.rows import by_rows, contract, cross, cumsum, reduce, search
 
 __all__ = [

@@ -69,7 +69,9 @@ def contract(b: Builder, x: Tensor | Fused, w: Tensor | Fused, dtype: DType) -> 
     inputs: list[Tensor] = []
     pairs = sorted(zip((x, w), shapes, strict=True), key=lambda pair: type(pair[0]) is Tensor)
     for operand, shape in pairs:
-        terms.append(operand.term if isinstance(operand, Fused) else Slot(len(inputs), operand.dtype))
+        terms.append(
+            operand.term if isinstance(operand, Fused) else Slot(len(inputs), operand.dtype)
+        )
         for t in operand.inputs if isinstance(operand, Fused) else [operand]:
             own = t.broadcast(operand.shape).strides
             stacked = shape is shapes[1] and w.ndim > 1
