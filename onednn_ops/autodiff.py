@@ -14,11 +14,11 @@ from onednn_ops.base.spec import as_integers, spec_of
 from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Trace, Tracer
+from onednn_ops.numpy_rules.array import TracedArray
 from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import BROADCAST, RESHAPE
-from onednn_ops.numpy_rules.array import TracedArray
 
 
 class Watched(TracedArray):

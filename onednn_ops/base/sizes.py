@@ -355,6 +355,8 @@ def _is_nonnegative(n: Dim) -> bool:
 
 def larger(a: Dim, b: Dim) -> Dim:
     """max(a, b) with no guard, for where the answer changes from size to size."""
+    if type(a) is type(b) is int:
+        return max(a, b)
     a, b = simplest(a), simplest(b)
     low, high = _bounds(a - b)
     return a if low >= 0 else b if high <= 0 else _scope(a, b)._derive("maximum", a, b)
@@ -370,7 +372,7 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b whatever the sizes."""
-    return _bounds(simplest(b - a))[0] >= 0
+    return a <= b if type(a) is type(b) is int else _bounds(simplest(b - a))[0] >= 0
 
 
 def same(a: Dim, b: Dim) -> bool:

@@ -76,7 +76,7 @@ def link_of(node: Node, stored: DType) -> Link | None:
         except Refusal:
             found = None
         _links.put(signature, found)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 @lru_cache(maxsize=1024)
@@ -120,7 +120,8 @@ class Chain:
     def term(self, dtype_of: Callable[[Argument], DType]) -> Term:
         """`dtype_of` is asked once about each leaf, in the order of their slots."""
         known: dict[int, int | Slot] = {}
-        recipe, slots = [], 0
+        recipe: list[tuple[Link, tuple[int | Slot, ...]]] = []
+        slots = 0
         for node, link in reversed(self.links):
             operands = []
             for i in link.places:

@@ -20,15 +20,15 @@ import numpy as np
 from onednn_ops.base.dtypes import Array, DType, Number
 from onednn_ops.base.errors import named
 from onednn_ops.base.settings import Settings, current, using
-from onednn_ops.base.sizes import Dim, Size, simplest, sizes_in
+from onednn_ops.base.sizes import Dim, simplest, sizes_in
 from onednn_ops.base.spec import Shape, Spec, spec_of
 from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Trace
+from onednn_ops.numpy_rules.array import TracedArray
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.runtime.numbers import Expected
 from onednn_ops.runtime.packed import Packed
-from onednn_ops.numpy_rules.array import TracedArray
 
 Self = TypeVar("Self", bound="Graph")
 # The errors that bad input gives, which are told with the name of their node.
@@ -68,7 +68,10 @@ class Value(TracedArray):
     def shape(self) -> Shape:  # type: ignore[override]
         if self.known_shape is None:
             raise NotYetKnown("its shape is needed")
-        if Size not in map(type, self.known_shape):
+        for n in self.known_shape:
+            if type(n) is not int:
+                break
+        else:
             return self.known_shape
         return tuple([n if type(n) is int else simplest(n) for n in self.known_shape])
 
@@ -132,13 +135,16 @@ class Node:
         outputs: Sequence[Value] = (),
     ) -> None:
         self.op, self.args = op, list(args)
-        self.attrs: dict[str, Any] = {**attrs}  # their types are in the op's own signatures
+        # Their types are in the op's own signatures. Nodes may share them, so they never change.
+        self.attrs = cast("dict[str, Any]", attrs)
         self.names = names  # of the source's nodes that it stands for; its own comes last
-        self.give(outputs)
+        self.outputs = outputs
+        for value in outputs:
+            value._node = weakref.ref(self)
 
     def give(self, outputs: Sequence[Value]) -> None:
         """Become the node that these come from."""
-        self.outputs = list(outputs)
+        self.outputs = outputs
         for value in outputs:
             value._node = weakref.ref(self)
 

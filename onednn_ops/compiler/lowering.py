@@ -6,7 +6,8 @@ result that is rounded to bf16 is stored as bf16, while the graph goes on callin
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from typing import cast
 
 import numpy as np
@@ -41,6 +42,9 @@ def label(nodes: Sequence[Node]) -> str:
     return "+".join(
         [*[n.attrs["ufunc"].__name__ if "ufunc" in n.attrs else n.op.name for n in nodes], *ending]
     )
+
+
+_name_of = cache(attrgetter("name"))  # NumPy works a dtype's name out each time
 
 
 def _absorb_rounds(graph: Graph) -> set[Value]:
@@ -105,7 +109,7 @@ class Lowering:
                 x = self._fused(chain)
                 self.memory[result] = native.evaluate(self.b, x, x.shape, x.dtype)
                 self._note(chain.nodes, first, "native")
-            elif op.view and result.size:
+            elif op.view and 0 not in result.shape:
                 self.memory[result] = op.view(
                     self.b, result, self._operand(node.args[0]), **node.attrs
                 )
@@ -186,7 +190,7 @@ class Lowering:
         """Change the first operand where it lies, or else a copy of it."""
         assert node.op.in_place
         (result,), first, nodes = node.outputs, len(self.b.steps), []
-        kinds = {spec_of(x).dtype for x in node.args}
+        kinds = {x.dtype for x in node.args}  # type: ignore[union-attr]
         if node.op.native and (self.device not in ("auto", "native") or len(kinds) > 1):
             return False
         operands = []
@@ -278,11 +282,11 @@ class Lowering:
     def _note(
         self, nodes: Sequence[Node], first: int, backend: str, reason: str = "", kernel: str = ""
     ) -> None:
-        last, result = nodes[-1], nodes[-1].outputs[0]
+        result = last.inputs[0] if (last := nodes[-1]).op is STORE else last.outputs[0]
         narrow = any(type(arg) is Packed and arg.dtype == BF16 for arg in last.args)
         precision = "bf16" if self._stored(result) == BF16 else "bf16-weights" if narrow else "fp32"
         if result.dtype not in (*FLOATS, BOOL):
-            precision = result.dtype.name
+            precision = _name_of(result.dtype)
         elif precision != "fp32":
             sources = [s.operands[0] for s in self.b.steps[first:] if s.kernel == lib.K_ONEDNN]
             hardware = library.NATIVE_BF16 and any(t and t.dtype == BF16 for t in sources)

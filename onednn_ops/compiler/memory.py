@@ -43,9 +43,8 @@ class Memory(dict[Value, Tensor]):
         """
         buffer = x.buffer
         ours = buffer.slot == ARENA or buffer.made or buffer in self.writable
-        repeats = any(
-            same(s, 0) and not same(n, 1) for n, s in zip(x.shape, x.strides, strict=True)
-        )
+        axes = zip(x.shape, x.strides, strict=True)
+        repeats = any(same(stride, 0) and not same(n, 1) for n, stride in axes)
         needed = sum(hint(self[value].size) for value in self._live(buffer, last_read, place))
         if not ours or repeats or needed >= hint(x.size):
             x = native.copy(self._b, x, order if repeats else x.order)

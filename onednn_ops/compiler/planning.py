@@ -157,7 +157,7 @@ class _Draft:
         return np.empty(given.shape, given.dtype) if not (given.size or sizes_in(shape)) else value
 
     def _note_sizes(self) -> None:
-        for node in self.graph.nodes:
+        for node in self.graph.nodes if self.graph.has_symbols or not self.routine.traced else ():
             if self.from_sizes.issuperset(node.inputs) and not node.op.varies:
                 self.from_sizes.update(node.outputs)
 
@@ -223,7 +223,8 @@ class _Draft:
         graph, rounding, before = self.graph, self.routine.rounding, [*self.graph.outputs]
         refine(graph, self.routine.disabled)
         self._note_sizes()
-        steps = [node for node in graph.nodes if not node.op.view and self.start.target.shows(node)]
+        shown = filter(self.start.target.shows, graph.nodes) if self.start.target.watching else ()
+        steps = [node for node in shown if not node.op.view]
         steps = [node for node in steps if node.outputs[0] not in self.from_sizes]
         observed = [*map(source_of, steps)]
         merged = dict(zip(map(id, before), graph.outputs, strict=True))

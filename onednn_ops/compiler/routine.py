@@ -37,9 +37,15 @@ class Routine:
         of the inputs that are rounded where they are weights. It is a body of the node `inside`."""
         self.disabled, self.inside = disabled, inside
         self.inputs, self.outputs = [*graph.inputs], [*graph.outputs]
-        self.nodes = [node.copy() for node in graph.nodes]
+        copies = precision.narrows or not graph.traced  # nothing else changes a traced one
+        self.nodes = [node.copy() for node in graph.nodes] if copies else graph.nodes[:]
         self.traced = graph.traced
-        self.last_use = {value: i for i, node in enumerate(self.nodes) for value in node.inputs}
+        self.last_use = {
+            value: i
+            for i, node in enumerate(self.nodes)
+            for value in node.args
+            if type(value) is Value
+        }
         self.last_use |= {v: len(self.nodes) for v in self.outputs if type(v) is Value}
 
         self._frozen: dict[Hashable, Packed] = {}
@@ -51,7 +57,7 @@ class Routine:
         fed = [self.inputs[i] for i in fed_weights]
         self.rounding = Rounding(precision, self.nodes, unrounded, fed)
 
-        self.bodies = {node: self._bodies(node) for node in self.nodes if node.bodies}
+        self.bodies = {node: self._bodies(node) for node in self.nodes if "bodies" in node.attrs}
         for node in self.bodies:
             node.attrs = {name: x for name, x in node.attrs.items() if name != "bodies"}
         args = [x for node in self.nodes for x in node.args if isinstance(x, np.ndarray | Packed)]

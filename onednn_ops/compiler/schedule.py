@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from onednn_ops.base.dtypes import DType
-from onednn_ops.base.spec import spec_of
 from onednn_ops.compiler.chains import Chain, link_of
 from onednn_ops.compiler.graph import Graph, Node, Value
 from onednn_ops.ops.buffers import STORE
@@ -31,7 +30,12 @@ class Schedule:
             node = graph.nodes[place]
             op, result = node.op, node.outputs[0]
             reader: Chain | int | None = None
-            if op.formula and result.ndim <= lib.MAX_DIMS and result.size and is_ours(node):
+            if (
+                op.formula
+                and len(shape := result.shape) <= lib.MAX_DIMS
+                and 0 not in shape
+                and is_ours(node)
+            ):
                 link, after = link_of(node, stored(result)), readers.get(result) if fuses else None
                 if link and isinstance(after, Chain) and after.take(node, link):
                     reader = after
@@ -41,7 +45,7 @@ class Schedule:
                     reader.take(node, link)
                 if isinstance(reader, Chain) and reader.place != place:
                     self.absorbed.add(node)
-            fused = op.fuses(*map(spec_of, node.args), **node.attrs) if op.fuses and fuses else None
+            fused = op.fuses(*node.args, **node.attrs) if op.fuses and fuses else None
             when = reader.place if isinstance(reader, Chain) else place
             for i, value in enumerate(node.args):
                 if type(value) is Value and (i or op is not STORE):

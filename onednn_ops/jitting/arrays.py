@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
             tuple(of_size(self._recording, n) for n in cell.dims) if cell.dims else cell.value.shape
         )
 
-    dtype = property(lambda self: self._cell.value.dtype)  # type: ignore[assignment]
+    dtype = property(lambda self: self._cell.value.dtype)
     ndim = property(lambda self: self._cell.value.ndim)
     itemsize = property(lambda self: self._cell.value.itemsize)
     size = property(lambda self: math.prod(self.shape))
@@ -55,10 +55,10 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
     real, imag = property(np.real), property(np.imag)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)  # type: ignore[call-overload]
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[call-overload]
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         self._cell.root.lent = True
@@ -81,7 +81,7 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
         root = type(exponent) is float and exponent == 0.5 and value.dtype.kind in "fV"
         if root and type(value) is not np.ndarray:  # which differs at -inf
             return self._recording.call(operator.pow, (self, exponent), {})
-        return np.sqrt(self) if root else np.power(self, exponent)  # type: ignore[call-overload]
+        return np.sqrt(self) if root else np.power(self, exponent)
 
     def __getattr__(self, name: str) -> Any:
         """What the array has and we do not."""
@@ -190,14 +190,14 @@ for _name, _ufunc in {
     # Python makes a new value where it gets NotImplemented, as it does for a scalar.
     setattr(Traced, f"__i{_name}__", lambda self, other: NotImplemented)
     setattr(TracedNd, f"__i{_name}__", _in_place(_ufunc))
-_function: Function
-for _function, _why in {
-    bool: "it branches on data",
-    **dict.fromkeys((str, repr, format), "it turns data into text"),
-    **dict.fromkeys(
-        (int, float, complex, round, hash, math.trunc, operator.index, operator.contains),
-        "it turns data into a Python value",
-    ),
-}.items():
-    setattr(Traced, f"__{_function.__name__}__", _on_value(_function, _why))
+_NEEDS: dict[str, Sequence[Function]] = {
+    "it branches on data": [bool],
+    "it turns data into text": [str, repr, format],
+    "it turns data into a Python value": [
+        *(int, float, complex, round, hash, math.trunc, operator.index, operator.contains)
+    ],
+}
+for _why, _functions in _NEEDS.items():
+    for _function in _functions:
+        setattr(Traced, f"__{_function.__name__}__", _on_value(_function, _why))
 Traced.__reduce_ex__ = _on_value(method("__reduce_ex__"), "it needs an array's values")  # type: ignore[method-assign]

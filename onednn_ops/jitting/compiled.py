@@ -12,7 +12,7 @@ from onednn_ops.base.sizes import map_sizes, simplest
 from onednn_ops.base.spec import inverse
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.graph import Value
-from onednn_ops.compiler.passes import prepare, simplify
+from onednn_ops.compiler.passes import prepare
 from onednn_ops.compiler.program import Program
 from onednn_ops.jitting import steps, worth
 from onednn_ops.jitting.arrays import Traced
@@ -58,7 +58,8 @@ class _Finisher:
         )
         exec("\n ".join(["def finish(y, values):", *self._lines]), self._scope)
         self.finish = self._scope.pop("finish")
-        labels = structure[1] if structure and not any(structure[2]) else None
+        form: Any = structure
+        labels = form[1] if form and not any(form[2]) else None
         self.computed = {
             str(labels[i]) if labels else f"output{i}": self._read(x)
             for i, x in enumerate(leaves)
@@ -75,8 +76,8 @@ class _Finisher:
                 self.recording.fail("it returns a dict with objects as keys")
             return {key: self._marked(item) for key, item in x.items()}
         if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-            kind = originals.get(id(kind), ("", kind))[1]
-            return getattr(kind, "_make", kind)(map(self._marked, x))
+            own: Any = originals.get(id(kind), ("", kind))[1]
+            return getattr(own, "_make", own)(map(self._marked, x))
         return x
 
     def _extra(self, code: str) -> str:
@@ -94,7 +95,7 @@ class _Finisher:
         code_of = self.recording.guard.code_of
         parts = [
             f"slice({', '.join('None' if n is None else code_of(n) for n in part)})"
-            if type(part) is tuple
+            if isinstance(part, tuple)
             else repr(part)
             if part is None or part is ...
             else code_of(part)
@@ -194,13 +195,15 @@ class Compiled:
         """A step whose result is not used may be there for the error that it raises."""
         graph = self.graph
         needed = {value for value in graph.outputs if type(value) is Value}
+        kept = []
         for node in reversed(graph.nodes):
             if node.op.fails and needed.isdisjoint(node.outputs):
                 graph.outputs.append(node.outputs[0])
                 needed.add(node.outputs[0])
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
-        simplify.drop_dead(graph)
+                kept.append(node)
+        graph.nodes = kept[::-1]
 
     def build(self, precision: str, keep_fp32: Collection[str], arenas: list[Any]) -> None:
         self.program = Program(self.graph, precision, keep_fp32, None, (), self.weights, arenas)

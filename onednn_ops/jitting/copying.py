@@ -53,13 +53,13 @@ class _Globals(dict[str, Any]):
         return self.load(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
     def __contains__(self, name: Any) -> bool:
-        try:
-            return self[name] is not MISSING
-        except KeyError:
-            return False
+        return self.get(name, MISSING) is not MISSING
 
 
 class _Pending:
@@ -204,7 +204,7 @@ class Copier:
                 return self.library.refused("it reads a set of objects")
             self.guard.require(f"{v} == {self.guard.constant(copy(x))}")
             twin = copy(x)
-            self.holders.append(Holder(path, lambda: {0: twin == x}, {0: True}, operator.setitem))
+            self.holders.append(Holder(path, lambda: {0: twin == x}, {0: True}, lambda *_: None))
             return twin
         if isinstance(x, tuple):
             items = self._items(x, v, path, None).values()
@@ -212,7 +212,7 @@ class Copier:
                 return self._instance(x, v, path, lambda clone: tuple.__new__(clone, items))
             return getattr(kind, "_make", kind)(items)
         if _is_users(kind):
-            base = next(each for each in kind.__mro__ if not _is_users(each))
+            base: Any = next(each for each in kind.__mro__ if not _is_users(each))
             if base not in (dict, list):
                 return self.library.refused(f"it reads a {kind.__name__}, which cannot be copied")
             twin = self._instance(x, v, path, base.__new__)
@@ -226,7 +226,7 @@ class Copier:
 
     def _globals(self, real: dict[str, Any]) -> _Globals:
         if known := self._copies.get(id(real)):
-            return known[1]  # type: ignore[no-any-return]
+            return known[1]
         scope, code, given = _Globals(), self.guard.constant(real), dict[str, Any]()
         scope.update(
             {name: x for name, x in [*real.items()] if name.startswith("__") and is_value(x)}
@@ -241,7 +241,7 @@ class Copier:
         scope.load = load
         self.recording.scopes.add(id(scope))
         self.holders.append(Holder(path, partial(_public, scope), given, real.__setitem__))
-        return self._note(real, code, scope)  # type: ignore[no-any-return]
+        return self._note(real, code, scope)
 
     def _imported(self, module: ModuleType) -> Any:
         return self.copy(module, self.guard.constant(module), ("f", (id(module),)))
@@ -303,7 +303,9 @@ class Copier:
                 type.__setattr__(clone, name, given[name])
             return given[name]
 
-        kept = {name: scope[name] for name in ("__module__", "__orig_bases__") if name in scope}
+        kept: dict[str, Any] = {
+            name: scope[name] for name in ("__module__", "__orig_bases__") if name in scope
+        }
         kept |= {"__getattribute__": attribute, "__qualname__": kind.__qualname__}
         clone: type = type(kind)(kind.__name__, tuple(map(self._class, kind.__bases__)), kept)
         self._note(kind, guard.constant(kind), clone)
@@ -339,7 +341,7 @@ class Copier:
             return self.library.refused(
                 f"it reads a {kind.__name__}, whose changes cannot be followed"
             )
-        codes = {}
+        codes: dict[str, str] = {}
         for base in filter(_is_users, kind.__mro__):
             slots = [
                 name for name, slot in vars(base).items() if type(slot) is MemberDescriptorType
@@ -372,8 +374,8 @@ def _wraps(f: FunctionType) -> bool:
     return hasattr(f, "__wrapped__") or f.__globals__.get("__name__") == "onednn_ops.autodiff"
 
 
-def _public(scope: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in dict.items(scope) if not name.startswith("__")}  # type: ignore[arg-type]
+def _public(scope: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in dict.items(scope) if not name.startswith("__")}
 
 
 def _contents(name: str, cell: CellType) -> dict[str, Any]:

@@ -29,13 +29,13 @@ KEPT_TRACES, PATIENCE = 64, 8
 Failure = tuple[Place, str]
 
 
-def _signature(x: Any) -> Hashable:
+def _signature(x: Any) -> object:
     if type(x) is np.ndarray:
         return x.shape, x.strides, x.dtype
     return (type(x), x) if type(x) in (bool, int, str) else type(x)
 
 
-def _form(x: Any) -> Hashable:
+def _form(x: Any) -> object:
     return (x.ndim, x.dtype) if type(x) is np.ndarray else type(x)
 
 
@@ -108,7 +108,9 @@ class Jitted:
 
     def _forget(self, compiled: Compiled) -> None:
         for form in [form for form, each in self._traces if each is compiled]:
-            self._histories.put(form, History(symbolic=False))
+            self._histories.put(
+                form, History(self._insists, self._precision.narrows, symbolic=False)
+            )
         self._traces, self._latest = [x for x in self._traces if x[1] is not compiled], None
 
     def _dispatch(self, args: Any, kwargs: Any) -> Any:
@@ -147,8 +149,10 @@ class Jitted:
 
     def _trace(self, form: Hashable, signature: Hashable, args: Any, kwargs: Any) -> Any:
         f, precision = self.__wrapped__, self._precision
-        history = self._histories.get(form) or self._histories.put(form, History())
-        attempt = trace(f, args, kwargs, history, precision.narrows)
+        history = self._histories.get(form) or self._histories.put(
+            form, History(self._insists, precision.narrows)
+        )
+        attempt = trace(f, args, kwargs, history)
         compiled, failure = attempt.compiled, attempt.failure
         if compiled is None:
             assert failure
@@ -208,7 +212,7 @@ class Jitted:
         args, kwargs = trees.map_leaves(
             lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs)
         )
-        attempt = trace(self.__wrapped__, args, kwargs, History())
+        attempt = trace(self.__wrapped__, args, kwargs, History(insists=True))
         if attempt.own_error:
             raise attempt.own_error
         compiled = attempt.compiled

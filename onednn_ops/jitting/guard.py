@@ -81,4 +81,4 @@ class Guard:
         gone = "(LookupError, AttributeError, ValueError, ArithmeticError)"
         scope: dict[str, Any] = dict(self.constants)
         exec(f"def guard(f, args, kwargs):\n try:\n  {body}\n except {gone}: return", scope)
-        return scope.pop("guard")  # type: ignore[no-any-return]
+        return scope.pop("guard")

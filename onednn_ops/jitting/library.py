@@ -8,10 +8,10 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Hashable, MutableMapping
 from functools import _lru_cache_wrapper, partial, wraps
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -109,8 +109,9 @@ def random_state() -> bytes:
 
 class Library:
     def __init__(self, recording: Recording, constructs: bool) -> None:
-        """With `constructs`, what `np.ndarray(shape)` makes is traced, at the cost of its identity."""
+        """With `constructs`, `np.ndarray` is a stand-in, so that what it makes is traced."""
         self.recording, self.constructs = recording, constructs
+        self.met_ndarray = False
         self.effects: list[Callable[[], object]] = []  # they wait for the trace to succeed
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
@@ -161,7 +162,7 @@ class Library:
                 else x
             )
         if hasattr(kind, "rvs"):  # one of SciPy's distributions
-            return Proxy(x, lambda name, found: self.refused(RANDOM) if name == "rvs" else found)
+            return Proxy(x, partial(self._of_distribution, kind.__name__))
         owner = getattr(x, "__self__", None) if callable(x) else None
         home = x if callable(x) else kind
         module, name = str(getattr(home, "__module__", "")), str(getattr(home, "__name__", ""))
@@ -177,26 +178,25 @@ class Library:
             return _Kind(x, partial(self._seeded, x)) if seeded else self.refused(RANDOM)
         if not callable(x):
             return x
-        if kind is _lru_cache_wrapper:  # its cache must not be left holding tracers
-            return wraps(x)(
-                lambda *args, **kwargs: x(
-                    *map(pinned, args), **{k: pinned(y) for k, y in kwargs.items()}
-                )
-            )
+        if kind is _lru_cache_wrapper:
+            return wraps(x)(partial(self._cached, x))
         if x is warnings.warn or (module == "logging" and name in _LOGS):
             return self._deferred(x)
         if x is logging.getLogger:
             return lambda *args: self.stand_in(x(*args))
         if x is pack:  # packed inside the function, weights are frozen for one call only
             return lambda w: w.copy() if type(w) is TracedNd else pack(w)
-        if x is np.ndarray and self.constructs:
-            return _Kind(x, self.stand_in(np.empty))
+        if x is np.ndarray:
+            self.met_ndarray = True
+            return _Kind(x, self.stand_in(np.empty)) if self.constructs else x
         if module.startswith("scipy.special") and name in _SPECIAL:
             return partial(self._special, x, _SPECIAL[name])
-        rule = RULES.get(x) if module.endswith("numpy") and kind.__hash__ else None
+        rule = RULES.get(x) if module.endswith("numpy") and isinstance(x, Hashable) else None
         if rule and rule.role in ("makes", "converts"):
             return wraps(x)(
-                lambda *args, **kwargs: self.recording.call(rule.function, args, kwargs)
+                lambda *args, **kwargs: self.recording.call(
+                    cast(Function, rule.function), args, kwargs
+                )
             )
         return x
 
@@ -210,6 +210,11 @@ class Library:
             if issubclass(type(x), Tracer | Proxy | _Refused)
             else type(x)
         )
+
+    def _cached(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The function itself, whose cache must not be left holding stand-ins."""
+        args, kwargs = trees.map_leaves(pinned, (args, kwargs))
+        return trees.map_leaves(self.stand_in, function(*args, **kwargs))
 
     def _deferred(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> None:
@@ -231,7 +236,7 @@ class Library:
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """To write a file afresh can be done twice, but to append cannot."""
         if "a" not in mode:
-            return open(file, mode, *args, **kwargs)  # noqa: SIM115
+            return open(file, mode, *args, **kwargs)
         held: Any = io.BytesIO() if "b" in mode else io.StringIO()
         held.close = lambda: None
 
@@ -241,6 +246,16 @@ class Library:
 
         self.effects.append(append)
         return held
+
+    def _of_distribution(self, kind: str, name: str, found: Any) -> Any:
+        def normal_cdf(*args: Any, **kwargs: Any) -> Any:
+            standard = len(args) == 1 and not kwargs and type(args[0]) is TracedNd
+            ndtr = sys.modules["scipy.special"].ndtr
+            return (ndtr if standard and args[0].dtype == np.float64 else found)(*args, **kwargs)
+
+        if name == "rvs":
+            return self.refused(RANDOM)
+        return normal_cdf if (kind, name) == ("norm_gen", "cdf") else found
 
     def _seeded(self, maker: Function, *args: Any, **kwargs: Any) -> Any:
         """A stream that the function seeds itself gives the same numbers on every call."""

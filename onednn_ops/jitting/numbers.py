@@ -135,7 +135,7 @@ for _name, _sign in (_ARITHMETIC | {"pow": "**"}).items():
     setattr(Number, f"__r{_name}__", _operator(_name, _sign, True))
 for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     setattr(Number, f"__{_name}__", _operator(_name, _sign, False))
-_function: Callable[..., Any]
+_function: Any
 for _function in (
     *(int, float, complex, abs, round, repr, str, format, math.trunc, math.floor, math.ceil),
     *(operator.index, operator.pos, operator.invert),

@@ -3,10 +3,12 @@
 NumPy's own result settles shapes, dtypes, errors and what is a view of what.
 """
 
+import inspect
 import operator
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,24 +18,25 @@ from onednn_ops.base import trees
 from onednn_ops.base.dtypes import BF16, SCALARS
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.settings import PLAIN, current, using
-from onednn_ops.base.sizes import Size, is_fixed
+from onednn_ops.base.sizes import Dim, Size, is_fixed
 from onednn_ops.compiler.graph import Value
 from onednn_ops.core.op import Attrs, Op
-from onednn_ops.core.tracer import Tracer
-from onednn_ops.jitting import steps
+from onednn_ops.jitting import shortcuts, steps
 from onednn_ops.jitting.arrays import Traced, plain, tracer
 from onednn_ops.jitting.cells import Cell, GaveUp, is_array
 from onednn_ops.jitting.ledger import UNTRACED_TARGET, Ledger, Place
 from onednn_ops.jitting.numbers import Number, as_size, pinned
-from onednn_ops.jitting.shortcuts import SHORTCUTS
 from onednn_ops.numpy_rules import Rule, rule_for, selections
+from onednn_ops.numpy_rules.array import TracedArray
 from onednn_ops.numpy_rules.elementwise import cast
 from onednn_ops.numpy_rules.rule import Function
 from onednn_ops.numpy_rules.selections import Selection
 from onednn_ops.ops.views import BROADCAST, basic_key, runs
 
-# Each costs some tens of microseconds to trace and plan, and a first call should not take seconds.
-MOST_CALLS = 20_000
+# A step takes some tens of microseconds to trace and plan, and a first call should not take
+# seconds. Products, and calls that need their rule, count as several steps.
+# A function that must not run as written may take ten times as many.
+MOST_STEPS, PRODUCT_COST, RULE_COST = 18_000, 5, 5
 
 
 class Mistake(GaveUp):
@@ -45,10 +48,16 @@ def _is_traced(x: object) -> bool:
 
 
 class Recording(Ledger):
-    def __init__(self, home: Place) -> None:
+    def __init__(self, home: Place, insists: bool) -> None:
         super().__init__(home)
-        self.modes, self.calls = (current().device, np.geterr()), 0
+        self.modes, self._steps = (current().device, np.geterr()), 0
+        self._most_steps = MOST_STEPS * (10 if insists else 1)
         self._translating = self.graph.taking_calls(PLAIN)
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > self._most_steps:
+            self.fail(f"it takes more than {self._most_steps} steps")
 
     def apply(self, op: Op, args: Sequence[Any], attrs: Attrs, out: Any = None) -> Any:
         def call(*operands: Any, out: Any = None) -> Any:
@@ -69,24 +78,20 @@ class Recording(Ledger):
         rule: Rule | None = None,
     ) -> Any:
         if self.thread == threading.get_ident():
-            self.calls += 1
-            if self.calls > MOST_CALLS:
-                self.fail(f"it takes more than {MOST_CALLS} steps")
+            self._spend(1)
             if (device := current().device) != self.modes[0]:
                 self.fail(f"it changes the device to {device}")
             if (modes := np.geterr()) != self.modes[1] and {*modes.values()} - {"ignore", "warn"}:
                 self.fail("it asks for floating-point errors to be raised")
-            shortcut = SHORTCUTS.get(function)
-            if (
-                shortcut
-                and (result := shortcut(self, function, args, kwargs)) is not NotImplemented
-            ):
+            if (result := shortcuts.record(self, function, args, kwargs)) is not NotImplemented:
+                self._spend(PRODUCT_COST * (function is np.matmul or function is np.dot))
                 return result
+            self._spend(RULE_COST)
         else:
             self.fail("")
         leaves, structure = trees.flatten((tuple(args), dict(kwargs)))
         for x in leaves:
-            if isinstance(x, Tracer) and type(x) is not Number and not _is_traced(x):
+            if isinstance(x, TracedArray):
                 return x.__array_function__(function, (), args, kwargs)  # an inner grad goes first
         if self.thread is None:
             return _run(function, structure, leaves)
@@ -96,6 +101,20 @@ class Recording(Ledger):
 def _run(function: Function, structure: Hashable, leaves: Sequence[Any]) -> Any:
     args, kwargs = trees.unflatten(structure, map(plain, leaves))
     return function(*args, **kwargs)
+
+
+@lru_cache(maxsize=256)
+def _parameters(function: Function) -> list[str]:
+    """The names of the positional ones, as far as they are known."""
+    if (
+        type(function) is np.ufunc or getattr(function, "__module__", "") == __name__
+    ):  # `out` is a keyword by now
+        return []
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:
+        return ["a", "b", "out"] if function is np.dot else []
+    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 class _Call:
@@ -117,6 +136,15 @@ class _Call:
     def result(self) -> Any:
         recording, rule, function = self.recording, self.rule, self.function
         args, kwargs = trees.unflatten(self.structure, self.leaves)
+        if len(args) > 1 and "out" in (names := _parameters(function))[: len(args)]:
+            place = names.index("out")
+            args, kwargs = (
+                args[:place],
+                dict(zip(names[place:], args[place:], strict=False)) | kwargs,
+            )
+            self.leaves, self.structure = trees.flatten((args, kwargs))
+        if self.writes and not args:
+            recording.fail(f"it names the array that {self.name} writes to")
         first = args[0]._cell if args and _is_traced(args[0]) else None
         if rule.role == "describes" and not (first and first.ragged):
             by_shape = first and rule.translation
@@ -133,7 +161,7 @@ class _Call:
         ):
             self.leaves[0] = first.value
         outs = [x for x in trees.flatten(kwargs.pop("out", None))[0] if x is not None]
-        target = args[0] if self.writes and args else outs[0] if outs else None
+        target: Any = args[0] if self.writes and args else outs[0] if outs else None
         if not any(map(self._changes, self.leaves)):
             return self._constant(target)
         self._check(outs, kwargs)
@@ -177,7 +205,9 @@ class _Call:
             fail("it hands NumPy a function to call")
         if any(type(x) is not np.ndarray and issubclass(type(x), np.ndarray) for x in leaves):
             fail("it uses a subclass of ndarray")
-        if kwargs.get("overwrite_input") or (self.name == "nan_to_num" and "copy" in kwargs):
+        if kwargs.get("overwrite_input") or (
+            self.name == "nan_to_num" and False in [x for x in leaves if type(x) is bool]
+        ):
             fail("it lets NumPy overwrite an array")
         if len(outs) > 1 or (outs and "where" in kwargs):
             fail("it has out= with where=, or several of them")
@@ -189,7 +219,7 @@ class _Call:
                 self.recording.guard.scope.settle(slack)
 
     def _constant(self, target: Any) -> Any:
-        """The arrays that it gives are the function's own, and may yet be filled with traced values."""
+        """The arrays that it gives are the function's own, and may yet take traced values."""
         result = _run(self.function, self.structure, self.leaves)
         if _is_traced(target):
             target._cell.root.version += 1
@@ -202,7 +232,7 @@ class _Call:
         return wrapped
 
     def _symbol(self, x: Any) -> Any:
-        """A changing number becomes an input, in the dtype that it takes from the arrays it meets."""
+        """A changing number becomes an input, in the dtype that it takes from its neighbours."""
         if _is_traced(x):
             return self.recording.read(x._cell)
         if type(x) is np.ndarray:
@@ -222,7 +252,7 @@ class _Call:
             return pinned(x)
         return as_size(x)
 
-    def _record(self, symbols: list[Any], results: list[Any]) -> list[Any]:
+    def _record(self, symbols: list[Any], results: list[Any]) -> Sequence[Any]:
         recording, function, graph = self.recording, self.function, self.recording.graph
         cells = [x._cell for x in self.leaves if _is_traced(x)]
         masks = [x for x in symbols[1:] if type(x) is Value and x.dtype.kind == "b"]
@@ -245,8 +275,8 @@ class _Call:
             ) from error
         return self._in_numpy(symbols, results, why)
 
-    def _in_numpy(self, symbols: list[Any], results: list[Any], why: str) -> list[Any]:
-        recording, readings, sizes = self.recording, list[str | None](), []
+    def _in_numpy(self, symbols: list[Any], results: list[Any], why: str) -> Sequence[Any]:
+        recording, readings, sizes = self.recording, list[str | None](), list[Dim]()
         symbols = [as_array(recording, x) for x in symbols]
         for i, (x, symbol) in enumerate(zip(self.leaves, symbols, strict=True)):
             if type(symbol) is Size:
@@ -267,7 +297,7 @@ class _Call:
         if self.writes:
             if symbols[0].dtype.hasobject:
                 recording.fail("it writes to an array whose shape depends on data")
-            layouts = [(symbols[0].shape, symbols[0].dtype, None)]
+            layouts: list[steps.Layout] = [(symbols[0].shape, symbols[0].dtype, None)]
         else:
             ragged = self.ragged
             layouts = [
@@ -284,7 +314,7 @@ class _Call:
 
     def _store(self, out: Cell, new: Any, result: Any) -> None:
         """For out=."""
-        if self.ragged and result.ndim:
+        if type(new) is Selection or new.dtype.hasobject:
             alike = plain(self.leaves[0]) is out.value and result.dtype == out.value.dtype
             if not (alike and out.parent is None and result.shape == out.value.shape):
                 self.recording.fail("it writes values whose shape depends on data")
@@ -294,7 +324,7 @@ class _Call:
             new, shape = cast(new, out.value.dtype), out.dims or out.value.shape
             self.recording.write(out, new if new.shape == shape else BROADCAST(new, shape=shape))
 
-    def _wrapped(self, result: Any, made: list[Any] | None, symbols: list[Any] | None) -> Any:
+    def _wrapped(self, result: Any, made: Sequence[Any] | None, symbols: list[Any] | None) -> Any:
         """The results as tracers, each knowing which operand it is a view of, if any."""
         results, structure = trees.flatten(result)
         for k, y in enumerate(results):
@@ -305,7 +335,7 @@ class _Call:
     def _tracer(self, k: int, y: Any, symbol: Any, symbols: list[Any] | None) -> Any:
         recording, cell = self.recording, Cell(y, symbol)
         if symbols is not None:
-            cell.ragged = self.ragged and y.ndim > 0
+            cell.ragged = type(symbol) is Selection or symbol.dtype.hasobject
             if not cell.ragged:
                 cell.symbol = steps.lifted(recording.graph, symbol)
                 cell.dims = None if is_fixed(*cell.symbol.shape) else cell.symbol.shape

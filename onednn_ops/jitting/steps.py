@@ -111,7 +111,7 @@ def _caller(structure: Hashable, readings: tuple[str | None, ...], many: bool) -
     fixed, fed = (
         [f"x{i}" for i, r in enumerate(readings) if (r is None) is own] for own in (True, False)
     )
-    return eval(f"lambda {', '.join(['f', *fixed])}: lambda {', '.join(fed)}: {call}", scope)  # type: ignore[no-any-return]
+    return eval(f"lambda {', '.join(['f', *fixed])}: lambda {', '.join(fed)}: {call}", scope)
 
 
 def in_numpy(
@@ -122,7 +122,7 @@ def in_numpy(
     readings: Sequence[str | None],
     layouts: Sequence[Layout],
     traits: Mapping[str, Any],
-) -> list[Value]:
+) -> Sequence[Value]:
     """A step that calls the function on every run.
 
     `readings` say how each symbol's array becomes an argument, and are None for constants.
@@ -189,4 +189,4 @@ def written_back(graph: Graph, view: Value, root: Value, new: Value) -> Value | 
                 back = {"axes": inverse(permutation(attrs["axes"], source.ndim))}
             values, key = graph.add(node.op, [whole(view)], back, source.dtype, source.shape), None
         view = source
-    return whole(root)  # type: ignore[no-any-return]
+    return whole(root)

@@ -15,7 +15,7 @@ from onednn_ops.jitting.cells import Cell, GaveUp, is_array
 from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.copying import DIFFERENTIATED, MISSING, Copier, Holder, Path
 from onednn_ops.jitting.guard import is_value, same
-from onednn_ops.jitting.ledger import UNTRACED_TARGET, Place
+from onednn_ops.jitting.ledger import Place
 from onednn_ops.jitting.library import RANDOM, Library, random_state
 from onednn_ops.jitting.numbers import Number
 from onednn_ops.jitting.recording import Mistake, Recording
@@ -31,8 +31,10 @@ def home_of(f: Any) -> Place:
 
 @dataclass
 class History:
-    """What earlier traces, of one form of arguments, have taught."""
+    """How to trace one form of arguments, with what earlier traces have taught."""
 
+    insists: bool  # the function must not run as written
+    prepares: bool = False  # it needs the passes that a model gets as it loads
     # The numbers and the sizes that were met. One that has had two values is None from then on.
     seen: dict[Path, Any] = field(default_factory=dict)
     tallies: set[Path] = field(default_factory=set)  # counters and lists that are added to
@@ -48,7 +50,7 @@ class History:
 class _Log:
     """Stands for a list that the function only appends to."""
 
-    __class__ = property(lambda self: list)  # type: ignore[assignment]
+    __class__ = property(lambda self: list)
 
     def __init__(self) -> None:
         self.added: list[Any] = []
@@ -63,10 +65,8 @@ class _Log:
 class Attempt:
     """It leaves `compiled`; or else a `failure`, which is the function's own if it `raised`."""
 
-    def __init__(
-        self, f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool
-    ) -> None:
-        self.history, self.recording = history, Recording(home_of(f))
+    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> None:
+        self.history, self.recording = history, Recording(home_of(f), history.insists)
         self.library = Library(self.recording, history.constructs)
         self.compiled: Compiled | None = None
         self.own_error: Exception | None = None
@@ -89,7 +89,7 @@ class Attempt:
                 if state != random_state():
                     recording.fail(RANDOM)
                 self._find_changes(copier.holders)
-                compiled = Compiled(recording, copier, result, prepares)
+                compiled = Compiled(recording, copier, result, history.prepares)
                 for variable in recording.used.intersection(self._counters):
                     self._changed(self._counters[variable])
                 self.compiled = None if recording.failure else compiled
@@ -234,18 +234,20 @@ class Attempt:
             effect()
 
 
-def trace(
-    f: Callable[..., Any], args: Any, kwargs: Any, history: History, prepares: bool = False
-) -> Attempt:
+def trace(f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> Attempt:
     """Tries again for as long as a failure suggests another way."""
-    symbolic = history.symbolic
-    while (attempt := Attempt(f, args, kwargs, history, prepares)).failure:
-        why = attempt.failure[1]
-        if why == UNTRACED_TARGET and not history.constructs:
-            history.constructs = True
-        elif attempt.symbolic and not attempt.learnt and why not in (DIFFERENTIATED, RANDOM):
-            history.symbolic = False
-        elif not attempt.learnt:
-            history.symbolic = symbolic  # the stand-ins were not to blame
+    symbolic, first = history.symbolic, None
+    while (attempt := Attempt(f, args, kwargs, history)).failure:
+        if attempt.learnt:
+            continue
+        first = first if history.constructs and first else attempt
+        if attempt.failure[1] in (DIFFERENTIATED, RANDOM):
             break
+        if attempt.symbolic:
+            history.symbolic = False
+        elif attempt.library.met_ndarray and not history.constructs:
+            history.constructs, history.symbolic = True, symbolic
+        else:
+            history.symbolic, history.constructs = symbolic, False  # neither was to blame
+            return first
     return attempt

@@ -74,7 +74,7 @@ def _row(node: Node, reason: str) -> StepInfo:
 def promotions(graph: Graph) -> set[str]:
     """The names of the nodes that widen an fp32 array to float64 without having been asked to."""
     found = set()
-    for node in graph.nodes:
+    for node in graph.nodes if any(x.dtype == F32 for x in graph.inputs) else ():
         if node.outputs[0].dtype == F64 and any(x.dtype == F32 and x.ndim for x in node.inputs):
             asked = node.op is ASTYPE and any(word in node.name for word in (":astype", "array"))
             found |= set() if asked else {node.name}

@@ -17,9 +17,8 @@ from onednn_ops.ops.elementwise import UFUNC
 
 
 def _square(x: Any) -> Any:
-    if x.dtype.kind in "bc":
-        raise Refusal("NumPy has a way of its own to square booleans and complex numbers")
-    return MULTIPLY(x, x)
+    """NumPy squares booleans as integers, and has a loop of its own for complex numbers."""
+    return UFUNC(x, ufunc=np.square) if x.dtype.kind in "bc" else MULTIPLY(x, x)
 
 
 def power(x: Any, exponent: Any) -> Any:
@@ -33,10 +32,11 @@ def power(x: Any, exponent: Any) -> Any:
     return POWER(x, exponent)
 
 
-def _scalar_power(x: Any, exponent: Any) -> Any:
-    if type(exponent) is not int:
-        raise Refusal("NumPy takes a square root only of an array, which matters at -inf")
-    return power(x, exponent) if x.dtype.kind == "f" else POWER(x, exponent)
+def _operator_power(x: Any, exponent: Any) -> Any:
+    """For where `x ** exponent` is not just numpy.power."""
+    if x.dtype.kind != "c" or type(exponent) is not int or exponent != 2:
+        raise Refusal("NumPy takes short cuts for some powers, and not for others")
+    return _square(x)
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -108,7 +108,7 @@ _ufunc(np.log1p, arithmetic.LOG1P)
 _ufunc(np.expm1, arithmetic.EXPM1)
 Rule("erf", _of_floats(activations.ERF), elementwise=True, total=True)
 Rule("expit", _of_floats(activations.SIGMOID), elementwise=True, total=True)
-Rule(operator.pow, _scalar_power)
+Rule(operator.pow, _operator_power, elementwise=True)
 
 Rule(
     np.clip,

@@ -24,7 +24,7 @@ def index(x: Any, key: Any) -> Any:
     """x[key], for basic indices, one array of integers, or arrays for the leading axes."""
     if (basic := basic_key(key)) is not None:
         return INDEX(x, key=basic)
-    parts = list(key) if type(key) is tuple else [key]
+    parts: list[Any] = list(key) if type(key) is tuple else [key]
     if [part is ... for part in parts].count(True) == 1 and not any(p is None for p in parts):
         place = [part is ... for part in parts].index(True)
         parts[place : place + 1] = [slice(None)] * (x.ndim - len(parts) + 1) or [...]

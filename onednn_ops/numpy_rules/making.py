@@ -58,7 +58,7 @@ def _triangle(upper: bool) -> Function:
     def translation(m: Any, k: Any = 0) -> Any:
         if m.ndim < 2:
             raise Refusal("the triangle of a vector")
-        below, zero = _tri(*m.shape[-2:], as_dim(k) - upper, bool), np.zeros((), m.dtype)
+        below, zero = _tri(m.shape[-2], m.shape[-1], as_dim(k) - upper, bool), np.zeros((), m.dtype)
         return WHERE(below, zero, m) if upper else WHERE(below, m, zero)
 
     return translation

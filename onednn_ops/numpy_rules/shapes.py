@@ -147,7 +147,7 @@ def _unrolled(a: Any) -> tuple[Any, list[Dim]]:
     """The array of which this is a short roll, and the shifts; or else itself."""
     view = getattr(a, "node", None)
     wrap = view and view.op is INDEX and getattr(view.args[0], "node", None)
-    if wrap and wrap.op is WRAP:
+    if view and wrap and wrap.op is WRAP:
         margins, key = wrap.attrs["margins"], view.attrs["key"]
         return wrap.args[0], [margin - part[0] for margin, part in zip(margins, key, strict=True)]
     return a, [0] * a.ndim
@@ -211,6 +211,7 @@ Rule(np.roll, _roll, total=True)
 # A copy costs nothing, since an operator's result never changes.
 Rule(np.copy, lambda a, order="K": a, total=True)
 Rule(method("copy"), lambda a, order="C": a, total=True)
+_function: Function
 for _function in (np.array, np.asarray, np.asanyarray):
     Rule(_function, _converted, "converts", may_share=True, total=True)
 Rule(np.asfortranarray, None, "converts", may_share=True, total=True)

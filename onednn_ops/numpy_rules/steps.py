@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from onednn_ops.numpy_rules.rule import Rule, method
+from onednn_ops.numpy_rules.rule import Function, Rule, method
 
+_function: Function
 for _function in (np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast):
     Rule(_function, role="describes")
 
@@ -12,6 +13,7 @@ for _function in (
     np.putmask,
     np.place,
     np.fill_diagonal,
+    np.put_along_axis,
     *map(method, ("put", "partition")),
 ):
     Rule(_function, role="writes")

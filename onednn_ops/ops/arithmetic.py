@@ -14,8 +14,8 @@ from onednn_ops.core.op import NUMPY_FIRST, Op, Pullback, Sample, Tolerance
 from onednn_ops.ops.elementwise import (
     COSTLY,
     binary,
-    elementwise,
     by_numpys_loop,
+    elementwise,
     onednn_when_plain,
     unary,
 )

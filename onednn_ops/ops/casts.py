@@ -7,7 +7,7 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Term, clamp, less, select
-from onednn_ops.base.dtypes import BF16, BOOL, F32, F64, FLOATS, Array, DType, is_float, widened
+from onednn_ops.base.dtypes import BF16, BOOL, F64, FLOATS, Array, DType, is_float, widened
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import NUMPY_FIRST, Op, Sample

@@ -118,7 +118,7 @@ class Run(NamedTuple):
 def _run(axis: int, size: Dim, start: Dim | None, stop: Dim | None, step: Dim | None) -> Run:
     """slice.indices, for sizes that may be symbolic."""
     if Size not in (type(size), type(start), type(stop)):
-        items = range(size)[start:stop:step]  # type: ignore[misc]
+        items = range(size)[start:stop:step]
         if len(items) > 1:
             return Run(axis, items.start, len(items), items.step)
     step = 1 if step is None else operator.index(step)

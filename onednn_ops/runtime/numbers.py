@@ -36,7 +36,7 @@ class Reader:
     """Turns what one call's arrays say into sizes, noting where each came from."""
 
     def __init__(self, traced: bool = False) -> None:
-        """A traced function gives integers that may be 0 or 1, and has the same bits at any size."""
+        """A `traced` function gives integers that may be 0 or 1, and has a steady scope."""
         self.scope = Scope(steady=traced)
         self.readings: list[Reading] = []
         self._named: dict[str, Dim] = {}

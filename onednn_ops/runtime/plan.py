@@ -94,7 +94,7 @@ class Plan:
         reuse: bool = True,
         reported: Sequence[Dim] = (),
     ) -> None:
-        """Each of `outputs` is the whole of a buffer of its own, which becomes an array of the call.
+        """Each of `outputs` fills a buffer of its own, which becomes an array of the call.
 
         `reported` are the sizes that `latest` will be asked about.
         """

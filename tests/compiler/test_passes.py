@@ -110,7 +110,7 @@ def test_masks_that_each_layer_makes_from_shapes_are_merged():
         "arange",
         "arange",
         "less_equal",
-        "ufunc",
+        "logical_and",
         *["where", "add"] * 3,
     ]
 

@@ -62,6 +62,7 @@ _TEMPLATES = {
         "{a} {op}= {c}|~; {a} {op}= {c}|~; {a}[{key}] {op}= {n}|~; {a}[{key}] = {n}|=;"
         "{a}[{fancy}] = {n}|=; {a}[{fancy}] += 1|~; {a}[...] = {b}|~; {e}[{e} < 0] = {n}|=;"
         "{a}[1:] += {a}[:-1]|~; {a}[::-1] = {a}|=; {a} /= 2|~; {a}.fill(1)|=; {a}.sort()|=;"
+        "{e}[{e}>1] *= 2|=; {a}[::-1][...] = {n}|=; {a}.T[-1] = {a}.T[0]|=; {a}[0][-1:] += 1|~;"
         "np.{arithmetic}({a}, {c}, out={a})|~; np.{smooth}({b}, out={a})|~; np.copyto({a}, {b})|~;"
         "np.clip({a}, 0, 1, out={a})|=; np.add({a}, {c}, out=np.empty_like({a}))|~"
     ),
@@ -71,9 +72,15 @@ _TEMPLATES = {
         "np.einsum('ij,jk->ki', {a}, {m})|+; np.einsum('...i,...i', {a}, {b})|+;"
         "np.tensordot({a}, {b}, ({order},) * 2)|+; np.cross({a}, {b})|+; np.maximum({a} @ {m}, 0)|+"
     ),
-    ("others", 1): (
+    ("others", 3): (
         "np.sort({a}, axis={axis})|=; np.cumsum({a}, axis={axis})|+; np.flip({a}, {axis})|=;"
         "np.roll({a}, 1)|=; np.diff({a})|~; np.tril({a})|=; np.pad({a}, 1)|=; np.tile({a}, 2)|=;"
+        "np.roll({a}, {shift}, {axis})|=; np.roll(np.roll({a}, 1, 0), {shift}, -1)|=;"
+        "np.triu({a}, {shift})|=; np.hstack([{a}, {b}])|=; np.vstack([{a}, {b}])|=;"
+        "np.add.outer({a}[..., 0], {b})|~; np.count_nonzero({e}, axis={axes})|=; {e}.argmax()|=;"
+        "{a} / len({a})|~; {a}[: len({a}) // 2]|=; np.arange(len({a})) * 2|=; np.tri(len({a}))|=;"
+        "np.full({a}.shape, {n})|=; {e}[{e} > 0].sum()|+;"
+        "np.exp({e}[{e} < 0])|~; np.array([{a}, {a}])|=;"
         "{a}.repeat(2, {axis})|=; np.argsort({e}, kind='stable')|=; {a}.diagonal()|=;"
         "np.zeros_like({a})|=; np.ones({a}.shape, {a}.dtype) * {b}|~; np.median({a}, {axis})|~"
     ),
@@ -86,6 +93,7 @@ _WORDS = {
     "smooth": "tanh tanh sin cos arctan square negative abs",
     "singular": "exp log sqrt log1p expm1 reciprocal",
     "jump": "floor sign rint isnan isfinite logical_not",
+    "shift": "-2 -1 1 3",
     "power": "2 2 3 2.0 1 0",
     "root": "0.5 -1 1.5 -0.5",
     "total": "sum sum mean mean var std",
@@ -140,11 +148,15 @@ class Program:
     results: tuple[str, ...] = ()
     signature: tuple[str, str, str] = _SIGNATURES[0]
     returns: str = _RETURNS[0]
+    grows: bool = False  # from call to call, every axis that is as long as x0's first
 
     def values(self, call: int) -> dict[str, Any]:
         """Fresh inputs, which differ from call to call."""
         rng = np.random.default_rng([self.seed, call])
-        arrays = {x.name: x.make(rng, specials=self.seed % 7 == call) for x in self.inputs}
+        first, arrays = self.inputs[0].shape[:1], {}
+        for x in self.inputs:
+            shape = tuple(n + call * (self.grows and (n,) == first) for n in x.shape)
+            arrays[x.name] = x._replace(shape=shape).make(rng, specials=self.seed % 7 == call)
         return {**arrays, "k": 0.75 + call * (self.seed % 10 == 0)}
 
     def source(self, nudged: bool = False) -> str:
@@ -275,7 +287,7 @@ def _statement(
     a = names[-1] if rng.random() < 0.5 and names[-1][0] == "v" else rng.choice(names)
     text = template.format_map(_Blanks(rng, values, a))
     reads = tuple(re.findall(r"\b[xcv]\d+\b", text))
-    if re.search(r"^{.}\S* \S*= |out={a}|fill|sort\(\)|copyto", template):
+    if re.search(r"^{.}(\S*|\[.*\]) \S*= |out={a}|fill|sort\(\)|copyto", template):
         return Statement(text, a, rounding, reads)
     return Statement(f"v{len(values)} = {text}", f"v{len(values)}", rounding, reads)
 

@@ -18,7 +18,7 @@ import onednn_ops as dnn
 from generators.numpy_programs import Program
 from onednn_ops.base import trees
 
-CALLS = 2  # the second finds the program in the cache
+CALLS = 3  # the last finds the program in the cache
 NUDGED_RUNS = 3
 NUDGES = 16  # exp and its kin may be 8 ULP out, on either side
 
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 class Verdict(NamedTuple):
     problem: str | None
-    compiled: bool  # no call ran as written, and the last did not run the Python function at all
+    compiled: bool  # the last call did not run the Python function at all
 
 
 def _largest(x: Any) -> float:
@@ -99,7 +99,10 @@ def _run(program: Program, route: str = "numpy", nudge: Any = None) -> list[Outc
     for call in range(CALLS):
         values = program.values(call)
         for name, x in captured.items():
-            x[...] = values[name]
+            if x.shape == values[name].shape:
+                x[...] = values[name]
+            else:
+                scope[name] = captured[name] = values[name]
         bodies.clear()
         outcomes.append(outcome := _outcome(f, program, values | captured, bodies))
         outcome.arrays.update({name: x.copy() for name, x in captured.items()})
@@ -148,12 +151,13 @@ def check(program: Program, route: str) -> Verdict:
         warnings.simplefilter("ignore")
         outcomes = _run(program, route)
         problem = next(_problems(program, outcomes), None)
-    as_written = any(np.ndarray in outcome.bodies for outcome in outcomes)
-    return Verdict(problem, not as_written and not outcomes[-1].bodies)
+    return Verdict(problem, not outcomes[-1].bodies)
 
 
 def _smaller(program: Program) -> Iterator[Program]:
-    plain = Program(program.seed, program.inputs, program.statements, program.results)
+    plain = Program(
+        program.seed, program.inputs, program.statements, program.results, grows=program.grows
+    )
     if plain != program:
         yield plain
     statements = program.statements

@@ -1,5 +1,6 @@
 """Generated NumPy programs give the same answers as written, through the namespace and jitted."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ from generators.numpy_programs import Input, Program, Statement, generate
 from generators.numpy_routes import check, reduced
 
 import onednn_ops as dnn
+from onednn_ops.jitting import worth
 
 BATCH = 100
 STARTS = range(0, 300, BATCH)
@@ -37,9 +39,11 @@ def test_programs_agree_through_the_namespace(start):
 
 
 @pytest.mark.parametrize("start", STARTS)
-def test_programs_agree_through_jit_and_most_compile(start):
-    compiled, backends = agree(programs(start), "jit")
-    assert compiled > 0.7
+@pytest.mark.parametrize(("grows", "share"), [(False, 0.7), (True, 0.4)])
+def test_programs_agree_through_jit_and_most_compile(start, grows, share, monkeypatch):
+    monkeypatch.setattr(worth, "ENTERING", -(10**9))  # most are too small to gain anything
+    compiled, backends = agree([replace(p, grows=grows) for p in programs(start)], "jit")
+    assert compiled > share
     assert "native" in backends
 
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.special
 
 import onednn_ops as dnn
-from onednn_ops.jitting.function import SIGNATURES
+from onednn_ops.jitting.function import KEPT_TRACES
 from onednn_ops.precision import audit
 
 pytestmark = pytest.mark.filterwarnings("error:jit")
@@ -78,15 +78,16 @@ def test_work_in_another_thread_is_not_frozen():
             return pool.submit(np.exp, x).result() + x
 
     jitted = dnn.jit(f)
-    for x in (X, X / 2):
-        np.testing.assert_array_equal(jitted(x), f(x))
+    with pytest.warns(UserWarning, match="another thread"):
+        for x in (X, X / 2):
+            np.testing.assert_array_equal(jitted(x), f(x))
 
 
 def test_the_cache_is_bounded():
-    f = dnn.jit(lambda x: x)
-    for n in range(SIGNATURES + 10):
-        assert f(np.ones(n)).shape == (n,)
-    assert len(f._signatures) <= SIGNATURES
+    f = dnn.jit(lambda x, name: x)
+    for n in range(2 * KEPT_TRACES + 20):
+        assert f(np.ones(3), str(n // 2)).shape == (3,)
+    assert len(f._traces) == KEPT_TRACES
 
 
 @pytest.mark.parametrize("freeze", [dnn.pack, np.asarray])

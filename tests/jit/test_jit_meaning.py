@@ -99,6 +99,17 @@ def accumulates_a_scalar(x):
     return total, first
 
 
+def writes_by_position(x):
+    np.flip(x)[0] = 1
+    return np.cumsum(x + 1, 0, None, x)
+
+
+def constructs_an_array(x):
+    y = np.ndarray((2, 6), dtype=x.dtype)
+    y[0], y[1] = x[0], x[1] * isinstance(x, np.ndarray)
+    return y
+
+
 def imports_inside(x):
     from scipy.special import softmax as inner
 
@@ -114,6 +125,8 @@ TRACEABLE = [
     assigns_by_masks,
     accumulates_a_scalar,
     imports_inside,
+    writes_by_position,
+    constructs_an_array,
     lambda x: (x.trace(), dnn.linear(x, dnn.pack(x.T))),
     lambda x: (x, x.T, x[1:, 2], x[0, 0], np.flip(x), x.copy(), x + 0, x + 0),
     lambda x: ((y := x + 1), y, y[0], {"n": 3, "zeros": np.zeros(2), "t": [np.tri(2)]}),
@@ -146,8 +159,8 @@ def writes_to_a_plain_array(x):
     return y
 
 
-def writes_through_a_flip(x):
-    np.flip(x)[0] = 1
+def writes_through_a_rotation(x):
+    np.rot90(x)[0] = 1
 
 
 def writes_then_branches(x):
@@ -155,22 +168,17 @@ def writes_then_branches(x):
     return x * 2 if x[0, 0] > 1 else x
 
 
-def writes_by_position(x):
-    return np.cumsum(x + 1, 0, None, x)
-
-
 UNTRACEABLE = [
     writes_to_a_plain_array,
     writes_then_branches,
-    writes_by_position,
     lambda x: x / len(x[x > 0]),
     lambda x: x * x.max().item() + math.exp(x[0, 0]),
     lambda x: x + np.allclose(x, 0),
     lambda x: x + len(memoryview(x)),
     lambda x: x.T.ravel("K"),
     lambda x: np.apply_along_axis(lambda row: row + x[0], 1, x),
-    lambda x: np.repeat(x[0], (x[1] > 0) * 2),
-    lambda x: (writes_through_a_flip(x), x)[1],
+    lambda x: np.repeat(x[0], (x[1] > 0) * 2) * 2 + 1 - x[0, 0],
+    lambda x: (writes_through_a_rotation(x), x)[1],
 ]
 
 
@@ -225,7 +233,7 @@ def test_an_error_that_the_function_handles():
             np.linalg.cholesky(a)
         except np.linalg.LinAlgError:
             return False
-        return True
+        return (a * a + a * 2 - 1).sum() > -99
 
     assert is_definite(np.eye(2))
     with pytest.warns(UserWarning, match="raised"):
@@ -311,7 +319,7 @@ def test_new_values_and_rates_do_not_retrace():
 def test_python_values_are_told_apart():
     f = dnn.jit(lambda x, k: (x * k if k >= 0 else x, math.copysign(1, k)), strict=True)
     for k in (1, True, 1.0, 2.5, -1.0, 0.0, -0.0, np.int8(3), np.float64(2) > 0):
-        for x in (np.arange(3), normal(3)):
+        for x in (np.arange(3), normal(3)) * 2:
             assert_same(f(x, k), f.__wrapped__(x, k))
 
 

@@ -2,16 +2,17 @@
 
 import functools
 import logging
+import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 
 import onednn_ops as dnn
-from onednn_ops.jitting import library
 
 pytestmark = pytest.mark.filterwarnings("error:jit")
 W = np.eye(3, dtype=np.float32)
@@ -45,8 +46,22 @@ def draws_from_a_sequence():
     return lambda x: x + halton.random(4)
 
 
+def draws_from_pytorch():
+    torch = pytest.importorskip("torch")
+    generator = torch.Generator().manual_seed(0)
+    return lambda x: x + torch.empty(3).normal_(generator=generator).numpy()
+
+
+def shuffles_by_its_own_seed():
+    return lambda x: (np.random.default_rng(0).shuffle(x), x)
+
+
 @pytest.mark.parametrize(
-    "make", [shuffles, draws_from_a_distribution, draws_from_a_cache, draws_from_a_sequence]
+    "make",
+    [
+        *(shuffles, draws_from_a_distribution, draws_from_a_cache, draws_from_a_sequence),
+        *(draws_from_pytorch, shuffles_by_its_own_seed),
+    ],
 )
 def test_hidden_random_streams(make):
     with pytest.warns(UserWarning, match="random"):
@@ -58,7 +73,7 @@ def test_hidden_random_streams(make):
     [
         lambda x: getattr(x, "value", x) + hasattr(x, "parent"),
         lambda x: x + hasattr(x.sum(), "__len__") + 2 * hasattr(x, "__len__"),
-        lambda x: x + (type(x) in (list, tuple)),
+        lambda x: x + (type(x) in (list, tuple)) + 2 * (type(x) is np.ndarray),
         lambda x: (print(x), logging.getLogger("jit").warning("%s", x), x)[2],
     ],
 )
@@ -66,11 +81,14 @@ def test_probes_find_what_an_array_has(f):
     agree(lambda: f, strict=True)
 
 
-@pytest.mark.parametrize(
-    "f", [lambda x: x + (type(x) is np.ndarray), lambda x: str(x.sum()), lambda x: f"{x!r}"]
-)
-def test_exact_types_and_text_run_as_written(f):
-    with pytest.warns(UserWarning, match="type|text"):
+def measures_text(x):
+    print("measuring")
+    return x * len(str(x[0]))
+
+
+@pytest.mark.parametrize("f", [measures_text, lambda x: str(x.sum()), lambda x: f"{x!r}"])
+def test_text_runs_as_written(f):
+    with pytest.warns(UserWarning, match="text"):
         agree(lambda: f)
 
 
@@ -102,15 +120,29 @@ def test_other_threads_during_a_trace():
     table = functools.cache(np.ones)
     tracing, done = threading.Event(), threading.Event()
 
+    class Layer:
+        w = W.copy()
+
     def look():
         arrays = [np.asarray(W), W.T, W @ W, np.zeros(2), dnn.relu(W), np.linalg.inv(W)]
         kinds = [*map(type, [*arrays, dnn.pack(W)])]
-        return kinds, [x.tolist() for x in arrays], np.zeros, dir(np), table.cache_info().maxsize
+        real = (
+            type(W),
+            type(np),
+            type(Layer.w),
+            scipy.special.softmax,
+            np.zeros,
+            memoryview(W).shape,
+        )
+        return kinds, [x.tolist() for x in arrays], W.tolist(), real, table.cache_info().maxsize
 
     def f(x):
+        y = dnn.relu(np.tanh(x @ W @ Layer.w)) * table(3)
+        W[0] += 1
+        W[0] -= scipy.special.softmax(x[0, :1])
         tracing.set()
         done.wait(30)
-        return dnn.relu(np.tanh(x @ W)) * table(3)
+        return y
 
     expected = look()
     with ThreadPoolExecutor(1) as pool:
@@ -123,16 +155,26 @@ def test_other_threads_during_a_trace():
     np.testing.assert_allclose(result.result(), np.tanh(W * 2), rtol=1e-6)
 
 
-def test_an_array_rebound_as_a_trace_begins_is_not_lost(monkeypatch):
-    state, new = {"w": np.zeros(3)}, np.ones(3)
-    slots = library.library_slots
-    monkeypatch.setattr(library, "library_slots", lambda f: (state.update(w=new), slots(f))[1])
-    with pytest.warns(UserWarning, match="changes state"):
-        assert dnn.jit(lambda x: x + state["w"])(np.ones(3)).tolist() == [2, 2, 2]
-    assert state["w"] is new
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_trace_has_arrays_and_can_trace():
+    tracing, done = threading.Event(), threading.Event()
+
+    def f(x):
+        y = x @ W
+        tracing.set()
+        done.wait(30)
+        return y
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dnn.jit(f), W * 2)
+        tracing.wait(30)
+        if not (child := os.fork()):
+            doubled = dnn.jit(lambda x: x @ W + x, strict=True)(W)
+            os._exit(type(W) is not np.ndarray or doubled.tolist() != (2 * W).tolist())
+        done.set()
+    assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.filterwarnings("ignore:jit")
 def test_threads_call_while_others_trace():
     def layer(x):
         return np.tanh(x @ np.asarray(W).T) + 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from onednn_ops.backends.native.formula import Formula, Slot, Term, less, select
 from onednn_ops.backends.native.ufuncs import find_loop
-from onednn_ops.base.dtypes import BF16, BOOL, C128, F32, F64, U8, DType
+from onednn_ops.base.dtypes import BF16, BOOL, C128, F32, F64, INT32, INT64, U8, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.tensor import TYPES, Tensor
@@ -17,7 +17,7 @@ from onednn_ops.runtime.tensor import TYPES, Tensor
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 # These give the same bits on signed and unsigned integers, which therefore share their loops.
 _SIGNLESS = ("negate", "add", "subtract", "multiply", "equal", "not_equal")
-_TWINS = {np.dtype(np.int8): U8, np.dtype(np.uint32): "i4", np.dtype(np.uint64): "i8"}
+_TWINS: dict[DType, DType] = {np.dtype("i1"): U8, np.dtype("u4"): INT32, np.dtype("u8"): INT64}
 
 
 def _sigmoid(x: Term) -> Term:
@@ -49,7 +49,7 @@ def loop_type(name: str | np.ufunc, dtype: DType) -> int | None:
     if not isinstance(name, str):
         return None
     signless = name in _SIGNLESS or name.startswith("bitwise_")
-    kind = TYPES.get(np.dtype(_TWINS.get(dtype, dtype)) if signless else dtype)
+    kind = TYPES.get(_TWINS.get(dtype, dtype) if signless else dtype)
     code = getattr(lib, f"OP_{name.upper()}", None)
     return kind if kind is not None and code is not None and lib.ops_has_loop(kind, code) else None
 
@@ -59,7 +59,7 @@ def as_item(number: object, dtype: DType) -> np.generic:
     try:
         with np.errstate(all="ignore"):
             item = np.array(number, dtype) if isinstance(number, int) else np.array(number)
-            return item.astype(dtype)[()]
+            return item.astype(dtype).flat[0]
     except OverflowError:
         raise Refusal(f"{number} is out of range for {dtype}") from None
 

@@ -25,7 +25,7 @@ def ending(epilogue: Epilogue, activates: bool = True) -> tuple[Ending, Epilogue
             return {}, None
         case Formula(name="relu", operands=(source,)) if source is x:
             return {"clamp": 1, "low": 0.0, "high": math.inf}, None
-        case Formula(name=name, operands=(source,)) if source is x and activates:
+        case Formula(name=str(name), operands=(source,)) if source is x and activates:
             return {"activation": opcode(name)}, None
         case Formula(
             name="minimum",

@@ -20,11 +20,11 @@ from onednn_ops.runtime.tensor import TYPES, Tensor
 
 def _accumulator(name: str, dtype: DType) -> DType:
     """Integers wrap the same in int64, and keep their order in any type that holds them."""
-    for own in widened(dtype), U8, INT32, INT64:
-        fits = np.can_cast(widened(dtype), own) or (own == INT64 and name in ("add", "multiply"))
-        if dtype.kind in "biu" or own == widened(dtype):
-            if fits and own in TYPES and lib.ops_has_fold(TYPES[own], opcode(name)):
-                return own
+    wraps = name in ("add", "multiply")
+    for own in (widened(dtype), U8, INT32, INT64) if dtype.kind in "biu" else (widened(dtype),):
+        holds = np.can_cast(widened(dtype), own) or (wraps and own == INT64)
+        if holds and own in TYPES and lib.ops_has_fold(TYPES[own], opcode(name)):
+            return own
     raise Refusal(f"no kernel reduces {dtype}")
 
 

@@ -14,7 +14,7 @@ def drop_dead(graph: Graph) -> None:
     kept = []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
+            needed.update([x for x in node.args if type(x) is Value])
             kept.append(node)
     graph.nodes = kept[::-1]
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.errors import Refusal
+from onednn_ops.numpy_rules import products
 from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, reshape
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import PERMUTE
-from onednn_ops.numpy_rules import products
 
 Labelled = tuple[Array, str]  # with a letter for each axis
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
+from onednn_ops import numpy_rules
 from onednn_ops.base.dtypes import F32, F64, DType, is_float
 from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, in_fp32
 from onednn_ops.onnx.types import to_dtype
@@ -15,7 +16,6 @@ from onednn_ops.ops.activations import ELU, ERF, GELU, LEAKY_RELU, SIGMOID, SOFT
 from onednn_ops.ops.arithmetic import ABS, ADD, CLIP, DIVIDE, MULTIPLY, POWER, SUBTRACT
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import LESS, MASK, WHERE
-from onednn_ops import numpy_rules
 
 Rounding = Literal["up", "down", "nearest"]
 OPERATORS: dict[str, Callable[..., Any]] = {
