@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable, Collection, Hashable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from functools import _lru_cache_wrapper, partial, wraps
 from types import ModuleType
 from typing import Any, NoReturn, cast
@@ -191,7 +191,7 @@ class Library:
             return _Kind(x, self.stand_in(np.empty)) if self.constructs else x
         if module.startswith("scipy.special") and name in _SPECIAL:
             return partial(self._special, x, _SPECIAL[name])
-        rule = RULES.get(x) if module.endswith("numpy") and isinstance(x, Hashable) else None
+        rule = RULES.get(x) if module.endswith("numpy") else None
         if rule and rule.role in ("makes", "converts"):
             return wraps(x)(
                 lambda *args, **kwargs: self.recording.call(

@@ -27,7 +27,8 @@ def index(x: Any, key: Any) -> Any:
     parts: list[Any] = list(key) if type(key) is tuple else [key]
     if [part is ... for part in parts].count(True) == 1 and not any(p is None for p in parts):
         place = [part is ... for part in parts].index(True)
-        parts[place : place + 1] = [slice(None)] * (x.ndim - len(parts) + 1) or [...]
+        if x.ndim >= len(parts):  # one that stands for no axis still keeps arrays apart
+            parts[place : place + 1] = [slice(None)] * (x.ndim - len(parts) + 1)
     if any(part is None or part is ... for part in parts):
         raise Refusal("a mix of new axes and arrays")
     picks = [i for i, part in enumerate(parts) if type(part) is not slice]

@@ -1,10 +1,12 @@
 """Functions that stay in NumPy, of which there is something to know."""
 
+from typing import Any
+
 import numpy as np
 
-from onednn_ops.numpy_rules.rule import Function, Rule, method
+from onednn_ops.numpy_rules.rule import Rule, method
 
-_function: Function
+_function: Any
 for _function in (np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast):
     Rule(_function, role="describes")
 
