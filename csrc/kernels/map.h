@@ -198,8 +198,8 @@ static void map_tiles(machine *m, char *const *operands, int64_t first, int64_t 
 }
 
 /* Combines what is to be reduced within a tile, by way of the register `spare`, and stores it. */
-static void fold_tile(const map_params *p, char *dst, const char *x, char *spare, int64_t rows,
-                      int64_t cols) {
+static void fold_tile(const map_params *p, char *dst, const char *x, char *spare, char *zeros,
+                      int64_t rows, int64_t cols) {
     const tiled_operand *out = &p->operand[MAP_OUT];
     const int opcode = p->formula->reduction, size = out->itemsize;
     int64_t pitch = p->tiling.pitch;
@@ -213,6 +213,11 @@ static void fold_tile(const map_params *p, char *dst, const char *x, char *spare
     if (!out->col) {
         folds[out->type][opcode](spare, x, rows, cols, pitch);
         x = spare, cols = pitch = 1;
+    }
+    if (zeros) { /* NumPy's sums start from 0, and so are never -0 */
+        int64_t count = (rows - 1) * pitch + cols;
+        loops[out->type][OP_ADD](spare, x, memset(zeros, 0, count * size), x, count);
+        x = spare;
     }
     move(dst, out->row, out->col, x, pitch * size, size, rows, cols, size);
 }
@@ -246,7 +251,8 @@ static void reduce_unit(machine *m, cursor *c, char *dst, int64_t tiles) {
         if (subtotal != total && ((k + 1) % SUBTOTAL_TILES == 0 || k + 1 == tiles))
             combine(total, total, subtotal, total, full);
     }
-    fold_tile(p, dst, result, spare, rows, cols);
+    fold_tile(p, dst, result, spare, tiles == 1 && f->reduction == OP_ADD ? total : NULL, rows,
+              cols);
 }
 
 static void reduce_units(machine *m, char *const *operands, int64_t first, int64_t end) {

@@ -50,11 +50,12 @@ def _wrapped_spec(x: Spec, margins: Ints) -> Spec:
 
 
 def _wrap(x: Array, margins: Ints) -> Array:
+    dtype = x.dtype  # joining loses the byte order
     for axis, m in enumerate(margins):
         whole = ((None, None, None),) * axis
         ends = [INDEX(x, key=(*whole, part)) for part in ((-m, None, None), (None, m, None))]
         x = CONCATENATE(ends[0], x, ends[1], axis=axis) if m else x
-    return ASTYPE(x, dtype=x.dtype)
+    return ASTYPE(x, dtype=dtype)
 
 
 def _wrap_native(b: Builder, out: Spec, x: Tensor, margins: Ints) -> Tensor:

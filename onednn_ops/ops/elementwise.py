@@ -166,11 +166,21 @@ def _ufunc_on_sizes(*args: Array, ufunc: np.ufunc) -> object:
     return np.frompyfunc(_ON_SIZES[ufunc], len(args), 1)(*args)
 
 
+def _ufunc_formula(*terms: Term, ufunc: np.ufunc) -> Term:
+    if ufunc is np.bitwise_count:
+        raise Refusal("bitwise_count cannot be computed in the dtype of its result")
+    if ufunc.__name__.startswith("logical_"):
+        if any(getattr(t, "weak", None) for t in terms):
+            raise Refusal(f"{ufunc.__name__} does not cast a Python number to the array's dtype")
+        terms = tuple(bool(t) if np.isscalar(t) else t for t in terms)
+    return Formula(ufuncs.as_operation(ufunc), *terms)
+
+
 # Any other of NumPy's ufuncs, so that a graph knows the shape of its result.
 UFUNC = elementwise(
     "ufunc",
     lambda *args, ufunc: ufunc(*args),
-    lambda *terms, ufunc: Formula(ufuncs.as_operation(ufunc), *terms),
+    _ufunc_formula,
     auto=NUMPY_FIRST,
     tiny=8192,
     on_sizes=_ufunc_on_sizes,

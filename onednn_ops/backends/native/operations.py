@@ -115,12 +115,14 @@ class Typist:
             return self.as_dtype(operands[0], term.working, term.dtype)
         if name == "select":
             choices = [self.as_dtype(x, working, working) for x in operands[1:]]
-            condition = self.own(operands[0], working)
+            if getattr(operands[0], "weak", None) not in (None, bool):
+                raise Refusal(f"a Python number as a condition may not survive a cast to {working}")
+            condition = self.own(operands[0], BOOL if np.isscalar(operands[0]) else working)
             return Operation("select", working, self._cast(condition, BOOL), *choices)
         if isinstance(name, str) and (kind := loop_type(name, working)) is not None:
             typed = [self.as_dtype(x, working, working) for x in operands]
             return Operation(name, BOOL if name in _COMPARISONS else working, *typed, type=kind)
-        if name in _EXPANSIONS:
+        if name in _EXPANSIONS and working.kind != "c":
             return self.own(_EXPANSIONS[name](*operands), working)
         loop = find_loop(name, working)
         typed = [self.as_dtype(x, working, loop.operand) for x in operands]
