@@ -105,7 +105,7 @@ def test_a_bad_default_device_is_named():
 
 @pytest.mark.parametrize("name", ACCELERATED)
 @pytest.mark.parametrize(
-    "x", [np.ones(3), np.ones(3, np.uint64), np.ones(0, F32)], ids=["float64", "uint64", "empty"]
+    "x", [np.ones(3, "m8[s]"), np.ones(3, object), np.ones(0, F32)], ids=["time", "object", "empty"]
 )
 def test_a_refusal_falls_back_with_a_reason_or_raises_when_strict(name, x):
     for _ in range(2):  # the second round meets cached refusals
@@ -117,6 +117,13 @@ def test_a_refusal_falls_back_with_a_reason_or_raises_when_strict(name, x):
         with dnn.device(name, strict=True), pytest.raises(dnn.UnsupportedError, match=r"^add"):
             dnn.add(x, x, out=out)
         assert not out.any()
+
+
+@needs_onednn
+@pytest.mark.parametrize("kind", [np.float64, np.uint64])
+def test_onednn_refuses_other_dtypes(kind):
+    with dnn.device("onednn", strict=True), pytest.raises(dnn.UnsupportedError, match=r"^add"):
+        dnn.add(np.ones(3, kind), np.ones(3, kind))
 
 
 def test_strict_runs_what_is_supported(device):
@@ -134,9 +141,9 @@ def test_strict_leaves_bad_input_its_own_error(device):
 def test_strict_ends_with_its_block():
     with dnn.device("native", strict=True):
         with dnn.device("native"):
-            assert dnn.relu(np.ones(1)) == 1
+            assert dnn.relu(np.ones(1, object)) == 1
         with pytest.raises(dnn.UnsupportedError):
-            dnn.relu(np.ones(1))
+            dnn.relu(np.ones(1, object))
 
 
 def test_an_arbitrary_exception_is_not_a_reason_to_fall_back(device):

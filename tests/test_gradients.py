@@ -196,12 +196,12 @@ def torch_vjp(f, inputs, cotangent):
     return y.detach().numpy(), [g.numpy() for g in gradients]
 
 
-def assert_near(actual, expected, dtype, roundings=0):
+def assert_near(actual, expected, dtype, roundings=0, least=0):
     """Within 32 ULP of the largest value before the last rounding, and any to bf16 on the way."""
     assert type(actual) is np.ndarray
     assert actual.dtype == dtype
     relative = 32 * (2.0**-52 if dtype == F64 else EPS) + roundings * 2.0**-8 * (dtype == BF16)
-    assert_within(actual, expected, relative * np.abs(expected).max(initial=0))
+    assert_within(actual, expected, relative * np.abs(expected).max(initial=least))
 
 
 def compare(case, inputs, roundings=0):
@@ -214,7 +214,9 @@ def compare(case, inputs, roundings=0):
     value, expected = torch_vjp(case.theirs or case.ours, inputs, cotangent)
     assert_near(y, value, y.dtype, roundings)
     for x, gradient, wanted in zip(inputs, gradients, expected, strict=True):
-        assert_near(gradient, wanted, x.dtype, roundings)
+        # A scalar's gradient is one sum, whose last bits are those of its terms if they cancel.
+        least = np.abs(cotangent).max(initial=0) if x.dtype == F64 and not x.ndim else 0
+        assert_near(gradient, wanted, x.dtype, roundings, least)
         assert not any(np.shares_memory(gradient, other) for other in (*inputs, cotangent, y))
     assert [x.tobytes() for x in inputs] == before
     return calls
@@ -256,7 +258,12 @@ def test_fp64_is_never_narrowed(name, device):
     with dnn.device(device):
         calls = compare(CASES[name], inputs_of(CASES[name], F64))
     computed = [call for call in calls if not OPERATORS[call.op].moves and call.op != "cross"]
-    assert {call.backend for call in computed} <= {"numpy"}
+    on_kernels = {call.op for call in computed if call.backend != "numpy"}
+    assert {call.backend for call in computed} <= {"numpy", "native"}
+    if device == "native":
+        assert on_kernels >= {call.op for call in computed} & {"add", "multiply", "sum", "exp"}
+    else:  # these arrays are small, but NumPy has no sigmoid and no erf
+        assert on_kernels <= ({"sigmoid", "erf"} if device == "auto" else set())
 
 
 @pytest.mark.parametrize("name", ["block", "operators", "cross entropy", "np.einsum"])

@@ -164,7 +164,7 @@ def test_the_rest_is_left_to_numpy():
 
     x = positive(512, 512)
     with dnn.device("auto"), dnn.record() as calls:
-        for other in (x[:4], x[:, ::2], x.astype(float), x.astype(int), x.view(Subclass)):
+        for other in (x[:4], x[:, ::2], x[:4].astype(float), x.astype(int), x.view(Subclass)):
             assert_as_numpy("exp", other)
         assert np.exp(x, dtype=float).dtype == float
         assert np.exp(numpy.ma.masked_less(x, 1)).mask.any()

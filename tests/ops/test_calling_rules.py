@@ -22,7 +22,10 @@ import onednn_ops as dnn
 AxisError = np.exceptions.AxisError
 TWO_OPERANDS = [*BINARY, "matmul", "linear"]
 TAKES_OUT = [*UNARY, *TWO_OPERANDS]
-INTEGRAL = ["add", "subtract", "multiply", "maximum", "minimum", "abs", "sum", "max", "min"]
+FLOAT64_KERNELS = {
+    "native": {*UNARY, *BINARY, *REDUCTIONS} - {"gelu", "silu", "softplus"},
+    "auto": {"sigmoid", "erf"} if dnn.info()["threads"] > 1 else set(),  # NumPy has neither
+}
 SAME_AS_NUMPY = [*BINARY, *REDUCTIONS, "matmul", "tanh", "exp", "log", "sqrt", "abs"]
 X = normal((2, 3))
 
@@ -35,7 +38,8 @@ def operands(name, dtype, side=9, seed=0):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_float64_is_never_narrowed(device, name):
     args = operands(name, np.float64)
-    result = run(device, name, *args, backend="numpy")
+    on_kernel = name in FLOAT64_KERNELS.get(device, ())
+    result = run(device, name, *args, backend="native" if on_kernel else "numpy")
     assert result.dtype == np.float64
     with np.errstate(all="ignore"):
         expected = FORMULAS[name](*args)
@@ -49,9 +53,16 @@ def test_other_dtypes_give_numpys_answer(device, name):
         if (name, dtype) != ("subtract", np.bool_):
             with np.errstate(all="ignore"):
                 expected = np.asarray(getattr(np, name)(*args))
-            has_kernel = dtype != np.complex64 and name in INTEGRAL
+            refused = {np.complex64: (*REDUCTIONS, "matmul"), np.bool_: ("matmul",)}.get(dtype, ())
+            has_kernel = name not in refused and expected.dtype != np.float16
             backend = "native" if has_kernel and device == "native" else "numpy"
-            assert_same_bits(run(device, name, *args, backend=backend), expected, str(dtype))
+            result = run(device, name, *args, backend=backend)
+            if backend == "native" and expected.dtype == float and name in ("tanh", "exp", "log"):
+                assert result.dtype == float
+                with np.errstate(all="ignore"):
+                    assert_within(result, expected, 4 * np.spacing(np.abs(expected)))
+            else:
+                assert_same_bits(result, expected, str(dtype))
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,9 @@ import pytest
 from support import BF16, F32, FORMS, assert_same_bits, cast, every_bf16, run_op
 
 import onednn_ops as dnn
-from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Spec
-from onednn_ops.core import routing
 from onednn_ops.ops import arithmetic, logic, reductions
 from onednn_ops.ops.casts import ASTYPE
-from onednn_ops.ops.elementwise import UFUNC
-from onednn_ops.runtime.plan import compute
-from onednn_ops.runtime.tensor import constant
+from onednn_ops.ops.elementwise import STREAMED, UFUNC
 
 INTEGERS = [*map(np.dtype, ["i8", "i4", "i2", "i1", "u2", "u1", "?"])]
 OWN = {
@@ -96,36 +91,28 @@ def test_where_and_clip():
             assert_same_bits(run_op(arithmetic.CLIP, x, *bounds), np.asarray(x.clip(*bounds)))
 
 
-@pytest.mark.parametrize("number", [-3, True, 200, 2**24 + 1])
-def test_a_plan_takes_a_python_integer_only_if_it_is_exact(number):
-    x = edges(np.dtype("i1" if number < 2**24 else "i8"))
-    weak = constant(np.array(number, F32))
-    weak.weak = type(number)
-
-    def lower(b, tensor):
-        return arithmetic.ADD.native(b, Spec(x.shape, x.dtype), tensor, weak)
-
-    if number < 128:
-        assert_same_bits(compute(lower, x), x + number)
-    else:
-        with pytest.raises(Refusal):
-            compute(lower, x)
+@pytest.mark.parametrize(
+    ("kind", "number"), [("i1", -3), ("i1", True), ("i4", 2**24 + 1), ("i8", 2**53 + 1)]
+)
+def test_a_plan_takes_a_python_integer_exactly(kind, number):
+    x = edges(np.dtype(kind))
+    assert_same_bits(run_op(arithmetic.ADD, x, number), x + number)
+    with pytest.raises(OverflowError):
+        run_op(arithmetic.ADD, x, int(np.iinfo(kind).max) + 1)
 
 
-def test_eager_calls_stay_with_numpy_and_onednn_never_takes_integers():
-    x = np.arange(100_000)
-    for device in "auto", "onednn":
-        assert_same_bits(run_op(arithmetic.ADD, x, x, device=device, backend="numpy"), x + x)
-    assert_same_bits(run_op(arithmetic.ADD, x, 2**40 + 1, backend="numpy"), x + 2**40 + 1)
+def test_only_large_eager_calls_leave_numpy_and_onednn_never_takes_integers():
+    large = "native" if dnn.info()["threads"] > 1 else "numpy"
+    for size, backend in (STREAMED - 1, "numpy"), (STREAMED, large):
+        x = np.arange(size)
+        assert_same_bits(run_op(arithmetic.ADD, x, x, device="auto", backend=backend), x + x)
+        assert_same_bits(run_op(arithmetic.ADD, x, x, device="onednn", backend="numpy"), x + x)
 
 
-def test_integers_never_reach_the_fp32_machine():
-    ids = Spec((3,), np.dtype("i4"))
-    for op in arithmetic.ADD, logic.EQUAL, UFUNC:
-        with pytest.raises(Refusal):
-            routing.require_float_arithmetic(op, ids, [ids, ids])
-    with pytest.raises(Refusal):
-        ASTYPE.formula(1.5, dtype=ids.dtype)
+def test_integers_are_never_computed_in_floats():
+    for x in np.int32([2**24, 2**24 + 1]), np.int64([2**53, 2**53 + 1]):
+        for ufunc in np.add, np.equal, np.remainder:
+            check_ufunc(ufunc, x, x[::-1])
 
 
 @pytest.mark.parametrize("target", [*INTEGERS, F32, BF16, np.dtype("f8")], ids=str)
@@ -156,9 +143,8 @@ def test_reductions(name):
         axis = tuple(a for a in range(x.ndim) if rng.random() < 0.6)
         attrs = {"axis": axis, "keepdims": bool(rng.integers(2))}
         expected = np.asarray(getattr(np, name)(x, **attrs))
-        backend = "numpy" if expected.dtype == np.uint64 else "native"
         op = getattr(reductions, name.upper())
-        assert_same_bits(run_op(op, x, backend=backend, **attrs), expected)
+        assert_same_bits(run_op(op, x, **attrs), expected)
 
 
 @pytest.mark.parametrize("kind", ["i8", "i4", "f4"])

@@ -21,10 +21,8 @@ from support import (
     ulp,
 )
 
-from onednn_ops.backends import native
 from onednn_ops.ops.arithmetic import COS, SIN
 from onednn_ops.ops.elementwise import UFUNC
-from onednn_ops.runtime.plan import compute
 
 VARIANTS = [(name, {}) for name in UNARY if name != "clip"]
 VARIANTS += [("gelu", {"approximate": "tanh"}), ("clip", {"min": -0.5, "max": 1.5})]
@@ -127,11 +125,7 @@ def test_rounding_and_classifying_are_exact(name):
 
 
 @pytest.mark.parametrize("name", ["logical_and", "bitwise_or", "bitwise_xor", "invert"])
-def test_logic_as_fp32_formulas(name):
+def test_logic_on_booleans(name):
     ufunc = getattr(np, name)
     args = [np.array([False, False, True, True]), np.array([False, True] * 2)][: ufunc.nin]
-
-    def lower(b, *tensors):
-        return native.evaluate(b, UFUNC.formula(*tensors, ufunc=ufunc), (4,), args[0].dtype)
-
-    assert_same_bits(compute(lower, *args), ufunc(*args))
+    assert_same_bits(run_op(UFUNC, *args, ufunc=ufunc), ufunc(*args))
