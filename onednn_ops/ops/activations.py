@@ -160,6 +160,11 @@ SILU = unary(
 )
 
 
+def _mend_tail(name: str) -> Callable[[Term, Term], Term]:
+    """oneDNN gives 0 from about -87 down, and some of its forms lose NaN."""
+    return lambda x, y: select(less(-80.0, x), y, Formula(name, x))
+
+
 def sigmoid(x: Any, *, out: Array | None = None) -> Array:
     """1 / (1 + exp(-x))."""
     return SIGMOID.call(x, out=out)
@@ -170,7 +175,7 @@ SIGMOID: Op = unary(
     in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "logistic",
     others_from=0,
-    guard=keep_nan,  # its scalar form, which the reference convolution uses, turns NaN into 0
+    guard=_mend_tail("sigmoid"),
     grad=(lambda g, y, x: MULTIPLY(g, _logistic_slope(x)),),
     tolerance=ACCURATE,
 )
@@ -217,7 +222,7 @@ EXP: Op = unary(
     "exp",
     np.exp,
     "exp",
-    keep_nan,
+    _mend_tail("exp"),
     tiny=2048,
     others_from=COSTLY,
     grad=(lambda g, y, x: MULTIPLY(g, y),),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import special
-from support import BF16, F32, assert_same_bits, cast, normal
+from support import BF16, F32, assert_same_bits, assert_within, cast, normal
 
 import onednn_ops as dnn
 from onednn_ops.compiler.graph import Graph
@@ -35,6 +35,14 @@ def assert_close(actual, expected, rtol=2e-5):
     assert np.isfinite(expected).all() and expected.any()
     np.testing.assert_allclose(cast(actual, float), expected, rtol=rtol, atol=DENORMAL)
     assert (cast(actual, float) != 0)[expected != 0].all()
+
+
+def assert_last_bits(device, actual, expected):
+    """The kernels take float64 sums in another order than NumPy."""
+    if device in ("numpy", "onednn") or expected.dtype != np.float64:
+        assert_same_bits(actual, expected)
+    assert actual.dtype == expected.dtype
+    assert_within(actual, expected, 16 * np.spacing(np.abs(expected).max()))
 
 
 def check(device, f, *inputs, step, plain=None, rtol=2e-5):
@@ -155,13 +163,13 @@ def test_a_model_keeps_its_range(device, rows, body, kind, size, value):
 
 
 @pytest.mark.parametrize("rows", [64, "N"])
-def test_a_float64_model_keeps_its_bits(device, rows):
+def test_a_float64_model_is_not_narrowed(device, rows):
     body = """m = ReduceMean<axes=[-1]>(q)  d = Sub(q, m)  s = Mul(d, d)
         v = ReduceMean<axes=[-1]>(s)  e = Add(v, c)  r = Sqrt(e)  y = Div(d, r)"""
     x = normal((64, 64), np.float64)
     y, steps = run_model(device, body, rows, q=x)
     assert "layer_norm" not in steps
-    assert_same_bits(y, layer_norm(x, 7))
+    assert_last_bits(device, y, layer_norm(x, 7))
 
 
 def test_softmax_reaches_the_denormals(device):
@@ -173,12 +181,12 @@ def test_softmax_reaches_the_denormals(device):
 
 TAIL = np.linspace(-103, -80, 64, dtype=F32).reshape(8, 8)
 TAILS = {
+    "exp": (dnn.exp, np.exp, TAIL),
     "sigmoid": (dnn.sigmoid, special.expit, TAIL),
     "softplus": (dnn.softplus, lambda x: np.logaddexp(0, x), TAIL),
     "silu": (lambda x: x * dnn.sigmoid(x), lambda x: x * cast(special.expit(x), F32), TAIL),
 }
 FLUSHED = {
-    ("onednn", "sigmoid", False),
     ("onednn", "silu", False),
     ("onednn", "silu", True),
     ("auto", "silu", True),
@@ -243,10 +251,27 @@ def test_a_scale_is_not_folded_out_of_range(device, size):
         lambda x: softmax((x / 3) @ x / 7) @ x,
     ],
 )
-def test_other_dtypes_keep_their_bits(device, kind, f):
+def test_other_dtypes_are_not_narrowed(device, kind, f):
     x = normal((16, 16), kind)
     with dnn.device(device):
-        assert_same_bits(dnn.jit(f, strict=True)(x), f(x))
+        assert_last_bits(device, dnn.jit(f, strict=True)(x), f(x))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x - x[0]) / np.sqrt(x * x + 1e-5) * x[1] + x[2],
+        lambda x: x * (1 / np.sqrt(x * x + 1e-5)),
+        lambda x: x / 3 * x.T / 7 + 0.1 + 0.2,
+    ],
+)
+def test_float64_arithmetic_keeps_its_bits(device, f):
+    x = normal((64, 64), np.float64)
+    with dnn.device(device):
+        jitted = dnn.jit(f, strict=True)
+        assert_same_bits(jitted(x), f(x))
+        backends = {step.backend for step in jitted.explain(x)}
+    assert "onednn" not in backends and (device != "native" or backends == {"native"})
 
 
 def test_a_float64_graph_is_not_searched(monkeypatch):
