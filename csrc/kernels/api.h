@@ -18,6 +18,7 @@ enum kernel {
     K_CROSS,
     K_PACK,
     K_GEMM,
+    K_MATVEC,
     K_CONV,
     K_ATTENTION,
     K_WINDOW,
@@ -151,7 +152,7 @@ typedef struct {
 /* Dense (outer, length, inner), of fp32, float64, int32 or int64. */
 enum { CUMSUM_OUT, CUMSUM_X };
 
-/* Where the first OP_MAXIMUM or OP_MINIMUM, or NaN, is in each row of a dense matrix of floats. */
+/* Where the first OP_MAXIMUM or OP_MINIMUM, or NaN, is in each row of a dense matrix. */
 enum { SEARCH_OUT, SEARCH_X };
 typedef struct {
     int opcode;
@@ -184,6 +185,14 @@ typedef struct {
 /* Stacks of matrices with one shape of stack. B is a matrix, or panels if it has one more axis. */
 enum { GEMM_OUT, GEMM_A, GEMM_B, GEMM_BIAS, GEMM_RESIDUAL, GEMM_GATE };
 typedef ending gemm_options;
+
+/* Stacks with one shape of stack, of fp32 or float64 matrices whose rows are dense. The vector is
+ * one row. If it `mixes` the matrix's rows, each row of `out` is the sum over a part of them; or
+ * else the one row of `out` has the vector's product with each. */
+enum { MATVEC_OUT, MATVEC_MATRIX, MATVEC_VECTOR };
+typedef struct {
+    int mixes;
+} matvec_options;
 
 /* The sizes of a step that slides windows over x: (images, channels, three axes), channels last. */
 typedef struct {

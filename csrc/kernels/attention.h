@@ -16,20 +16,25 @@ typedef struct {
 
 /* Turns scores into weights. They are normalised here, or their mix of values could overflow. */
 static void weigh(const attention_params *p, float *scores, const float *mask) {
-    vf top = splat(-INFINITY);
+    vf top = splat(-INFINITY), low = splat(INFINITY);
     EACH_VECTOR(i, n, p->keys, {
         vf x = load(scores + i) * p->options.scale;
         if (mask)
             x = p->options.replaces ? pick(load_n(mask + i, n) != 0, load_n(mask + i, n), x)
                                     : x + load_n(mask + i, n);
+        low = below(n < LANES ? pick(first_lanes(n), x, low) : x, low);
         if (n < LANES) x = pick(first_lanes(n), x, splat(-INFINITY));
         store(scores + i, x);
         top = above(x, top);
     });
     top = fold(above, top);
     vf total = {0};
-    for (int64_t i = 0; i < p->keys; i += LANES)
-        total += stored(scores + i, exp_gradual(load(scores + i) - top), LANES);
+    if (any(low - top < (float)LEAST_NORMAL_POWER))
+        for (int64_t i = 0; i < p->keys; i += LANES)
+            total += stored(scores + i, exp_gradual(load(scores + i) - top), LANES);
+    else
+        for (int64_t i = 0; i < p->keys; i += LANES)
+            total += stored(scores + i, exp_negative(load(scores + i) - top), LANES);
     float share = 1 / fold(add, total)[0];
     if (p->options.zero_nan && share != share) fill(scores, 0, p->keys);
     else
@@ -223,7 +228,9 @@ static effort attention_prepare(const request *r, void *params) {
     int64_t keys = p->keys + 2 * PANEL, width = p->width + PANEL;
     int64_t floats = ATTENTION_ROWS * (keys + width + round_up(p->depth, LANES)) +
                      p->packs * (keys * p->depth + width * p->keys);
-    return (effort){heads / p->group * ceil_div(p->queries, p->block), 4 * floats};
+    return (effort){
+        heads / p->group * ceil_div(p->queries, p->block), 4 * floats,
+        ceil_div(heads * p->queries * p->keys * p->depth, p->packs ? 4 * GRAIN : GRAIN / 2)};
 }
 
 static void attention_task(const void *params, char *const *operands, int64_t task,

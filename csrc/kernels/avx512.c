@@ -1,4 +1,4 @@
-/* The register machine again, for CPUs that report AVX-512 at run time. */
+/* Some of the kernels again, for CPUs that report AVX-512 at run time. */
 #ifdef __x86_64__
 #include <immintrin.h>
 #include <math.h>
@@ -13,8 +13,10 @@
 
 #define AVX512
 #include "map.h"
+#include "matvec.h"
 
-const kernel *const ops_avx512_map = &map_kernel;
+const kernel *const ops_avx512_kernels[KERNELS] = {[K_MAP] = &map_kernel,
+                                                   [K_MATVEC] = &matvec_kernel};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -159,7 +159,7 @@ static effort copy_prepare(const request *r, void *params) {
     p->dst_planes = *dst, p->src_planes = *src;
     p->tiles = walk_length(dst) * ceil_div(p->rows, p->tile_rows) * ceil_div(p->cols, p->tile_cols);
     p->tiles_per_task = ceil_div(GRAIN, p->tile_rows * p->tile_cols);
-    return (effort){ceil_div(p->tiles, p->tiles_per_task), 0};
+    return (effort){ceil_div(p->tiles, p->tiles_per_task), 0, item_count(r->operands) / GRAIN};
 }
 
 static void copy_task(const void *params, char *const *operands, int64_t task, worker *worker) {

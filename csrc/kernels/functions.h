@@ -39,6 +39,8 @@ INLINE vf exp_negative(vf x) {
     return madd(p, scale, scale);
 }
 
+enum { LEAST_NORMAL_POWER = -87 };
+
 /* For x <= 0, down through the denormals. They are slow, and masked scores lie far below them. */
 INLINE vf exp_gradual(vf x) {
     return __builtin_expect(any(magnitude(x + 96) < 9), 0) ? v_exp(x) : exp_negative(x);

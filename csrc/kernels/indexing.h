@@ -1,10 +1,10 @@
 /* Reading and writing by arrays of indices. Each index is checked before it is used. */
 #pragma once
-#include "loops.h"
+#include "map.h"
 
 enum { INTEGER_BLOCK = 256 };
 
-/* A tensor of any integer type, to be read in C order. */
+/* A tensor of any integer type, to be read in C order and a block at a time. */
 typedef struct {
     int type;
     int64_t itemsize;
@@ -17,10 +17,13 @@ static integer_source source_of(const tensor *t) {
 
 static void read_integers(const integer_source *in, const char *base, int64_t start, int64_t count,
                           int64_t *dst) {
-    int64_t last = in->walk.ndim - 1, run = in->walk.stride[last] == 1 ? in->walk.shape[last] : 1;
+    int64_t last = in->walk.ndim - 1, run = in->walk.shape[last], packed[INTEGER_BLOCK];
+    int64_t size = in->itemsize, step = in->walk.stride[last] * size;
     for (int64_t n; count; start += n, dst += n, count -= n) {
-        const char *src = base + walk_offset(&in->walk, start) * in->itemsize;
+        const char *src = base + walk_offset(&in->walk, start) * size;
         n = least(run - start % run, count);
+        if (step != size) move((char *)packed, 0, size, src, 0, step, 1, n, size);
+        src = step == size ? src : (const char *)packed;
         casts[in->type][T_I64](dst, src, src, src, n);
     }
 }

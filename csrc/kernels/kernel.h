@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
     int64_t tasks, scratch_bytes; /* the scratch is for each thread */
+    int64_t grains; /* if the work may be light: roughly how many times GRAIN items' worth it is */
 } effort;
 
 typedef struct {
@@ -40,4 +41,4 @@ typedef struct {
 extern int ops_wide; /* whether the AVX2 kernels' products use AVX-512 */
 extern const kernel *const ops_portable_kernels[KERNELS];
 extern const kernel *const ops_avx2_kernels[KERNELS];
-extern const kernel *const ops_avx512_map;
+extern const kernel *const ops_avx512_kernels[KERNELS]; /* null where AVX2's is used */

@@ -5,7 +5,8 @@
 #include "folds.h"
 #include "tiling.h"
 
-enum { TASK_BYTES = 192 << 10, STREAM_BYTES = 2 << 20, STRIP_BYTES = 512, SUBTOTAL_TILES = 32 };
+enum { SMALLEST_REGISTER = 2048, LARGEST_REGISTER = 16384, ALL_REGISTERS = 24 << 10 };
+enum { TASK_BYTES = 192 << 10, STREAM_BYTES = 8 << 20, STRIP_BYTES = 512, SUBTOTAL_TILES = 32 };
 
 typedef struct {
     const map_options *formula;
@@ -63,22 +64,27 @@ static effort map_prepare(const request *r, void *params) {
     const map_options *f = p->formula = r->options;
     const tiling *t = &p->tiling;
     p->count = r->operand_count;
-    cut_into_tiles(r, f->widest, &p->tiling, p->operand);
-    int64_t size = item_count(r->operands), cost = 0, calls_numpy = 0;
-    for (int i = 0; i < p->count; i++) cost += p->operand[i].in_place || !p->operand[i].col ? 1 : 3;
+    /* As large as leaves them all in the first-level cache. */
+    int steps = f->length - f->constants, busy = f->registers + (f->reduction && steps);
+    int64_t room = LARGEST_REGISTER;
+    while (room > SMALLEST_REGISTER && room * busy > ALL_REGISTERS) room /= 2;
+    cut_into_tiles(r, room / f->widest, &p->tiling, p->operand);
+    int64_t size = item_count(r->operands), cost = 0, streamed = 0, calls_numpy = 0;
+    for (const tiled_operand *o = p->operand; o < p->operand + p->count; o++)
+        cost += o->in_place || !o->col ? 1 : 3, streamed += o->in_place * o->itemsize;
     for (const instruction *op = f->code + f->constants; op < f->code + f->length; op++)
         cost += cost_of(op), calls_numpy |= op->opcode == OP_UFUNC;
-    p->streams = size >= STREAM_BYTES / (f->widest * p->count);
-    p->strip = (p->streams && !calls_numpy ? STRIP_BYTES : REGISTER_BYTES) / f->widest;
+    p->streams = steps > 1 && size >= STREAM_BYTES / most(streamed, 1);
+    p->strip = (p->streams && !calls_numpy ? STRIP_BYTES : room) / f->widest;
     /* Not a whole number of pages, or loads would wait for stores to other registers. */
     p->register_bytes = round_up(t->rows * t->pitch * f->widest, 64) + 64;
     p->parts = f->reduction ? r->sizes[0] : 1;
     p->part_bytes = f->reduction ? r->sizes[1] * p->operand[MAP_OUT].itemsize : 0;
     /* Long tasks for long arrays: each start costs the hardware prefetcher its stream. */
-    int64_t wanted = least(size / most(1, TASK_BYTES / (f->widest * cost)),
-                           most(4 * r->threads, size / (4 * GRAIN)));
+    int64_t grains = size / most(1, TASK_BYTES / (f->widest * cost));
+    int64_t wanted = least(grains, most(4 * r->threads, size / (4 * GRAIN)));
     p->tasks = most(1, least(wanted, t->units * p->parts));
-    return (effort){p->tasks, (f->registers + 3) * p->register_bytes};
+    return (effort){p->tasks, (f->registers + 3) * p->register_bytes, grains};
 }
 
 /* One task's registers, and what each holds for the tile in hand. */

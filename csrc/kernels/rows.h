@@ -27,6 +27,11 @@ INLINE vf stored(float *dst, vf x, int64_t n) {
     return x;
 }
 
+INLINE double store_powers(vf (*power)(vf), float *dst, const float *src, vf top, int64_t count) {
+    SUM_ROW(total, count, stored(dst + i, power(load_n(src + i, n) - top), n))
+    return total;
+}
+
 /* The maximum may drop a NaN, since the sum will not. */
 static void softmax_row(const row_params *p, float *dst, const float *src, char *const *operands) {
     const softmax_options *options = p->options;
@@ -36,8 +41,11 @@ static void softmax_row(const row_params *p, float *dst, const float *src, char 
         float shift = (float)log(total);
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(src + i, n) - top - shift, n));
     } else {
-        SUM_ROW(total, p->length, stored(dst + i, exp_gradual(load_n(src + i, n) - top), n))
-        float scale = (float)(1 / total);
+        /* One pass for the least item is quicker than a test of each vector. */
+        vf low = reduce_row(below, splat(INFINITY), T_F32, (const char *)src, p->length);
+        float scale = (float)(1 / (low[0] - top[0] > LEAST_NORMAL_POWER
+                                       ? store_powers(exp_negative, dst, src, top, p->length)
+                                       : store_powers(exp_gradual, dst, src, top, p->length)));
         EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
     }
 }
@@ -84,7 +92,8 @@ static effort rows_prepare(const request *r, void *params) {
     const tensor *x = &r->operands[NORM_X], *out = &r->operands[NORM_OUT];
     int64_t rows = x->shape[0], length = x->shape[1], each = ceil_div(GRAIN / 2, most(length, 32));
     *(row_params *)params = (row_params){rows, length, each, x->type, out->type, r->options};
-    return (effort){ceil_div(rows, each), out->type == T_F32 ? 0 : 4 * length};
+    return (effort){ceil_div(rows, each), out->type == T_F32 ? 0 : 4 * length,
+                    ceil_div(rows, each)};
 }
 
 INLINE void each_row(void (*compute)(const row_params *, float *, const float *, char *const *),

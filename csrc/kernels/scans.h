@@ -57,7 +57,7 @@ static effort search_prepare(const request *r, void *params) {
     p->opcode = ((const search_options *)r->options)->opcode, p->type = x->type;
     p->rows = x->shape[0], p->length = x->shape[1];
     p->rows_per_task = ceil_div(GRAIN, most(p->length, 16));
-    return (effort){ceil_div(p->rows, p->rows_per_task), 0};
+    return (effort){ceil_div(p->rows, p->rows_per_task), 0, item_count(x) / GRAIN};
 }
 
 /* A row is folded a span at a time, so that only the winning span is read twice. */
@@ -84,7 +84,9 @@ static void search_task(const void *params, char *const *operands, int64_t task,
     for (int64_t row = task * p->rows_per_task; row < end; row++) {
         int64_t place = 0;
         if (p->type == T_F32) SEARCH_ROW(float);
-        else SEARCH_ROW(double);
+        else if (p->type == T_F64) SEARCH_ROW(double);
+        else if (p->type == T_I32) SEARCH_ROW(int32_t);
+        else SEARCH_ROW(int64_t);
         ((int64_t *)operands[SEARCH_OUT])[row] = place;
     }
 }

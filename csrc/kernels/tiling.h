@@ -4,7 +4,7 @@
 
 #include "shapes.h"
 
-enum { REGISTER_BYTES = 2048, LONG_ROW = 64, FEW_ITEMS = 64 };
+enum { LONG_ROW = 64, FEW_ITEMS = 64 };
 
 /* Distances are in bytes. `step` goes from tile to tile, along each of the tiling's axes. */
 typedef struct {
@@ -50,11 +50,12 @@ static int choose_rows(const walk *w) {
     return row;
 }
 
-static void cut_into_tiles(const request *r, int widest, tiling *t, tiled_operand *operands) {
+/* A register has `room` for so many items. */
+static void cut_into_tiles(const request *r, int64_t room, tiling *t, tiled_operand *operands) {
     walk walks[MAX_OPERANDS];
     walk_together(r->operands, r->operand_count, 0, walks);
     const int last = walks->ndim - 1, row = choose_rows(walks);
-    const int64_t room = REGISTER_BYTES / widest, *shape = walks->shape;
+    const int64_t *shape = walks->shape;
     int64_t pitch = row < 0 ? 0 : choose_pitch(walks, r->operand_count, row);
     t->rows = pitch ? most(1, least(shape[row], room / pitch)) : 1;
     t->cols = least(shape[last], room), t->pitch = t->rows > 1 ? pitch : t->cols;

@@ -161,7 +161,8 @@ static int bind(binding *b) {
         }
         if (j->kernel) {
             effort needed = prepare_kernel(b, s, j);
-            j->tasks = needed.tasks, scratch = most(scratch, needed.scratch_bytes);
+            j->tasks = needed.tasks, j->grains = needed.grains,
+            scratch = most(scratch, needed.scratch_bytes);
             /* Always the whole team: libgomp ends and restarts threads when its size changes. */
             if (j->tasks > 1) b->team = p->threads, b->brief = 0;
         } else if (s->kernel == K_ONEDNN) {
@@ -169,6 +170,8 @@ static int bind(binding *b) {
             if (found <= 0) return found;
             scratchpad = most(scratchpad, ((const onednn_params *)j->params)->scratchpad_bytes);
             b->brief = 0;
+        } else {
+            b->calls_python = 1;
         }
     }
     b->scratch_bytes = round_up(scratch, LINE);

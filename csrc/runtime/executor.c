@@ -8,6 +8,10 @@
 
 #include "openmp.h"
 
+/* While Python and BLAS work our threads fall asleep, and waking them takes about this many grains.
+ */
+enum { WORTH_WAKING = 48 };
+
 double now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
@@ -109,8 +113,10 @@ static int run_compiled(call *c, int *next) {
         if (p->steps[first].kernel == K_HOST) break;
         int team = 1;
         double start = c->seconds ? now() : 0;
+        int64_t shared = 0;
         for (end = first; end < p->step_count && b->jobs[end].kernel; end++)
-            if (b->jobs[end].tasks > 1) team = b->team;
+            if (b->jobs[end].tasks > 1) shared += b->jobs[end].grains ?: WORTH_WAKING;
+        if (shared >= (b->calls_python ? WORTH_WAKING : 1)) team = b->team;
         if (end > first) {
             run_kernels(c, first, end, team);
         } else {

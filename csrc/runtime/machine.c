@@ -20,8 +20,8 @@ int ops_select(int highest) {
     }
     if (ops_wide) {
         static const kernel *wide[KERNELS];
-        memcpy(wide, ops_avx2_kernels, sizeof wide);
-        wide[K_MAP] = ops_avx512_map, ops_kernels = wide;
+        for (int k = 0; k < KERNELS; k++) wide[k] = ops_avx512_kernels[k] ?: ops_avx2_kernels[k];
+        ops_kernels = wide;
     }
 #endif
     return (ops_kernels != ops_portable_kernels) + ops_wide;

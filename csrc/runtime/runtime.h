@@ -31,7 +31,7 @@ static inline char *address(location at, char *const *arrays, char *arena) {
 typedef struct {
     const kernel *kernel; /* null for Python and oneDNN */
     const void *params;
-    int64_t tasks;
+    int64_t tasks, grains;
     location *operands;
     int64_t *sizes;
 } job;
@@ -40,6 +40,7 @@ typedef struct {
 typedef struct {
     const plan *plan;
     int valid, team;
+    int calls_python;
     int brief; /* it is over sooner than the GIL could be handed on */
     int64_t arena_bytes, scratch_offset, scratch_bytes;
     int64_t *numbers, *offsets;

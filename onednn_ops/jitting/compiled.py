@@ -20,7 +20,7 @@ from onednn_ops.jitting.cells import Cell, is_array
 from onednn_ops.jitting.copying import Copier
 from onednn_ops.jitting.guard import is_value
 from onednn_ops.jitting.numbers import Number, code_of
-from onednn_ops.jitting.recording import Recording, as_array
+from onednn_ops.jitting.recording import Recording
 from onednn_ops.ops.buffers import STORE
 from onednn_ops.ops.views import BROADCAST, PERMUTE, Key
 
@@ -89,7 +89,7 @@ class _Finisher:
         return name
 
     def _read(self, x: Cell) -> Any:
-        return as_array(self.recording, self.recording.read(x))
+        return steps.as_array(self.recording.graph, self.recording.read(x))
 
     def _index(self, key: Key) -> str:
         code_of = self.recording.guard.code_of

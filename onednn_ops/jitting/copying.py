@@ -9,7 +9,7 @@ import threading
 import weakref
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy
 from enum import Enum
 from functools import cached_property, partial
@@ -21,29 +21,20 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 from onednn_ops.core.tracer import Tracer
+from onednn_ops.jitting.changes import MISSING, Holder, Path
 from onednn_ops.jitting.guard import is_value
 from onednn_ops.jitting.ledger import is_library
-from onednn_ops.jitting.library import Library
+from onednn_ops.jitting.library import Library, Refused
 
-Path = tuple[Any, ...]  # names are strings; an item's key or index is inside a tuple
 MOST_VALUES = 20_000
-MISSING: Any = object()
 DIFFERENTIATED = "it reads a value that is being differentiated"
+_HEAP_TYPE = 1 << 9
 _WHOLE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
 # A copy of a class must not register itself anywhere, nor its instances release anything.
 _LEFT_OUT = ("__dict__", "__weakref__", "__slots__", "__init_subclass__", "__del__", "_abc_impl")
-
-
-class Holder(NamedTuple):
-    """A copy that the function could store into."""
-
-    path: Path
-    contents: Callable[[], Mapping[Any, Any]]
-    given: dict[Any, Any]  # what we put there
-    put: Callable[[Any, Any], object]  # stores into the original
 
 
 class _Globals(dict[str, Any]):
@@ -77,14 +68,9 @@ class Copier:
     """`stand_in(value, variable, path)` gives a tracer that it has guarded, or else the value."""
 
     def __init__(self, library: Library, stand_in: Callable[[Any, str, Path], Any]) -> None:
-        self.library, self.recording, self.guard = (
-            library,
-            library.recording,
-            library.recording.guard,
-        )
-        self.stand_in = stand_in
+        self.library, self.recording, self.stand_in = library, library.recording, stand_in
+        self.guard, self.originals = self.recording.guard, library.originals
         self.holders: list[Holder] = []
-        self.originals: dict[int, tuple[str, Any]] = {}  # by each copy's id, with its variable
         self.objects: list[str] = []
         self._copies: dict[int, tuple[str, Any, Any]] = {}  # by each original's id
         self._loaders: dict[int, Callable[[str], None]] = {}  # by each instance's id
@@ -106,6 +92,16 @@ class Copier:
         guard.require(f"type({v}) is {guard.constant(type(x))}")
         return self._note(x, v, self._inside(x, v, path))
 
+    def release(self) -> None:
+        for _, twin, _ in self._copies.values():
+            if type(twin) is _Globals:
+                for name in _public(twin):
+                    del twin[name]
+        for holder in self.holders:
+            holder.given.clear()
+        for table in (self.holders, self.originals, self._copies, self._loaders):
+            table.clear()
+
     def _note(self, x: Any, v: str, new: Any) -> Any:
         if type(x) is not tuple:  # equal tuples are shared or not as the compiler pleases
             self._copies[id(x)] = v, new, x
@@ -121,13 +117,9 @@ class Copier:
             self.recording.fail(DIFFERENTIATED)
         if kind.__module__ == "onednn_ops.jitting.function" and not isinstance(x, partial):
             return part("__wrapped__")  # an inner jit becomes part of this one
-        if kind is FunctionType and (
-            not is_library(x.__globals__.get("__name__")) or x.__closure__
-        ):
+        if kind is FunctionType and _may_be_users(x) and self.library.stand_in(x) is x:
             return self._function(x, v, path)
-        if kind is MethodType and not (
-            is_library(type(x.__self__).__module__) and is_library(x.__module__)
-        ):
+        if kind is MethodType and (_is_users(type(x.__self__)) or not is_library(x.__module__)):
             return MethodType(part("__func__"), part("__self__"))
         if issubclass(kind, partial) and kind.__module__ != "onednn_ops.numpy._standin":
             return partial(part("func"), *part("args"), **part("keywords"))
@@ -145,9 +137,8 @@ class Copier:
         if issubclass(kind, tuple | list | deque | dict | set | frozenset | bytearray):
             return self._container(x, v, path)
         if kind in (SimpleNamespace, Namespace, threading.local):
-            vars(twin := self._note(x, v, kind())).update(
-                self._items(vars(x), f"{v}.__dict__", path, vars(twin), True)
-            )
+            twin = self._note(x, v, kind())
+            vars(twin).update(self._items(vars(x), f"{v}.__dict__", path, vars(twin), named=True))
             return twin
         if _is_users(kind):
             return self._instance(x, v, path, object.__new__)
@@ -155,17 +146,18 @@ class Copier:
         if owner is not None and not isinstance(owner, ModuleType):  # a method that is written in C
             self.guard.require(f"{v}.__name__ == {x.__name__!r}")
             twin = part("__self__")
-            return (
-                x
-                if twin is owner
-                else lambda *args, **kwargs: getattr(twin, x.__name__)(*args, **kwargs)
-            )
-        self.guard.require(f"{v} is {self.guard.constant(x)}")
+            if twin is owner:
+                return x
+            return lambda *args, **kwargs: getattr(twin, x.__name__)(*args, **kwargs)
         if isinstance(x, type) and _is_users(x):
-            return self._class(x)
-        if isinstance(x, ModuleType) and not is_library(x.__name__):
-            return self.library.module(x, self._globals(vars(x)))
-        return self.library.captured(x)
+            twin = self._class(x)
+        elif isinstance(x, ModuleType) and not is_library(x.__name__):
+            twin = self.library.module(x, self._globals(vars(x)))
+        else:
+            twin = self.library.captured(x)
+        if type(twin) is not Refused:  # any other of its type would be refused too
+            self.guard.require(f"{v} is {self.guard.constant(x)}")
+        return twin
 
     def _items(self, x: Any, v: str, path: Path, twin: Any, named: bool = False) -> dict[Any, Any]:
         """Copies of a dict's items, or of a sequence's by their places."""
@@ -182,15 +174,8 @@ class Copier:
             own = key if is_value(key) else self.copy(key, name, (*path, (key, None)))
             given[own] = self.copy(x[key], f"{v}[{name}]", (*path, key if named else (key,)))
         if twin is not None:
-            contents = (
-                partial(dict, twin) if isinstance(twin, dict) else lambda: dict(enumerate(twin))
-            )
-            put = (
-                partial(operator.setitem, x)
-                if not isinstance(x, list)
-                else partial(_put_or_append, x)
-            )
-            self.holders.append(Holder(path, contents, given, put))
+            put = partial(operator.setitem, x)
+            self.holders.append(Holder(path, partial(_by_key, twin), given, put, named))
         return given
 
     def _container(self, x: Any, v: str, path: Path) -> Any:
@@ -204,7 +189,11 @@ class Copier:
                 return self.library.refused("it reads a set of objects")
             self.guard.require(f"{v} == {self.guard.constant(copy(x))}")
             twin = copy(x)
-            self.holders.append(Holder(path, lambda: {0: twin == x}, {0: True}, lambda *_: None))
+            self.holders.append(
+                Holder(
+                    path, lambda: {0: twin == x or None}, {0: True}, lambda *_: None, named=False
+                )
+            )
             return twin
         if isinstance(x, tuple):
             items = self._items(x, v, path, None).values()
@@ -221,7 +210,10 @@ class Copier:
             base = kind
         given = self._items(x, v, path, twin)
         for key, item in given.items():
-            base.__setitem__(twin, key, item) if isinstance(x, dict) else base.append(twin, item)
+            if isinstance(x, dict):
+                base.__setitem__(twin, key, item)
+            else:
+                base.append(twin, item)
         return twin
 
     def _globals(self, real: dict[str, Any]) -> _Globals:
@@ -251,8 +243,6 @@ class Copier:
         guard, code, module = self.guard, f.__code__, f.__globals__.get("__name__")
         guard.require(f"{v}.__code__ is {guard.constant(code)}")
         guard.require(f"{v}.__globals__ is {guard.constant(f.__globals__)}")
-        if (own := self.library.stand_in(f)) is not f or (is_library(module) and not _wraps(f)):
-            return own
         if module == "onednn_ops.autodiff" and guard.symbols:
             self.recording.fail("a gradient needs its sizes as plain numbers")
         scope = f.__globals__ if is_library(module) else self._globals(f.__globals__)
@@ -366,12 +356,15 @@ class Copier:
 
 
 def _is_users(kind: type) -> bool:
-    return not (is_library(kind.__module__) or issubclass(kind, Enum | BaseException))
+    compiled = not kind.__flags__ & _HEAP_TYPE or kind.__module__.startswith("_cython")
+    return not (compiled or is_library(kind.__module__) or issubclass(kind, Enum | BaseException))
 
 
-def _wraps(f: FunctionType) -> bool:
-    """Whether a library's closure may lead to the user's code."""
-    return hasattr(f, "__wrapped__") or f.__globals__.get("__name__") == "onednn_ops.autodiff"
+def _may_be_users(f: FunctionType) -> bool:
+    """Whether it is the user's, or a library's closure that may lead to the user's code."""
+    module = f.__globals__.get("__name__")
+    wraps = hasattr(f, "__wrapped__") or module == "onednn_ops.autodiff"
+    return not is_library(module) or bool(f.__closure__ and wraps)
 
 
 def _public(scope: dict[str, Any]) -> dict[str, Any]:
@@ -389,5 +382,5 @@ def _put_in_cell(cell: CellType, name: str, value: Any) -> None:
     cell.cell_contents = value
 
 
-def _put_or_append(items: list[Any], place: int, value: Any) -> None:
-    items[place : place + 1] = [value]
+def _by_key(items: Any) -> dict[Any, Any]:
+    return dict(items if isinstance(items, dict) else enumerate(items))

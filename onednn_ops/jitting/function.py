@@ -159,7 +159,7 @@ class Jitted:
             if failure[1] == DIFFERENTIATED:
                 return f(*args, **kwargs)
             # The error may be the function's own, in which case it is raised again here.
-            runs_first = attempt.raised and (attempt.own_error or not self._strict)
+            runs_first = attempt.has_own_error or (attempt.error and not self._strict)
             result = f(*args, **kwargs) if runs_first else None
             self._patience -= 1
             self._failures.put(signature, failure)
@@ -173,12 +173,10 @@ class Jitted:
         compiled.build(precision.mode, precision.keep_fp32, self._arenas)
         self._traces, self._latest = [(form, compiled), *self._traces[: KEPT_TRACES - 1]], compiled
         values = compiled.guard(f, args, kwargs)
-        if values is None:
-            return f(*args, **kwargs)
-        if self._is_compiled(compiled):
+        if values is not None and self._is_compiled(compiled):
             attempt.commit()
-        del attempt  # and with it the traced values
-        return self._run(compiled, values, args, kwargs)
+        attempt.release()
+        return f(*args, **kwargs) if values is None else self._run(compiled, values, args, kwargs)
 
     @property
     def _name(self) -> str:
@@ -213,8 +211,9 @@ class Jitted:
             lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs)
         )
         attempt = trace(self.__wrapped__, args, kwargs, History(insists=True))
-        if attempt.own_error:
-            raise attempt.own_error
+        attempt.release()
+        if attempt.error and attempt.has_own_error:
+            raise attempt.error
         compiled = attempt.compiled
         values = compiled.guard(self.__wrapped__, args, kwargs) if compiled else None
         if (

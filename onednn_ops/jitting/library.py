@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Collection, MutableMapping
 from functools import _lru_cache_wrapper, partial, wraps
 from types import ModuleType
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -65,13 +65,13 @@ class Proxy:
         raise TypeError(f"it sets {name} of a {type(self._real).__name__}")
 
 
-class _Refused:
+class Refused:
     """Stands for what cannot be copied. It may be passed along, but any use ends the trace."""
 
     def __init__(self, fail: Callable[[], None]) -> None:
         object.__setattr__(self, "fail", fail)
 
-    def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __getattribute__(self, *args: Any, **kwargs: Any) -> Any:
         object.__getattribute__(self, "fail")()
         raise GaveUp
 
@@ -79,7 +79,7 @@ class _Refused:
 for (
     _name
 ) in "setattr call bool len iter next getitem setitem contains eq ne hash repr str format".split():  # noqa: SIM905
-    setattr(_Refused, f"__{_name}__", _Refused.__getattribute__)
+    setattr(Refused, f"__{_name}__", Refused.__getattribute__)
 
 
 class _Kind:
@@ -112,11 +112,12 @@ class Library:
         """With `constructs`, `np.ndarray` is a stand-in, so that what it makes is traced."""
         self.recording, self.constructs = recording, constructs
         self.met_ndarray = False
+        self.originals: dict[int, tuple[str, Any]] = {}  # by each copy's id, with its variable
         self.effects: list[Callable[[], object]] = []  # they wait for the trace to succeed
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def refused(self, why: str) -> Any:
-        return _Refused(partial(self.recording.fail, why))
+        return Refused(partial(self.recording.fail, why))
 
     def builtins(self, imported: Callable[[ModuleType], Any]) -> dict[str, Any]:
         return vars(builtins) | {
@@ -179,7 +180,7 @@ class Library:
         if not callable(x):
             return x
         if kind is _lru_cache_wrapper:
-            return wraps(x)(partial(self._cached, x))
+            return wraps(x)(lambda *args, **kwargs: self._cached(x, args, kwargs))
         if x is warnings.warn or (module == "logging" and name in _LOGS):
             return self._deferred(x)
         if x is logging.getLogger:
@@ -207,13 +208,21 @@ class Library:
             type(x, *rest)
             if rest
             else x.__class__
-            if issubclass(type(x), Tracer | Proxy | _Refused)
+            if issubclass(type(x), Tracer | Proxy | Refused)
             else type(x)
         )
 
-    def _cached(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """The function itself, whose cache must not be left holding stand-ins."""
-        args, kwargs = trees.map_leaves(pinned, (args, kwargs))
+    def _cached(self, function: Function, args: Any, kwargs: Any) -> Any:
+        """The function itself, whose cache must not be left holding copies or stand-ins."""
+
+        def original(x: Any) -> Any:
+            if id(x) not in self.originals or type(x) is TracedNd:
+                return pinned(x)
+            variable, real = self.originals[id(x)]
+            self.recording.guard.require(f"{variable} is {self.recording.guard.constant(real)}")
+            return real
+
+        args, kwargs = trees.map_leaves(original, (args, kwargs))
         return trees.map_leaves(self.stand_in, function(*args, **kwargs))
 
     def _deferred(self, function: Function) -> Function:

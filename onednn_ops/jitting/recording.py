@@ -277,7 +277,7 @@ class _Call:
 
     def _in_numpy(self, symbols: list[Any], results: list[Any], why: str) -> Sequence[Any]:
         recording, readings, sizes = self.recording, list[str | None](), list[Dim]()
-        symbols = [as_array(recording, x) for x in symbols]
+        symbols = [steps.as_array(recording.graph, x) for x in symbols]
         for i, (x, symbol) in enumerate(zip(self.leaves, symbols, strict=True)):
             if type(symbol) is Size:
                 sizes.append(symbol)
@@ -307,7 +307,9 @@ class _Call:
         counts = any(type(x) is Value and x.dtype.kind in "iu" for x in symbols[1:])
         total = self.rule.total or (type(self.function) is np.ufunc and self.name != "power")
         fails = not total or counts or self.ragged or not is_fixed(*sizes)
-        traits = {"why": why, "fails": fails, "writes": self.writes, "many": len(results) > 1}
+        arrays = [x for x in map(plain, self.leaves) if type(x) is np.ndarray and not self.writes]
+        copies = any(np.may_share_memory(y, x) for y in results for x in arrays)
+        traits = steps.Traits(why, fails, self.writes, copies)
         return steps.in_numpy(
             recording.graph, self.function, self.structure, symbols, readings, layouts, traits
         )
@@ -404,22 +406,3 @@ class _Call:
             ]
 
         cell.replay, cell.redo = replay, None if any(map(self._changes, others)) else redo
-
-
-def as_array(recording: Ledger, x: Any) -> Any:
-    """A selection as the array that NumPy picks; anything else as it is."""
-    if type(x) is not Selection:
-        return x
-    if x.picked is None:
-        structure = trees.flatten(((0, 0), {}))[1]
-        traits = {
-            "why": "its shape depends on data",
-            "fails": False,
-            "writes": False,
-            "many": False,
-        }
-        operands = [steps.lifted(recording.graph, x.whole), x.mask]
-        (x.picked,) = steps.in_numpy(
-            recording.graph, operator.getitem, structure, operands, ["", ""], [steps.RAGGED], traits
-        )
-    return x.picked

@@ -1,8 +1,9 @@
 """NumPy's calls as nodes of a graph: our operators where there is a rule, and else NumPy itself."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+import operator
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from onednn_ops.jitting.cells import compact
 from onednn_ops.numpy_rules import Rule
 from onednn_ops.numpy_rules.elementwise import any_ufunc
 from onednn_ops.numpy_rules.rule import Function
+from onednn_ops.numpy_rules.selections import Selection
 from onednn_ops.ops.buffers import EMPTY
 from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, UPDATE, Key, composed
 from onednn_ops.runtime.builder import Builder
@@ -26,6 +28,17 @@ from onednn_ops.runtime.tensor import TYPES, Tensor
 Layout = tuple[Shape, DType, Ints | None]  # and the order of its axes in memory
 # An array whose shape depends on data. Only NumPy's steps read it.
 RAGGED: Layout = (), np.dtype(object), None
+LAZY_ZEROS = 32 << 20  # from so many bytes, malloc maps fresh pages
+NO_ARGUMENTS, TWO_ARGUMENTS = (trees.flatten((args, {}))[1] for args in ((), (0, 0)))
+
+
+class Traits(NamedTuple):
+    """Those of a step in NumPy."""
+
+    why: str
+    fails: bool = False
+    writes: bool = False  # to its first argument
+    copies: bool = False  # it gives a view, which a plan has to copy
 
 
 def order_of(x: Any) -> Ints | None:
@@ -65,7 +78,7 @@ def by_rule(
 
 
 @lru_cache(maxsize=512)
-def _numpy_op(name: str, results: int, why: str, fails: bool, writes: bool) -> Op:
+def _numpy_op(name: str, results: int, traits: Traits) -> Op:
     def infer(*specs: Spec, code: Function, layouts: Sequence[Layout]) -> tuple[Spec, ...]:
         return tuple(Spec(shape, dtype) for shape, dtype, _ in layouts)
 
@@ -77,10 +90,9 @@ def _numpy_op(name: str, results: int, why: str, fails: bool, writes: bool) -> O
     def in_place(b: Builder, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> None:
         b.emit_host(code, tensors)
 
-    traits: dict[str, Any] = {"in_place": in_place} if writes else {"host": host}
-    return Op(
-        name, infer, results=results, listed=False, varies=True, fails=fails, remark=why, **traits
-    )
+    lowering: dict[str, Any] = {"in_place": in_place} if traits.writes else {"host": host}
+    lowering |= {"fails": traits.fails, "remark": traits.why, "moves": traits.copies}
+    return Op(name, infer, results=results, listed=False, varies=True, **lowering)
 
 
 @lru_cache(maxsize=512)
@@ -121,17 +133,17 @@ def in_numpy(
     symbols: Sequence[Any],
     readings: Sequence[str | None],
     layouts: Sequence[Layout],
-    traits: Mapping[str, Any],
+    traits: Traits,
 ) -> Sequence[Value]:
     """A step that calls the function on every run.
 
     `readings` say how each symbol's array becomes an argument, and are None for constants.
     """
     pairs = [*zip(symbols, readings, strict=True)]
-    caller = _caller(structure, (*readings,), traits["many"])
+    caller = _caller(structure, (*readings,), len(layouts) > 1)
     code = caller(function, *(x for x, reading in pairs if reading is None))
-    name = getattr(function, "__name__", "numpy")
-    op = _numpy_op(name, len(layouts), traits["why"], traits["fails"], traits["writes"])
+    name = getattr(getattr(function, "func", function), "__name__", "numpy")
+    op = _numpy_op(name, len(layouts), traits)
     inputs = [x for x, reading in pairs if reading is not None]
     graph.nodes.append(node := graph.node(op, inputs, {"code": code, "layouts": (*layouts,)}))
     return node.outputs
@@ -156,6 +168,17 @@ def buffer(graph: Graph, x: Any, blank: bool) -> Value:
     values = x if blank else compact(x)
     if not blank and any(values.strides):
         return lifted(graph, values)
+    if x.nbytes >= LAZY_ZEROS and not (blank or values.flat[0].tobytes().strip(b"\0")):
+        zeros = partial(np.zeros, x.shape, x.dtype)
+        return in_numpy(
+            graph,
+            zeros,
+            NO_ARGUMENTS,
+            [],
+            [],
+            [(x.shape, x.dtype, None)],
+            Traits("the system zeroes only the pages that are used"),
+        )[0]
     attrs = {"shape": x.shape, "dtype": x.dtype, "order": order_of(x)}
     empty = graph.add(EMPTY, [], attrs, x.dtype, x.shape)
     return empty if blank else graph.add(UPDATE, [empty, values], {"key": ()}, x.dtype, x.shape)
@@ -190,3 +213,15 @@ def written_back(graph: Graph, view: Value, root: Value, new: Value) -> Value | 
             values, key = graph.add(node.op, [whole(view)], back, source.dtype, source.shape), None
         view = source
     return whole(root)
+
+
+def as_array(graph: Graph, x: Any) -> Any:
+    """A selection as the array that NumPy picks; anything else as it is."""
+    if type(x) is not Selection:
+        return x
+    if x.picked is None:
+        operands, traits = [lifted(graph, x.whole), x.mask], Traits("its shape depends on data")
+        (x.picked,) = in_numpy(
+            graph, operator.getitem, TWO_ARGUMENTS, operands, ["", ""], [RAGGED], traits
+        )
+    return x.picked

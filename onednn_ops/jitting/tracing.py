@@ -3,18 +3,17 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.base import trees
 from onednn_ops.base.sizes import is_fixed
 from onednn_ops.jitting.arrays import tracer
 from onednn_ops.jitting.cells import Cell, GaveUp, is_array
+from onednn_ops.jitting.changes import Changes, Path
 from onednn_ops.jitting.compiled import Compiled
-from onednn_ops.jitting.copying import DIFFERENTIATED, MISSING, Copier, Holder, Path
-from onednn_ops.jitting.guard import is_value, same
+from onednn_ops.jitting.copying import DIFFERENTIATED, Copier
+from onednn_ops.jitting.guard import same
 from onednn_ops.jitting.ledger import Place
 from onednn_ops.jitting.library import RANDOM, Library, random_state
 from onednn_ops.jitting.numbers import Number
@@ -47,70 +46,55 @@ class History:
         return self.symbolic and self.seen[path] is None
 
 
-class _Log:
-    """Stands for a list that the function only appends to."""
-
-    __class__ = property(lambda self: list)
-
-    def __init__(self) -> None:
-        self.added: list[Any] = []
-        self.append, self.extend = self.added.append, self.added.extend
-
-    def _read(self, *args: Any) -> Any:
-        raise TypeError("it reads a list that it adds to")
-
-    __bool__ = __eq__ = __repr__ = _read
-
-
 class Attempt:
-    """It leaves `compiled`; or else a `failure`, which is the function's own if it `raised`."""
+    """It leaves `compiled`, or else a `failure`."""
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> None:
         self.history, self.recording = history, Recording(home_of(f), history.insists)
         self.library = Library(self.recording, history.constructs)
+        self.changes = Changes(self.recording, history.tallies)
         self.compiled: Compiled | None = None
-        self.own_error: Exception | None = None
-        self.raised = self.symbolic = self.learnt = False
-        self._logs: list[tuple[Path, _Log, list[Any]]] = []
-        self._counters: dict[str, Path] = {}
-        recording, copier, state = (
-            self.recording,
-            Copier(self.library, self._stand_in),
-            random_state(),
-        )
+        self.error: Exception | None = None  # what the function raised
+        self.symbolic = False  # whether it had stand-ins for changing numbers
+        self._copier = Copier(self.library, self._stand_in)
         try:
-            with recording:
-                # Arguments come first, so that the guard of another shape fails soonest.
-                args, kwargs = (
-                    copier.copy(args, "args", ("args",)),
-                    copier.copy(kwargs, "kwargs", ("kwargs",)),
-                )
-                result = copier.copy(f, "f", ("f",))(*args, **kwargs)
-                if state != random_state():
-                    recording.fail(RANDOM)
-                self._find_changes(copier.holders)
-                compiled = Compiled(recording, copier, result, history.prepares)
-                for variable in recording.used.intersection(self._counters):
-                    self._changed(self._counters[variable])
-                self.compiled = None if recording.failure else compiled
+            with self.recording:
+                self._trace(f, args, kwargs)
         except Mistake as mistake:
             raise RuntimeError(*mistake.args) from mistake.__cause__
         except GaveUp:
             pass
+        finally:  # a tracer that was kept somewhere goes on acting as its value
+            self.recording.thread, self.recording.level = None, 1
+        self.failure = self.recording.failure
+        if self.failure:
+            self.compiled = None
+            self.release()
+
+    def _trace(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        recording, copy, state = self.recording, self._copier.copy, random_state()
+        # Arguments come first, so that the guard of another shape fails soonest.
+        args, kwargs = copy(args, "args", ("args",)), copy(kwargs, "kwargs", ("kwargs",))
+        twin = copy(f, "f", ("f",))
+        try:
+            result = twin(*args, **kwargs)
         except Exception as error:
-            self.raised = not recording.failure
-            # An error that mentions no stand-in is most likely one that the function has anyway.
-            ours = any(
-                word in str(error) for word in ("Traced", "Number", "Proxy", "_Log", "_Kind")
-            )
-            self.own_error = error if self.raised and not ours else None
-            recording.failure = recording.failure or (
-                self._raised_at(error),
-                f"it raised {error!r} on a stand-in",
-            )
-        finally:
-            recording.thread, recording.level = None, 1  # a tracer that was kept acts as its value
-        self.failure = recording.failure
+            if not recording.failure:
+                self.error = error
+                recording.failure = self._raised_at(error), f"it raised {error!r} on a stand-in"
+        if recording.failure:
+            return
+        if state != random_state():
+            recording.fail(RANDOM)
+        self.library.effects += self.changes.find(self._copier.holders)
+        self.compiled = Compiled(recording, self._copier, result, self.history.prepares)
+        self.changes.check_unread()
+
+    @property
+    def has_own_error(self) -> bool:
+        """An error that mentions no stand-in is most likely one that the function has anyway."""
+        ours = ("Traced", "Number", "Proxy", "_Kind")
+        return self.error is not None and not any(word in str(self.error) for word in ours)
 
     def _raised_at(self, error: Exception) -> Place:
         place, entry = self.recording.home, error.__traceback__
@@ -121,12 +105,7 @@ class Attempt:
         return place
 
     def _stand_in(self, x: Any, v: str, path: Path) -> Any:
-        recording, guard, history, kind = (
-            self.recording,
-            self.recording.guard,
-            self.history,
-            type(x),
-        )
+        recording, guard, kind = self.recording, self.recording.guard, type(x)
         given = path[0] != "f"
         if is_array(x) and (kind is np.ndarray or (given and issubclass(kind, np.floating))):
             cell = Cell(x)
@@ -137,20 +116,13 @@ class Attempt:
             else:
                 guard.require(f"type({v}) is {guard.constant(kind)}")
             return tracer(recording, cell)
-        tally = path in history.tallies
-        if kind is list and tally:
-            guard.require(f"type({v}) is list")
-            self._logs.append((path, _Log(), x))
-            return self._logs[-1][1]
-        if (kind in _INTEGERS or kind is float) and (tally or history.varies(path, x)):
+        if (tally := self.changes.stand_in(x, v, path)) is not x:
+            return tally
+        if kind in (*_INTEGERS, float, np.float64) and self.history.varies(path, x):
             guard.require(f"type({v}) is {guard.constant(kind)}")
-            self.symbolic |= not tally
-            self._counters |= {v: path} if tally else {}
-            dim = (
-                None
-                if tally or kind is float
-                else guard.symbol(guard.scope.count(int(x)), f"int({v})")
-            )
+            self.symbolic, dim = True, None
+            if kind in _INTEGERS:
+                dim = guard.symbol(guard.scope.count(int(x)), f"int({v})")
             return Number(recording, x, v, frozenset([v]), dim)
         return x
 
@@ -176,69 +148,23 @@ class Attempt:
         cell.dims = tuple(guard.symbol(n, f"{v}.shape[{axis}]") for axis, n in enumerate(sizes))
         self.symbolic |= not is_fixed(*cell.dims)
 
-    def _changed(self, path: Path) -> None:
-        name = next((part for part in path[:0:-1] if type(part) is str), "an argument")
-        self.recording.fail(f"it changes {name}, which outlives the call")
-
-    def _find_changes(self, holders: list[Holder]) -> None:
-        """Counters and lists that the function only adds to are let pass. Any other change is not.
-
-        Whether it reads them shows in another attempt, which has stand-ins for them.
-        """
-        effects, found = self.library.effects, set[Path]()
-        for holder in holders:
-            now, given = holder.contents(), holder.given
-            for key in {**given, **now}:
-                old, new = given.get(key, MISSING), now.get(key, MISSING)
-                if old is new or (is_value(old) and same(old, new)):
-                    continue
-                path = next(
-                    (
-                        p
-                        for p in ((*holder.path, key), (*holder.path, (key,)))
-                        if p in self.history.seen or p in self.history.tallies
-                    ),
-                    (*holder.path, key),
-                )
-                if (
-                    type(old) is type(new) is Number
-                    and path in self.history.tallies
-                    and new._parts == old._parts
-                ):
-                    effects.append(partial(holder.put, key, new._value))
-                elif (
-                    path in self.history.seen
-                    and isinstance(old, int | float)
-                    and isinstance(new, int | float)
-                ):
-                    found.add(path)
-                elif (
-                    old is MISSING
-                    and type(key) is int
-                    and len(holder.path) > 2 - (holder.path[0] == "f")
-                ):
-                    found.add(holder.path)
-                else:
-                    self._changed(path)
-        for path, log, real in self._logs:
-            if not all(is_value(x) or type(x) is type for x in trees.flatten(log.added)[0]):
-                self._changed(path)
-            effects.append(partial(real.extend, log.added))
-        if found:
-            self.learnt = not found <= self.history.tallies
-            self.history.tallies |= found
-            self._changed(next(iter(found)))
-
     def commit(self) -> None:
         for effect in self.library.effects:
             effect()
+
+    def release(self) -> None:
+        """Let the call's arrays go now: the copy is full of cycles, which would hold them."""
+        self._copier.release()
+        self.recording.read_roots.clear()
+        self.recording.written.clear()
+        self.library.effects.clear()
 
 
 def trace(f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> Attempt:
     """Tries again for as long as a failure suggests another way."""
     symbolic, first = history.symbolic, None
     while (attempt := Attempt(f, args, kwargs, history)).failure:
-        if attempt.learnt:
+        if attempt.changes.learnt:
             continue
         first = first if history.constructs and first else attempt
         if attempt.failure[1] in (DIFFERENTIATED, RANDOM):

@@ -46,7 +46,10 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
     if early:
         gain -= sum(x.size for x in early)
         why = "an error must find its arrays unchanged, and copying them costs more than we gain"
-    if not early and gain > 0:
+    if views := [y for node in work if node.op.moves and node.op.host for y in node.outputs]:
+        gain -= sum(y.size for y in views)
+        why = "copying the views that NumPy's steps give costs more than we gain"
+    if not (early or views) and gain > 0:
         return None
     if gain * ITEMS_PER_NANOSECOND + sum(map(_items, ours)) > 0:
         return None

@@ -17,6 +17,8 @@ from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SU
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import RESHAPE
 
+LONG_ROW = 512
+
 
 def _axes(axis: Any) -> Axes:
     return None if axis is None else as_ints(axis) if isinstance(axis, tuple) else as_ints(axis)[0]
@@ -29,16 +31,22 @@ def _reduction(op: Function, default: int | None = None) -> Function:
     return translation
 
 
+def _ends_a_chain(a: Any) -> bool:
+    return bool((node := getattr(a, "node", None)) and node.op.formula)
+
+
 def _logical(op: Function) -> Function:
     def translation(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if not a.size:
-            raise Refusal("an array is empty")
+        if not a.size or not _ends_a_chain(a):
+            raise Refusal("NumPy stops at the first item that settles it")
         return op(cast(a, BOOL), axis=_axes(axis), keepdims=bool(keepdims))
 
     return translation
 
 
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if axis is None and not _ends_a_chain(a):
+        raise Refusal("NumPy counts a stored array faster")
     return SUM(cast(a, BOOL), axis=_axes(axis), keepdims=bool(keepdims))
 
 
@@ -69,6 +77,10 @@ def _norm(x: Any, *, axis: Any = None, keepdims: bool = False) -> Any:
 
 def _search(op: Function) -> Function:
     def translation(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        along_rows = axis is None or not a.ndim or as_ints(axis)[0] % a.ndim == a.ndim - 1
+        length = a.shape[-1] if axis is not None and a.ndim else a.size
+        if along_rows and not _ends_a_chain(a) and length > LONG_ROW:
+            raise Refusal("NumPy searches long rows faster")
         if axis is not None and a.ndim:
             return op(a, axis=as_ints(axis)[0], keepdims=bool(keepdims))
         place = op(RESHAPE(a, shape=(-1,)), axis=0, keepdims=False)

@@ -15,9 +15,12 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.numpy_rules.elementwise import any_ufunc, cast
 from onednn_ops.numpy_rules.indexing import mask_for
 from onednn_ops.numpy_rules.rule import Function, rule_for
-from onednn_ops.ops.arithmetic import DIVIDE, MULTIPLY
+from onednn_ops.ops.arithmetic import DIVIDE, MULTIPLY, POWER
+from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import WHERE
 from onednn_ops.ops.reductions import SUM
+
+FEW_ITEMS = 4096
 
 
 class Selection:
@@ -51,6 +54,9 @@ def _elementwise(ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping[str, Any]
     )
     if ufunc is np.power and made.dtype.kind == "i":
         raise Refusal("an item that is left out could raise an error")
+    slow = made.node.op in (UFUNC, POWER) and made.dtype.kind == "f"
+    if (slow or made.dtype.kind == "c") and made.size > FEW_ITEMS:
+        raise Refusal("it is too slow to work out for the items that are left out")
     return Selection(made, first.mask)
 
 

@@ -26,7 +26,7 @@ from onednn_ops.ops.buffers import WRAP
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.indexing import CONCATENATE
 from onednn_ops.ops.movement import transpose
-from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, swap_last
+from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, RESTRIDE, swap_last
 
 WHOLE = (None, None, None)
 # Rolls by this much at most, along axes of some length, are all views of one array with margins.
@@ -77,6 +77,26 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
 def _flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(as_ints(axis), m.ndim)
     return INDEX(m, key=tuple((None, None, -1) if i in axes else WHOLE for i in range(m.ndim)))
+
+
+def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    down, across, offset = _axis(axis1, a.ndim), _axis(axis2, a.ndim), as_dim(offset)
+    a = cut(a, down if offset < 0 else across, abs(offset), None)
+    if not a.size:
+        raise Refusal("an array is empty")
+    others = [axis for axis in range(a.ndim) if axis not in (down, across)]
+    shape = (*(a.shape[axis] for axis in others), min(a.shape[down], a.shape[across]))
+    return RESTRIDE(a, shape=shape, steps=(*((axis,) for axis in others), (down, across)))
+
+
+def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    widths, shape = as_dims(window_shape), [*x.shape]
+    axes = range(x.ndim) if axis is None else [_axis(each, x.ndim) for each in as_ints(axis)]
+    for each, width in zip(axes, widths, strict=True):
+        shape[each] -= width - 1
+    if not (x.size and all(widths)):
+        raise Refusal("an array is empty")
+    return RESTRIDE(x, shape=(*shape, *widths), steps=tuple((i,) for i in (*range(x.ndim), *axes)))
 
 
 def _parts(arrays: Any) -> list[Any]:
@@ -196,6 +216,10 @@ Rule(np.moveaxis, _probe_axes(np.moveaxis), total=True)
 Rule(np.expand_dims, _expand_dims, total=True)
 Rule(np.squeeze, _squeeze, method=True, may_share=True, total=True)
 Rule(np.flip, _flip, total=True)
+Rule(np.flipud, lambda m: _flip(m, 0), total=True)
+Rule(np.fliplr, lambda m: _flip(m, 1), total=True)
+Rule(np.diagonal, _diagonal, method=True, total=True)
+Rule(np.lib.stride_tricks.sliding_window_view, _windows, total=True)
 Rule(np.broadcast_to, lambda array, shape: BROADCAST(array, shape=as_dims(shape)), total=True)
 Rule(np.concatenate, _concatenate, total=True)
 Rule(np.stack, stack, total=True)

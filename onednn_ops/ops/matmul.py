@@ -12,7 +12,7 @@ from onednn_ops.backends.native.formula import Fused, Term, times
 from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, widened
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import Dim, larger, same, varies
+from onednn_ops.base.sizes import Dim, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
 from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
@@ -25,7 +25,7 @@ from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import Tensor, constant
 
 DOTTED = Tolerance(ulps=32, scaled=True)
-FEW_ROWS, FEW_PRODUCTS = 4, 1 << 12
+FEW_ROWS, FEW_WEIGHTS = 64, 1 << 12
 
 
 class Activation(NamedTuple):
@@ -180,11 +180,20 @@ def _auto(
     changing = varies(x.size, w.size)  # oneDNN generates code for each size
     streams_weights = not changing and bool(w.packed) and x.size <= 2 * x.shape[-1]
     backends = product_backends(x, w, changing or streams_weights)
+    widest = backends[0] == "native"
+    if x.dtype == w.dtype == F32 and not (x.packed or w.packed or changing) and w.ndim < 3:
+        # Weights that are read afresh are packed on every call, which oneDNN is slow at. Over few
+        # rows BLAS does without, and in a plan the product is then taken apart from its ending.
+        few = x.size < FEW_ROWS * x.shape[-1] and w.size > FEW_WEIGHTS
+        if extension.ISA == "avx2":
+            backends = "native", "onednn"
+        if few or _matrix(x, w) is not None or extension.ISA != "avx2":
+            backends = "host", *backends
     if x.dtype == w.dtype == F32 and not w.packed and not fused and not changing:
         rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
         # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
         if (
-            backends[0] != "native"
+            not widest
             or w.ndim == 1
             or w.shape[-1] < 12
             or rows < 32
@@ -192,8 +201,7 @@ def _auto(
             or rows * w.shape[-2] * w.shape[-1] >= 1 << 26
         ):
             backends = "numpy", *backends
-    unpacked = x.dtype == w.dtype == F32 and not (x.packed or w.packed or changing)
-    return ("host", *backends) if unpacked and _suits_blas(x, w) else backends
+    return backends
 
 
 def _matrix(x: Spec, w: Spec) -> int | None:
@@ -204,42 +212,53 @@ def _matrix(x: Spec, w: Spec) -> int | None:
     return 1 if all(same(n, 1) for n in rows) else None
 
 
-def _suits_blas(x: Spec, w: Spec) -> bool:
-    """Weights that are read afresh would have to be packed, which pays only over many rows."""
-    return w.ndim < 3 and (_matrix(x, w) is not None or x.size < FEW_ROWS * x.shape[-1])
-
-
 def _fusable(x: Spec, w: Spec) -> int | None:
     plain = x.dtype == w.dtype and x.dtype in (F32, F64) and x.size and w.size
     return _matrix(x, w) if plain else None
 
 
+def _by_vector(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The product as a row times a matrix, if it is one that is read afresh where it lies."""
+    if (place := _fusable(x, w)) is None or x.packed or w.packed or varies(x.size, w.size):
+        return None
+    x = x if x.ndim > 1 else x.broadcast((1, x.size))
+    w = w if w.ndim > 1 else w.view((w.size, 1), (*w.strides, 0))
+    if place == 0:
+        x, w = (t.permute([*range(t.ndim - 2), t.ndim - 1, t.ndim - 2]) for t in (w, x))
+    return (x, w) if native.products.streams(w) else None
+
+
 def _by_items(x: Tensor | Fused, w: Tensor | Fused) -> bool:
-    """Whether the register machine is the quickest: where BLAS has no routine, or little to do."""
+    """Whether it is for the register machine: it ends a chain, or BLAS has no routine for it."""
     if isinstance(x, Fused) or isinstance(w, Fused) or x.dtype.kind == w.dtype.kind == "i":
         return True
-    if x.packed or w.packed or varies(x.size, w.size) or x.dtype != w.dtype:
-        return False
-    if _fusable(x, w) is None:
-        return False
-    return w.ndim > 2 or larger(x.size, w.size) <= FEW_PRODUCTS
+    rows, columns = x.shape[-2:-1], w.shape[1:][-1:]
+    dots = all(same(n, 1) for n in rows + columns)
+    return dots and _fusable(x, w) is not None and not (x.packed or w.packed)
 
 
 def _matmul_native(b: Builder, out: Spec, x: Tensor | Fused, w: Tensor | Fused) -> Tensor:
     if _by_items(x, w):
         total = native.contract(b, x, w, widened(out.dtype))
-        return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
-    assert isinstance(x, Tensor) and isinstance(w, Tensor)
-    if widened(out.dtype) != F32 or {x.dtype.kind, w.dtype.kind} - {*"biufV"}:
-        raise Refusal(f"BLAS or NumPy multiplies matrices of {out.dtype}")
-    return _native(b, out, x, w)
+    else:
+        assert isinstance(x, Tensor) and isinstance(w, Tensor)
+        if (
+            widened(out.dtype) == F32
+            and {x.dtype.kind, w.dtype.kind} <= {*"biufV"}
+            and not _by_vector(x, w)
+        ):
+            return _native(b, out, x, w)
+        if not (pair := _by_vector(x, w)):
+            raise Refusal(f"BLAS or NumPy multiplies matrices of {out.dtype}")
+        total = native.products.by_vector(b, *pair)
+    return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
 
 
 def _matmul_auto(x: Tensor | Fused, w: Tensor | Fused) -> tuple[str, ...]:
     if _by_items(x, w):
         return ("native",) if x.dtype.kind == "i" else NUMPY_FIRST
     assert isinstance(x, Tensor) and isinstance(w, Tensor)
-    return _auto(x, w)
+    return NUMPY_FIRST if _by_vector(x, w) else _auto(x, w)
 
 
 def _in_blas(b: Builder, out: Spec, x: Tensor, w: Tensor) -> Tensor:

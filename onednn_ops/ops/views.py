@@ -8,6 +8,7 @@ from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from onednn_ops.backends import native
 from onednn_ops.base.cache import remembered
@@ -250,5 +251,28 @@ UPDATE: Op = Op(
         lambda g, y, x, values, key: UPDATE(g, np.zeros((), g.dtype), key=key),
         lambda g, y, x, values, key: INDEX(g, key=key),
     ),
+    moves=True,
+)
+
+
+def _restrided(x: Spec, shape: Shape, steps: tuple[Ints, ...]) -> Spec:
+    for axis, size in enumerate(x.shape):
+        if sum(n - 1 for n, axes in zip(shape, steps, strict=True) if axis in axes) >= size:
+            raise ValueError(f"a view of shape {shape} reaches beyond one of shape {x.shape}")
+    return Spec(shape, x.dtype)
+
+
+def _summed_strides(x: Array | Tensor, steps: tuple[Ints, ...]) -> list[Any]:
+    return [sum(x.strides[axis] for axis in axes) for axes in steps]
+
+
+# A view each of whose axes goes along several of x's at once, as a diagonal does, or along the same
+# as another, as sliding windows do.
+RESTRIDE = Op(
+    "restride",
+    _restrided,
+    lambda x, shape, steps: as_strided(x, shape, _summed_strides(x, steps), writeable=False),
+    listed=False,
+    view=lambda b, out, x, shape, steps: x.view(out.shape, _summed_strides(x, steps)),
     moves=True,
 )

@@ -11,12 +11,13 @@ from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime import threads
-from onednn_ops.runtime.extension import ISA, ffi, lib
+from onednn_ops.runtime.extension import ISA, WIDE_PRODUCTS, ffi, lib
 from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import ARENA, MADE, Buffer, Tensor, constant
 
 Result = TypeVar("Result")
-_MAP = f"map:{ISA}"
+_WIDEST = "avx512" if WIDE_PRODUCTS else ISA  # as in csrc/kernels/avx512.c
+_MAP = f"map:{_WIDEST}"
 
 
 class Step(NamedTuple):
@@ -89,7 +90,10 @@ class Builder:
         if len(tensors) > lib.MAX_OPERANDS:
             raise Refusal(f"more than {lib.MAX_OPERANDS} operands")
         struct = None if options is None else ffi.new(f"{kernel}_options *", options)
-        code, name = getattr(lib, f"K_{prefix}"), f"{kernel}:{ISA}"
+        code, name = (
+            getattr(lib, f"K_{prefix}"),
+            f"{kernel}:{_WIDEST if kernel == 'matvec' else ISA}",
+        )
         self.steps.append(Step(code, name, tensors, struct, sizes, pitched, avoidable))
 
     def emit_map(self, tensors: list[Tensor], options: object, parts: Sequence[Dim] = ()) -> None:

@@ -6,10 +6,12 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import logging
 import sys
 import types
 import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -189,3 +191,53 @@ def test_a_mistake_in_one_of_our_rules_is_an_error(wrong, strict, monkeypatch):
     monkeypatch.setattr(RULES[np.cumsum], "_signature", None)
     with pytest.raises(RuntimeError, match="our rule for cumsum failed"):
         dnn.jit(lambda x: np.cumsum(x), strict=strict)(X)
+
+
+def test_a_trace_keeps_none_of_the_call_s_arrays():
+    def f(layer, x, out):
+        out[:3] = layer.forward(x)[:3]
+        return np.roll(out, 1)
+
+    x, out = X.copy(), X.copy()
+    layer, jitted = Derived(X.copy()), dnn.jit(f, strict=True)
+    references = [*map(weakref.ref, (x, out, layer.w))]
+    gc.disable()
+    try:
+        jitted(layer, x, out)
+        del x, out, layer
+        assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_cache_gets_the_original_of_an_object():
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        scale: float
+
+        @functools.cache  # noqa: B019
+        def table(self):
+            return np.full(6, self.scale * (type(self) is Options))
+
+    f = dnn.jit(lambda x, options: x * options.table(), strict=True)
+    assert [f(X, Options(scale))[0] for scale in (2.0, 3.0)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "read", [lambda log, n: len(log), lambda log, n: n[0], lambda log, n: bool(log) + 0]
+)
+def test_a_tally_that_is_read_runs_as_written(read):
+    def make():
+        log, count = [], [0]
+
+        def f(x):
+            y = x * 2 + read(log, count)
+            log.append(1)
+            count[0] += 1
+            return y
+
+        return f
+
+    ours, theirs = dnn.jit(make()), make()
+    with pytest.warns(UserWarning, match="outlives"):
+        assert [ours(X)[0] for _ in range(3)] == [theirs(X)[0] for _ in range(3)]

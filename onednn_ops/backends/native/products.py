@@ -7,10 +7,12 @@ from onednn_ops.backends.native.copies import copy
 from onednn_ops.backends.native.formula import Formula, Term, opcode, times
 from onednn_ops.backends.native.maps import convert, dense, evaluate
 from onednn_ops.backends.native.panels import panels_of
+from onednn_ops.backends.native.rows import add_parts
 from onednn_ops.base.dtypes import F32, FLOATS, DType
-from onednn_ops.base.sizes import at_most, same
-from onednn_ops.base.spec import Shape, Spec
+from onednn_ops.base.sizes import at_most, larger, same, smaller
+from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
 from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.tensor import Tensor
 
 Epilogue = Callable[[Term], Term] | None
@@ -75,6 +77,27 @@ def product(
     if not pending:
         return out
     return evaluate(b, times(pending(out), gate) if gate else pending(out), shape, dtype)
+
+
+def streams(matrix: Tensor) -> bool:
+    """Whether `by_vector` can read these matrices where they lie."""
+    return matrix.ndim > 1 and any(same(stride, 1) for stride in matrix.strides[-2:])
+
+
+def by_vector(b: Builder, v: Tensor, matrix: Tensor) -> Tensor:
+    """v @ matrix, for stacks of one row each and of fp32 or float64 matrices."""
+    batch, (k, n) = broadcast_shapes(v.shape[:-2], matrix.shape[:-2]), matrix.shape[-2:]
+    v = v if same(v.strides[-1], 1) else copy(b, v)
+    mixes = same(matrix.strides[-1], 1) and not same(matrix.strides[-2], 1)
+    if not mixes:
+        matrix = matrix.permute([*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2])
+    # Each thread takes whole rows, which lie together, and their sums are added afterwards.
+    parts = larger(smaller(k * n // (2 * lib.GRAIN), smaller(k // 32, 2 * b.threads)), 1)
+    parts = parts if mixes and all(same(size, 1) for size in batch) else 1
+    out = b.empty((*batch, parts, n), v.dtype)
+    operands = {"out": out, "matrix": _stacked(matrix, batch), "vector": _stacked(v, batch)}
+    b.emit("matvec", operands, {"mixes": mixes})
+    return out if same(parts, 1) else add_parts(b, out.dense_as(parts, n)).dense_as(*batch, 1, n)
 
 
 def attention(

@@ -52,9 +52,18 @@ def reduce(
     strides = [0 if axis in axes else stride for axis, stride in enumerate(out.strides)]
     b.emit_map(aligned(order, partial.view(x.shape, strides), *inputs), options, (parts, out.size))
     if partial is not out:
-        total = out.view(partial.shape, (0, 1))
-        b.emit_map([total, partial], program(partial, dtype, name)[1], (1, 0))
+        _combine(b, name, out, partial)
     return out
+
+
+def _combine(b: Builder, name: str, out: Tensor, parts: Tensor) -> Tensor:
+    b.emit_map([out.view(parts.shape, (0, 1)), parts], program(parts, out.dtype, name)[1], (1, 0))
+    return out
+
+
+def add_parts(b: Builder, parts: Tensor) -> Tensor:
+    """The sum of a dense matrix's few rows."""
+    return _combine(b, "add", b.empty(parts.shape[1:], parts.dtype), parts)
 
 
 @lru_cache(maxsize=256)
@@ -85,7 +94,11 @@ def search(b: Builder, name: str, x: Tensor | Fused, axis: int) -> Tensor:
     """Where the first "maximum" or "minimum", or NaN, is along an axis, which is kept."""
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     dtype = widened(x.dtype)
-    if isinstance(x, Tensor) and dtype in (F32, F64) and x.order[-1] == axis == x.ndim - 1:
+    if (
+        isinstance(x, Tensor)
+        and dtype in (F32, F64, INT32, INT64)
+        and x.order[-1] == axis == x.ndim - 1
+    ):
         out, rows = b.empty(shape, INT64), dense(b, x, dtype)
         operands = {"out": out, "x": rows.dense_as(out.size, x.shape[-1])}
         b.emit("search", operands, {"opcode": opcode(name)})
