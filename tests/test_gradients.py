@@ -196,12 +196,12 @@ def torch_vjp(f, inputs, cotangent):
     return y.detach().numpy(), [g.numpy() for g in gradients]
 
 
-def assert_near(actual, expected, dtype, roundings=0, least=0):
+def assert_near(actual, expected, dtype, roundings=0):
     """Within 32 ULP of the largest value before the last rounding, and any to bf16 on the way."""
     assert type(actual) is np.ndarray
     assert actual.dtype == dtype
     relative = 32 * (2.0**-52 if dtype == F64 else EPS) + roundings * 2.0**-8 * (dtype == BF16)
-    assert_within(actual, expected, relative * np.abs(expected).max(initial=least))
+    assert_within(actual, expected, relative * np.abs(expected).max(initial=0))
 
 
 def compare(case, inputs, roundings=0):
@@ -209,14 +209,15 @@ def compare(case, inputs, roundings=0):
     before = [x.tobytes() for x in inputs]
     y, pullback = dnn.vjp(case.ours, *inputs)
     cotangent = normal(y.shape, y.dtype, seed=99)
+    if y.ndim and not all(x.ndim for x in inputs):
+        # A scalar's gradient is one sum. If its terms cancel, even their exact sum is far off.
+        cotangent = np.copysign(cotangent, y)
     with dnn.record() as calls:
         gradients = pullback(cotangent)
     value, expected = torch_vjp(case.theirs or case.ours, inputs, cotangent)
     assert_near(y, value, y.dtype, roundings)
     for x, gradient, wanted in zip(inputs, gradients, expected, strict=True):
-        # A scalar's gradient is one sum, whose last bits are those of its terms if they cancel.
-        least = np.abs(cotangent).max(initial=0) if x.dtype == F64 and not x.ndim else 0
-        assert_near(gradient, wanted, x.dtype, roundings, least)
+        assert_near(gradient, wanted, x.dtype, roundings)
         assert not any(np.shares_memory(gradient, other) for other in (*inputs, cotangent, y))
     assert [x.tobytes() for x in inputs] == before
     return calls

@@ -15,10 +15,12 @@ import onnxruntime
 import pytest
 
 import onednn_ops as dnn
+from onednn_ops.backends.native.formula import times
 from onednn_ops.base.distance import relative_error
 from onednn_ops.base.files import replacing
 from onednn_ops.cli.main import main
-from onednn_ops.compiler.lowering import Chain, Lowering
+from onednn_ops.compiler.chains import Chain
+from onednn_ops.compiler.lowering import Lowering
 
 X = np.random.default_rng(0).standard_normal((5, 32), np.float32)
 
@@ -98,11 +100,11 @@ def test_precision_and_kept_nodes_reach_the_steps(capsys):
 def test_check_names_the_first_step_with_a_planted_fault(monkeypatch, capsys):
     emit = Lowering._emit
 
-    def faulty(self, node, device):
-        emit(self, node, device)
+    def faulty(self, node, *how):
+        emit(self, node, *how)
         if "make_b" in node.names and self.device != "numpy":
             self.b.emit_host(
-                lambda sizes, y: np.multiply(y, 1.01, out=y), [self.values[node.outputs[0]]]
+                lambda y: np.multiply(y, 1.01, out=y), [self.memory[node.outputs[0]]]
             )
 
     monkeypatch.setattr(Lowering, "_emit", faulty)
@@ -116,12 +118,12 @@ def test_check_names_the_first_step_with_a_planted_fault(monkeypatch, capsys):
 
 
 def test_check_sees_a_fault_that_only_a_fused_chain_has(monkeypatch, capsys):
-    term = Lowering._term
+    term = Chain.term
 
-    def faulty(self, arg):
-        return 0.0 if isinstance(self.values.get(arg), Chain) else term(self, arg)
+    def faulty(self, dtype_of):
+        return times(term(self, dtype_of), 2.0 if len(self.links) > 1 else 1.0)
 
-    monkeypatch.setattr(Lowering, "_term", faulty)
+    monkeypatch.setattr(Chain, "term", faulty)
     assert run("--check", "--device", "native") == 1
     assert "first output to diverge from the NumPy device is 'y'" in capsys.readouterr().out
 

@@ -219,7 +219,9 @@ def _fusable(x: Spec, w: Spec) -> int | None:
 
 def _by_vector(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor] | None:
     """The product as a row times a matrix, if it is one that is read afresh where it lies."""
-    if (place := _fusable(x, w)) is None or x.packed or w.packed or varies(x.size, w.size):
+    if (place := _fusable(x, w)) is None or varies(x.size, w.size):
+        return None
+    if (x, w)[place].packed and x.dtype == F32:  # it has a faster layout
         return None
     x = x if x.ndim > 1 else x.broadcast((1, x.size))
     w = w if w.ndim > 1 else w.view((w.size, 1), (*w.strides, 0))

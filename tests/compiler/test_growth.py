@@ -8,7 +8,7 @@ import pytest
 from generators.programs import assert_agree, compiled
 
 import onednn_ops as dnn
-from onednn_ops.backends.native import formula
+from onednn_ops.backends.native import assembly, formula
 
 X = np.random.default_rng(0).uniform(0.999, 1, (2, 3)).astype(np.float32)
 
@@ -62,8 +62,8 @@ def test_four_times_the_nodes_take_four_times_the_work(f):
             assert_agree(results, f(X, count))
         return lines
 
-    cost(2)
     small = 40 if f is skip_connections else 80
+    cost(4 * small)  # so that both counts find their formulas assembled
     assert cost(4 * small) < 4.9 * cost(small)
 
 
@@ -77,7 +77,7 @@ def test_assembling_a_formula_leaves_nothing_for_the_collector():
     gc.collect()
     gc.disable()
     try:
-        formula.assemble(term)
+        assembly.assemble(term, X.dtype)
         assert gc.collect() == 0
     finally:
         gc.enable()

@@ -151,10 +151,22 @@ def test_masks_need_no_step_in_numpy():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_blas_takes_a_large_vector_product(dtype):
+def test_a_large_vector_product_is_streamed_and_a_few_rows_go_to_blas(dtype):
     w, x = RNG.normal(size=(700, 900)).astype(dtype), RNG.normal(size=700).astype(dtype)
-    steps = compared(lambda x, w: np.tanh((x @ w) * 0.01 + 1) - 1, x, w, rtol=1e-4)
-    assert (steps[0].op, steps[0].backend) == ("matmul", "numpy")
+
+    def first_step(x):
+        return compared(lambda x, w: np.tanh((x @ w) * 0.01 + 1) - 1, x, w, rtol=1e-4)[0]
+
+    assert first_step(x).kernel.startswith("matvec:")
+    few_rows = first_step(np.stack([x] * 4))
+    assert (few_rows.op, few_rows.backend) == ("matmul", "numpy")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_product_with_a_constant_vector_wakes_no_blas_threads(dtype):
+    x = RNG.normal(size=(2000, 50)).astype(dtype)
+    steps = compared(lambda x: np.exp(x @ np.full(50, 0.01, dtype)), x, rtol=1e-5)
+    assert {step.backend for step in steps} == {"native"}
 
 
 def test_a_step_in_numpy_hands_over_its_result_and_old_ones_are_freed():

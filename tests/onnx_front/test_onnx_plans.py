@@ -197,12 +197,7 @@ def test_a_loop_whose_state_grows_is_not_planned_on_each_trip(plans):
     session = assert_agrees(model(GROWING), {"n": np.array(500), "x": floats(1, 4)})
     assert len(plans) <= 4
     steps = [(step.op, step.kernel.partition(":")[0]) for step in session.explain()]
-    assert steps == [
-        ("Loop", "loop"),
-        ("astype", "map"),
-        ("multiply", "map"),
-        ("concatenate", "copy"),
-    ]
+    assert steps == [("Loop", "loop"), ("astype+multiply", "map"), ("concatenate", "copy")]
 
 
 def test_explain_looks_inside_the_branch_that_ran():

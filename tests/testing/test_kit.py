@@ -29,7 +29,7 @@ def test_small_inputs_leave_numpy(f, dtype):
     "f, x, devices",
     [
         (np.tanh, X, None),
-        (dnn.tanh, X.astype(float), None),
+        (dnn.erf, X.astype(np.float16), None),
         (dnn.device("native")(dnn.tanh), X, None),
         (dnn.tanh, X, ["numpy", "numpy"]),
         (dnn.tanh, X, ["native", "native"]),
