@@ -12,8 +12,8 @@ HEADER = """\
 error is the most that the device checks allow in fp32 against float64, before a bf16 result is
 rounded. Compiled programs also have `sin`, `cos` and `power`, within 4 ULP.
 
-Integer and boolean arithmetic is exact. Compiled programs run it in native kernels, for signed
-integers, uint8 and uint16; single calls leave it to NumPy unless the device is `native`.
+Elementwise operators and reductions also have native kernels for float64, integers and booleans.
+A single call on `auto` uses them on large arrays, and compiled programs at every size.
 
 | Function | What it does | Kernels | Error | Forced onto oneDNN |
 |---|---|---|---|---|"""
