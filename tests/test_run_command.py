@@ -103,9 +103,7 @@ def test_check_names_the_first_step_with_a_planted_fault(monkeypatch, capsys):
     def faulty(self, node, *how):
         emit(self, node, *how)
         if "make_b" in node.names and self.device != "numpy":
-            self.b.emit_host(
-                lambda y: np.multiply(y, 1.01, out=y), [self.memory[node.outputs[0]]]
-            )
+            self.b.emit_host(lambda y: np.multiply(y, 1.01, out=y), [self.memory[node.outputs[0]]])
 
     monkeypatch.setattr(Lowering, "_emit", faulty)
     assert run("--check", "--device", "native", "--json") == 1
