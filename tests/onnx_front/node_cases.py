@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onednn_ops as dnn
 from onednn_ops.onnx import InferenceSession
+from onednn_ops.onnx.importer import RANDOM
 
 
 def cases():
@@ -54,7 +55,9 @@ def _passes(runner, case):
 
 
 def outcome(case):
-    """One of "ours", "reference" (with its help), "wrong" and "both wrong", or the error."""
+    """One of "ours", "reference" (with its help), "random", "wrong", "both wrong", or the error."""
+    if any(node.op_type.startswith(RANDOM) for node in case.model.graph.node):
+        return "random"  # the expected result is one draw, which a runtime repeats only by chance
     with warnings.catch_warnings(action="ignore"):
         try:
             with dnn.record() as calls:
