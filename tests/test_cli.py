@@ -340,6 +340,20 @@ def test_check_counts_outcomes_apart():
     assert report["passed"] == sum(row["passed"] for row in report["results"])
 
 
+def test_check_takes_a_choice_of_devices(capsys):
+    assert main(["check", "--devices", "native,auto", "erf", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [row["device"] for row in report["results"]] == ["native", "auto"]
+    assert report["passed"] == sum(row["passed"] for row in report["results"]) > 0
+    assert main(["check", "--devices", "native,auto", "erf", "--json", "--isa"]) == 0
+    levels = json.loads(capsys.readouterr().out)["levels"]
+    assert {level["passed"] for level in levels} == {report["passed"]}
+    assert main(["check", "--devices", "native", "erf"]) == 0
+    assert "numpy" not in capsys.readouterr().out
+    assert main(["check", "--devices", "auto,gpu"]) == 2
+    assert "unknown device 'gpu'" in capsys.readouterr().err
+
+
 def test_check_exits_with_1_on_a_failure(monkeypatch, capsys):
     real_check = samples.check
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from functools import partial
 
 from onednn_ops.base import output
 from onednn_ops.base.settings import DEVICES
@@ -13,6 +14,11 @@ from onednn_ops.testing.samples import STATUSES
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="operators to check (default: all)")
+    parser.add_argument(
+        "--devices",
+        metavar="D,...",
+        help=f"devices to check, apart by commas (default: {','.join(DEVICES)})",
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
         "--isa",
@@ -26,9 +32,13 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.ops if name not in known]:
         raise ValueError(f"unknown operator {unknown[0]!r}; choose from {', '.join(known)}")
     names = [*dict.fromkeys(args.ops or known)]
+    devices = DEVICES if args.devices is None else (*dict.fromkeys(args.devices.split(",")),)
+    if unknown := [name for name in devices if name not in DEVICES]:
+        raise ValueError(f"unknown device {unknown[0]!r}; choose from {', '.join(DEVICES)}")
     if args.isa:
-        return isa.compare(names, args.json)
-    outcomes = [o for name in output.progress(names, str) for o in samples.check(known[name])]
+        return isa.compare(isa.Selection(names, devices), args.json)
+    check = partial(samples.check, devices=devices) if args.devices else samples.check
+    outcomes = [o for name in output.progress(names, str) for o in check(known[name])]
     totals = Counter(o.status for o in outcomes)
     counts = Counter((o.op, o.device, o.status) for o in outcomes)
     failures = [o for o in outcomes if o.status == "failed"]
@@ -36,16 +46,16 @@ def run(args: argparse.Namespace) -> int:
         rows = [
             {"op": name, "device": device} | {s: counts[name, device, s] for s in STATUSES}
             for name in names
-            for device in DEVICES
+            for device in devices
         ]
         listed = {"results": rows, "failures": [o._asdict() for o in failures]}
         output.print_json({status: totals[status] for status in STATUSES} | listed)
     else:
         cells = [
-            [name, *("/".join(str(counts[name, d, s]) for s in STATUSES) for d in DEVICES)]
+            [name, *("/".join(str(counts[name, d, s]) for s in STATUSES) for d in devices)]
             for name in names
         ]
-        print(output.table(["/".join(STATUSES), *DEVICES], cells))
+        print(output.table(["/".join(STATUSES), *devices], cells))
         for o in failures[:20]:
             print(f"FAILED {o.op} {o.dtype} on {o.device}, {o.case}: {o.detail}")
         print(", ".join(f"{totals[status]} {status}" for status in STATUSES))

@@ -33,6 +33,11 @@ LEVELS = {
 PORTABLE = ("SSE41", "AVX")
 
 
+class Selection(NamedTuple):
+    ops: Sequence[str]
+    devices: Sequence[str]
+
+
 class Run(NamedTuple):
     level: str
     onednn: str | None  # the level that oneDNN says it used
@@ -49,10 +54,10 @@ def levels(machine: dict[str, Any]) -> list[str]:
     return found or ["ALL"]
 
 
-def run_at(level: str, names: Sequence[str]) -> Run:
+def run_at(level: str, chosen: Selection) -> Run:
     kernels = "portable" if level in PORTABLE else "avx2" if "AVX2" in level else "auto"
     done = subprocess.run(
-        [sys.executable, "-m", __name__, *names],
+        [sys.executable, "-m", __name__, ",".join(chosen.devices), *chosen.ops],
         env=dict(os.environ, ONEDNN_MAX_CPU_ISA=level, ONEDNN_OPS_KERNELS=kernels),
         capture_output=True,
         text=True,
@@ -89,8 +94,8 @@ def differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
     return rows
 
 
-def compare(names: Sequence[str], as_json: bool) -> int:
-    runs = [run_at(level, names) for level in output.progress(levels(info()), str)]
+def compare(chosen: Selection, as_json: bool) -> int:
+    runs = [run_at(level, chosen) for level in output.progress(levels(info()), str)]
     totals = [
         {"level": run.level, "onednn": run.onednn, "kernels": run.kernels}
         | {status: sum(o.status == status for o in run.outcomes) for status in STATUSES}
@@ -141,6 +146,7 @@ def _print_failures(failures: list[tuple[str, Outcome]], errors: dict[str, str])
 
 if __name__ == "__main__":
     _machine = info()
-    _outcomes = [o for name in sys.argv[1:] for o in samples.check(OPERATORS[name])]
+    _devices = tuple(sys.argv[1].split(","))
+    _outcomes = [o for name in sys.argv[2:] for o in samples.check(OPERATORS[name], _devices)]
     _used = _machine["onednn"] and _machine["onednn"]["isa"]
     print("\n" + json.dumps([_used, _machine["kernels"], _outcomes]))

@@ -1,0 +1,1 @@
+"""The parts of scripts/emulate. They need only the standard library."""
