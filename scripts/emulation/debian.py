@@ -4,7 +4,7 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from emulation.host import EmulationError, cached, call, require, scratch, write
+from emulation.host import EmulationError, cached, call, scratch, write
 
 # Debian 13 is the first with oneDNN 3 for Arm and with a Bochs that has AMX.
 SUITE = "trixie"
@@ -28,8 +28,6 @@ def mirror() -> str:
 
 def download(into: Path, packages: Sequence[str], arch: str, suites: Sequence[str]) -> list[Path]:
     """The packages and all that they depend on: apt is told that nothing is installed."""
-    for tool in ("apt-get", "dpkg-deb"):
-        require(tool, purpose="to fetch Debian's packages")
     for folder in ("lists/partial", "archives/partial", "empty"):
         (into / folder).mkdir(parents=True)
     address = mirror()

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from emulation import extension, python
-from emulation.host import CACHE, CHECKOUT, call, require, write
+from emulation.host import CACHE, CHECKOUT, call, write
 
 
 def copy_checkout(arch: str, tree: Path) -> None:
     """Copy the files that git does not ignore, as they are now, and add the extension."""
-    git = require("git", purpose="to list the checkout's files")
-    listed = call(git, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    listed = call("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=CHECKOUT)
     for name in set(listed.split("\0")):
         source = CHECKOUT / name
         if source.is_file() and not source.is_relative_to(CACHE):  # deleted files are listed too

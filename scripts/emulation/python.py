@@ -1,8 +1,8 @@
 """The guests' Python: Debian's interpreter, and PyPI's wheels for it."""
 
 import importlib.util
+import shutil
 import sys
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 def project() -> dict[str, Any]:
+    import tomllib  # new in Python 3.11, which Debian 12 has; --help and the tests need none
+
     return tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 
 
@@ -43,12 +45,12 @@ def interpreter(arch: str) -> Path:
     return folder
 
 
-def install(into: Path, arch: str, *arguments: str) -> None:
+def pip(action: str, arch: str, *arguments: str | Path) -> None:
     if not importlib.util.find_spec("pip"):
         raise EmulationError(f"pip is needed to fetch wheels, and {sys.executable} has none")
     tags = ["manylinux1", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 42))]
     call(
-        *(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", into),
+        *(sys.executable, "-m", "pip", action, "--quiet"),
         *("--only-binary=:all:", f"--python-version={VERSION}"),
         *(f"--platform={tag}_{MACHINES[arch]}" for tag in tags),
         *arguments,
@@ -62,9 +64,9 @@ def site(arch: str) -> Path:
     wanted = [requirement for requirement in wanted if not requirement.startswith("onednn")]
 
     def make(folder: Path) -> None:
-        install(folder, arch, *wanted)
+        pip("install", arch, "--no-compile", "--target", folder, *wanted)
         for tests in [*folder.glob("numpy/**/tests"), *folder.glob("scipy/**/tests")]:
-            call("rm", "-rf", tests)
+            shutil.rmtree(tests, ignore_errors=True)
         precompile(folder)
 
     return cached(f"site-{arch}", (VERSION, wanted), make)

@@ -1,0 +1,114 @@
+"""Sapphire Rapids, under Bochs: QEMU has neither AVX-512 nor AMX."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from emulation import debian, guest, image
+from emulation.host import EmulationError, say, scratch, write
+
+PACKAGES = [
+    *("bochs", "bochs-term", "bochsbios", "vgabios"),
+    *("isolinux", "syslinux-common", "genisoimage"),
+]
+PORTS = ("console", "stdout", "stderr", "statuses")  # see init.sh
+LOGS = ("screen", "log", "console")
+WITHOUT_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
+FAULT = (
+    "Bochs scales the displacement of vdpbf16ps wrongly, so oneDNN 3.13's bf16 products with one "
+    "row or one column fail here though the code may be right."
+)
+
+
+def configuration(tools: Path) -> str:
+    ports = (f"com{n}: enabled=1, mode=file, dev={name}\n" for n, name in enumerate(PORTS, 1))
+    return f"""\
+cpu: model=sapphire_rapids, count=1, ips=200000000, reset_on_triple_fault=0
+memory: guest=1536, host=1536
+clock: sync=none, time0=utc
+romimage: file="{tools}/usr/share/bochs/BIOS-bochs-latest", options=fastboot
+vgaromimage: file="{tools}/usr/share/bochs/VGABIOS-lgpl-latest"
+ata0-master: type=cdrom, path=cd.iso, status=inserted
+boot: cdrom
+display_library: term
+plugin_ctrl: speaker=0
+sound: driver=dummy
+log: log
+panic: action=fatal
+error: action=ignore
+{"".join(ports)}"""
+
+
+@contextmanager
+def started(tools: Path, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    write(folder / "bochsrc", configuration(tools))
+    variables = {
+        "LTDL_LIBRARY_PATH": f"{tools}/usr/lib/x86_64-linux-gnu/bochs/plugins",
+        "BXSHARE": f"{tools}/usr/share/bochs",
+        "TERM": "vt100",  # nobody sees the screen, but Debian's build must have one
+    }
+    command = [*debian.program(tools, "usr/bin/bochs-bin"), "-q", "-f", "bochsrc"]
+    with (
+        open(folder / "screen", "wb") as screen,
+        subprocess.Popen(
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=screen,
+            stderr=screen,
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def follow(process: subprocess.Popen[bytes], folder: Path) -> Iterator[int]:
+    """Pass the guest's output on as it comes, and yield the status of each run as it ends."""
+    console, reported = folder / "console", 0
+    with open(folder / "stdout", "rb") as stdout, open(folder / "stderr", "rb") as stderr:
+        while True:
+            # Asked first, so that whatever was written before the end is passed on below.
+            dead = process.poll() is not None or b"end Kernel panic" in console.read_bytes()
+            statuses = (folder / "statuses").read_bytes().split(b"\n")[reported:-1]
+            for port, stream in ((stderr, sys.stderr), (stdout, sys.stdout)):
+                stream.buffer.write(port.read())
+                stream.flush()
+            reported += len(statuses)
+            yield from map(int, statuses)
+            if dead:
+                raise EmulationError(f"the emulator died\n{last_words(folder)}")
+            time.sleep(0.1)
+
+
+def last_words(folder: Path) -> str:
+    logs = {name: (folder / name).read_text(errors="replace") for name in LOGS}
+    return "\n".join(f"{name}: {line}" for name in LOGS for line in logs[name].splitlines()[-25:])
+
+
+def run(level: str | None, versions: Sequence[str], command: Sequence[str]) -> int:
+    """Run the command with each version of oneDNN, in one boot. The first failure is returned."""
+    tools = debian.root("bochs", PACKAGES)
+    variables = guest.variables() | ({"ONEDNN_MAX_CPU_ISA": level} if level else {})
+    failure = 0
+    with scratch() as folder:
+        image.build(folder, tools, versions, variables, command)
+        for name in {*PORTS, *LOGS}:
+            (folder / name).touch()
+        say("booting")
+        with started(tools, folder) as process:
+            statuses = follow(process, folder)
+            next(statuses)  # the boot's
+            for version in versions:
+                say(f"with oneDNN {version}")
+                start, status = time.monotonic(), next(statuses)
+                say(f"oneDNN {version}: status {status} after {time.monotonic() - start:.0f} s")
+                if status and version == "3.13" and level not in WITHOUT_BF16:
+                    say(FAULT)
+                failure = failure or status
+    return failure
