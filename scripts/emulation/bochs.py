@@ -15,7 +15,8 @@ PACKAGES = [
     *("isolinux", "syslinux-common", "genisoimage"),
 ]
 PORTS = ("console", "stdout", "stderr", "statuses")  # see init.sh
-LOGS = ("screen", "log", "console")
+LOGS = {"screen": 6, "log": 6, "console": 40}  # and how many of their lines explain a crash
+BOOT_SECONDS = 600
 WITHOUT_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
 FAULT = (
     "Bochs scales the displacement of vdpbf16ps wrongly, so oneDNN 3.13's bf16 products with one "
@@ -26,7 +27,7 @@ FAULT = (
 def configuration(tools: Path) -> str:
     ports = (f"com{n}: enabled=1, mode=file, dev={name}\n" for n, name in enumerate(PORTS, 1))
     return f"""\
-cpu: model=sapphire_rapids, count=1, ips=200000000, reset_on_triple_fault=0
+cpu: model=sapphire_rapids, count=1, ips={image.INSTRUCTIONS_PER_SECOND}, reset_on_triple_fault=0
 memory: guest=1536, host=1536
 clock: sync=none, time0=utc
 romimage: file="{tools}/usr/share/bochs/BIOS-bochs-latest", options=fastboot
@@ -70,25 +71,30 @@ def started(tools: Path, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 def follow(process: subprocess.Popen[bytes], folder: Path) -> Iterator[int]:
     """Pass the guest's output on as it comes, and yield the status of each run as it ends."""
-    console, reported = folder / "console", 0
+    reported, deadline = 0, time.monotonic() + BOOT_SECONDS
     with open(folder / "stdout", "rb") as stdout, open(folder / "stderr", "rb") as stderr:
         while True:
             # Asked first, so that whatever was written before the end is passed on below.
-            dead = process.poll() is not None or b"end Kernel panic" in console.read_bytes()
+            dead = process.poll() is not None
             statuses = (folder / "statuses").read_bytes().split(b"\n")[reported:-1]
-            for port, stream in ((stderr, sys.stderr), (stdout, sys.stdout)):
+            for port, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
                 stream.buffer.write(port.read())
                 stream.flush()
             reported += len(statuses)
             yield from map(int, statuses)
             if dead:
                 raise EmulationError(f"the emulator died\n{last_words(folder)}")
-            time.sleep(0.1)
+            if not reported and time.monotonic() > deadline:
+                raise EmulationError(f"the guest did not boot\n{last_words(folder)}")
+            time.sleep(0.05)
 
 
 def last_words(folder: Path) -> str:
-    logs = {name: (folder / name).read_text(errors="replace") for name in LOGS}
-    return "\n".join(f"{name}: {line}" for name in LOGS for line in logs[name].splitlines()[-25:])
+    return "\n".join(
+        f"{name}: {line}"
+        for name, count in LOGS.items()
+        for line in (folder / name).read_text(errors="replace").splitlines()[-count:]
+    )
 
 
 def run(level: str | None, versions: Sequence[str], command: Sequence[str]) -> int:

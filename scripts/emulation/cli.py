@@ -90,6 +90,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def emulate(args: argparse.Namespace) -> int:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise EmulationError("the host must be Debian on x86-64")
+    if sys.version_info[:2] == (3, 10):
+        raise EmulationError("Python 3.11 or later is needed")
     for tool in ("apt-get", "dpkg-deb", "git"):
         require(tool, purpose="to set up a guest")
     if args.cpu in ARM:

@@ -50,7 +50,7 @@ def download(into: Path, packages: Sequence[str], arch: str, suites: Sequence[st
         Dir::Etc {{ Preferences "{into}/empty/none"; PreferencesParts "{into}/empty"; }};
         """,
     )
-    apt = ["apt-get", "-qq", "-c", into / "apt.conf"]
+    apt = ["apt-get", "-qq", "-c", f"{into}/apt.conf"]
     call(*apt, "update", "--error-on=any")
     call(*apt, "install", "--download-only", "--no-install-recommends", *packages)
     return sorted((into / "archives").glob("*.deb"))

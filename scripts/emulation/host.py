@@ -41,13 +41,13 @@ def call(*command: str | Path, **options: Any) -> str:
     )
     if done.returncode:
         raise EmulationError(f"this failed: {shlex.join(words)}\n{done.stdout}{done.stderr}")
-    return done.stdout
+    return str(done.stdout)
 
 
 def cached(name: str, inputs: object, make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills, once for each `inputs`.
 
-    A finished folder never changes, so runs and checkouts can share it.
+    A finished folder gains nothing but bytecode, so runs and checkouts can share it.
     """
     folder = CACHE / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:10]}"
     finished = folder / ".finished"

@@ -15,8 +15,11 @@ from emulation import debian, guest, libraries, python
 from emulation.host import call, write
 
 CDROM = Path("/cdrom")
+INSTRUCTIONS_PER_SECOND = 100_000_000  # about what Bochs manages
 KERNEL_ARGUMENTS = [
     "console=ttyS0 quiet",
+    # A panic, which also follows the end of init.sh, makes a triple fault, and Bochs exits.
+    "panic=-1 reboot=triple",
     # Without these the kernel panics on XSETBV, or Bochs aborts. setcpuid needs Linux 6.15.
     "setcpuid=324 acpi=off",
     # Once AMX is on, Bochs can miss a small write to code that it has run. Without retpolines
@@ -24,7 +27,9 @@ KERNEL_ARGUMENTS = [
     "spectre_v2=retpoline,generic",
     # The rest turns off what we do not need.
     "clearcpuid=waitpkg ibt=off no5lvl nopku mitigations=off nokaslr",
-    "tsc=reliable lpj=800000 cryptomgr.notests",
+    "cryptomgr.notests",
+    # Bochs counts instructions for cycles, so at the CPU's nominal rate the clock would crawl.
+    f"tsc=reliable tsc_early_khz={INSTRUCTIONS_PER_SECOND // 1000} lpj=400000",
 ]
 
 
@@ -76,7 +81,7 @@ def fill_memory(memory: Path, root: Path) -> None:
     write(memory / "init", Path(__file__).with_name("init.sh").read_text(), 0o755)
     (memory / "bin").mkdir()
     shutil.copy(root / "usr/bin/busybox", memory / "bin")
-    for link, target in {"usr": CDROM / "usr", "lib": "usr/lib", "lib64": "usr/lib64"}.items():
+    for link, target in {"usr": f"{CDROM}/usr", "lib": "usr/lib", "lib64": "usr/lib64"}.items():
         (memory / link).symlink_to(target)
     (memory / "modules").mkdir()
     for name in ("ata_piix", "sr_mod", "isofs"):
@@ -93,6 +98,7 @@ def build(
     """Write cd.iso in the folder. `tools` is a root with ISOLINUX and genisoimage."""
     root, memory = python.interpreter("amd64"), folder / "memory"
     runs = [add_environment(version, memory) | {**variables} for version in versions]
+    python.rewrite_plugins()
     fill_memory(memory, root)
     write(memory / "job", job(command, runs))
     pack = "find . | cpio -o -H newc -R 0:0 >../initrd"
@@ -105,6 +111,7 @@ def build(
         **{name: folder / name for name in ("isolinux.bin", "isolinux.cfg", "initrd")},
         "ldlinux.c32": tools / "usr/lib/syslinux/modules/bios/ldlinux.c32",
         "vmlinuz": kernel() / "vmlinuz",
+        "usr/bin/env": root / "usr/bin/busybox",  # for the first lines of scripts
         "site": python.site("amd64"),
         **{f"usr/{name}": root / "usr" / name for name in ("bin", "lib", "lib64")},
         **{f"onednn-{version}": libraries.VERSIONS[version]() / "lib" for version in versions},

@@ -22,6 +22,7 @@ set +e
 # Pipes keep the command from taking the ports for terminals. Closing a port waits until all is
 # sent, so the status comes after the output.
 run() {
+    sleep 1 # for the host to announce the run
     {
         { (cd /checkout && exec env "$@") </dev/null 2>&1 >&3 3>&-; echo $? >/status; } |
             cat >/dev/ttyS2 3>&-

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from emulation import debian
-from emulation.host import CHECKOUT, EmulationError, cached, call
+from emulation.host import CHECKOUT, EmulationError, cached, call, write
 
 VERSION = "3.13"
 NAME = f"python{VERSION}"
@@ -18,7 +18,7 @@ MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 def project() -> dict[str, Any]:
     import tomllib  # new in Python 3.11, which Debian 12 has; --help and the tests need none
 
-    return tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    return dict(tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"])
 
 
 def root(arch: str) -> Path:
@@ -70,3 +70,16 @@ def site(arch: str) -> Path:
         precompile(folder)
 
     return cached(f"site-{arch}", (VERSION, wanted), make)
+
+
+def rewrite_plugins() -> None:
+    """pytest keeps bytecode of its own for Hypothesis, which it could not write to Bochs's CD."""
+    packages = site("amd64")
+
+    def make(folder: Path) -> None:
+        write(folder / "pytest.ini", "")
+        write(folder / "test_imports.py", "import hypothesis.extra.numpy\ndef test(): pass\n")
+        code = "import sys; sys.path.append(sys.argv.pop()); import pytest; sys.exit(pytest.main())"
+        run_natively("-c", code, packages, cwd=folder)
+
+    cached("bytecode-pytest", packages.name, make)
