@@ -38,7 +38,8 @@ CPUs:
 The Intel CPUs are Bochs's Sapphire Rapids, with one core. The lower ones limit
 oneDNN through ONEDNN_MAX_CPU_ISA; other code still sees every feature.
 {textwrap.fill(bochs.FAULT, 79)}
-The Arm CPUs run under QEMU, with Debian's oneDNN 3.7.
+The Arm CPUs run under QEMU, with Debian's oneDNN 3.7. Its complaint about
+MIDR_EL1 is harmless: QEMU's user mode has no such file.
 
 COMMAND runs in a copy of the checkout, without the files that git ignores, and
 what it writes there is lost. It has python, onednn-ops and pytest, with onnx,
