@@ -4,7 +4,7 @@
 /* Types */
 typedef unsigned dnnl_status_t, dnnl_engine_kind_t, dnnl_data_type_t, dnnl_format_tag_t,
     dnnl_prop_kind_t, dnnl_alg_kind_t, dnnl_query_t, dnnl_scratchpad_mode_t, dnnl_fpmath_mode_t,
-    dnnl_cpu_isa_t;
+    dnnl_cpu_isa_t, dnnl_rnn_direction_t, dnnl_format_kind_t;
 typedef struct {
     int major, minor, patch;
     const char *hash;
@@ -32,12 +32,20 @@ enum {
     dnnl_use_shift = 4,
     dnnl_query_impl_info_str = 8,
     dnnl_query_exec_arg_md = 255,
+    dnnl_query_strides = 14,
+    dnnl_query_padded_dims = 260,
+    dnnl_query_format_kind = 262,
+    dnnl_query_inner_nblks_s32 = 263,
+    dnnl_query_inner_blks = 264,
+    dnnl_query_inner_idxs = 265,
+    dnnl_blocked = 2,
 
     dnnl_eltwise_relu = 32,
     dnnl_eltwise_tanh = 33,
     dnnl_eltwise_elu = 34,
     dnnl_eltwise_abs = 36,
     dnnl_eltwise_sqrt = 37,
+    dnnl_eltwise_linear = 38,
     dnnl_eltwise_soft_relu = 39,
     dnnl_eltwise_logistic = 41,
     dnnl_eltwise_exp = 42,
@@ -62,15 +70,30 @@ enum {
     dnnl_softmax_accurate = 196608,
     dnnl_softmax_log = 196609,
     dnnl_convolution_direct = 1,
+    dnnl_deconvolution_direct = 10,
+    dnnl_resampling_nearest = 196592,
+    dnnl_resampling_linear = 196593,
+    dnnl_unidirectional_left2right = 1,
+    dnnl_unidirectional_right2left = 2,
+    dnnl_bidirectional_concat = 3,
+    dnnl_use_global_stats = 1,
     dnnl_pooling_max = 511,
     dnnl_pooling_avg_include_padding = 767,
     dnnl_pooling_avg_exclude_padding = 1023,
 
     DNNL_ARG_SRC = 1,
     DNNL_ARG_SRC_1 = 2,
+    DNNL_ARG_SRC_ITER = 2,
+    DNNL_ARG_SRC_ITER_C = 3,
     DNNL_ARG_DST = 17,
+    DNNL_ARG_DST_ITER = 18,
+    DNNL_ARG_DST_ITER_C = 19,
     DNNL_ARG_WEIGHTS = 33,
+    DNNL_ARG_WEIGHTS_ITER = 34,
+    DNNL_ARG_WEIGHTS_PEEPHOLE = 35,
     DNNL_ARG_BIAS = 41,
+    DNNL_ARG_MEAN = 49,
+    DNNL_ARG_VARIANCE = 50,
     DNNL_ARG_SCALE = 51,
     DNNL_ARG_SHIFT = 52,
     DNNL_ARG_SCRATCHPAD = 80,
@@ -106,6 +129,7 @@ dnnl_status_t dnnl_memory_desc_create_with_tag(md_t *, int, dims_in, dnnl_data_t
                                                dnnl_format_tag_t);
 dnnl_status_t dnnl_memory_desc_clone(md_t *, md_in);
 dnnl_status_t dnnl_memory_desc_destroy(md_t);
+dnnl_status_t dnnl_memory_desc_query(md_in, dnnl_query_t, void *);
 int dnnl_memory_desc_equal(md_in, md_in);
 size_t dnnl_memory_desc_get_size(md_in);
 
@@ -153,3 +177,26 @@ dnnl_status_t dnnl_pooling_forward_primitive_desc_create(pd_t *, dnnl_engine_t, 
                                                          dnnl_alg_kind_t, md_in, md_in, dims_in,
                                                          dims_in, dims_in, dims_in, dims_in,
                                                          attr_in);
+dnnl_status_t dnnl_deconvolution_forward_primitive_desc_create(pd_t *, dnnl_engine_t,
+                                                               dnnl_prop_kind_t, dnnl_alg_kind_t,
+                                                               md_in, md_in, md_in, md_in, dims_in,
+                                                               dims_in, dims_in, dims_in, attr_in);
+dnnl_status_t dnnl_resampling_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                            dnnl_alg_kind_t, const float *, md_in,
+                                                            md_in, attr_in);
+dnnl_status_t dnnl_vanilla_rnn_forward_primitive_desc_create(pd_t *, dnnl_engine_t,
+                                                             dnnl_prop_kind_t, dnnl_alg_kind_t,
+                                                             dnnl_rnn_direction_t, md_in, md_in,
+                                                             md_in, md_in, md_in, md_in, md_in,
+                                                             unsigned, float, float, attr_in);
+dnnl_status_t dnnl_gru_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                     dnnl_rnn_direction_t, md_in, md_in, md_in,
+                                                     md_in, md_in, md_in, md_in, unsigned, attr_in);
+dnnl_status_t dnnl_lbr_gru_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                         dnnl_rnn_direction_t, md_in, md_in, md_in,
+                                                         md_in, md_in, md_in, md_in, unsigned,
+                                                         attr_in);
+dnnl_status_t dnnl_lstm_forward_primitive_desc_create(pd_t *, dnnl_engine_t, dnnl_prop_kind_t,
+                                                      dnnl_rnn_direction_t, md_in, md_in, md_in,
+                                                      md_in, md_in, md_in, md_in, md_in, md_in,
+                                                      md_in, md_in, unsigned, attr_in);

@@ -9,8 +9,11 @@ from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.layouts import convert_shape
 from onednn_ops.base.settings import device, record
 from onednn_ops.jitting import jit
-from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call these two)
+from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call these five)
+from onednn_ops.ops import recurrent as _recurrent  # noqa: F401
+from onednn_ops.ops import resampling as _resampling  # noqa: F401
 from onednn_ops.ops import rotary as _rotary  # noqa: F401
+from onednn_ops.ops import transposed as _transposed  # noqa: F401
 from onednn_ops.ops.activations import (
     elu,
     erf,

@@ -21,6 +21,7 @@ enum kernel {
     K_MATVEC,
     K_CONV,
     K_ATTENTION,
+    K_RECURRENCE,
     K_WINDOW,
     K_WINOGRAD,
     K_NARROW,
@@ -119,7 +120,9 @@ enum { COPY_OUT, COPY_X };
 
 /* All have one shape, as for a copy. The inputs follow `out`, and start in the first registers.
  * A `reduction` combines the items along each axis on which `out` has no stride. It does so in as
- * many parts as the step's first size says, whose results lie its second size apart. */
+ * many parts as the step's first size says, whose results lie its second size apart.
+ * A formula that `mends` dense fp32 `out` has nothing to do for a tile of its first input whose
+ * items all lie from `low` to `high`. */
 enum { MAP_OUT, MAP_INPUTS };
 typedef struct {
     uint8_t opcode, type, from; /* `from` is for a cast */
@@ -128,7 +131,8 @@ typedef struct {
 } instruction;
 typedef struct {
     int constants, length, result, registers, widest; /* code starts with `constants` fills */
-    int reduction;
+    int reduction, mends;
+    float low, high;
     uint64_t identity;
     instruction code[];
 } map_options;
@@ -163,6 +167,7 @@ enum { SOFTMAX_OUT, SOFTMAX_X };
 enum { NORM_OUT, NORM_X, NORM_WEIGHT, NORM_BIAS };
 typedef struct {
     int log;
+    int zero_nan; /* a row that would be NaN is zeros */
 } softmax_options;
 typedef struct {
     int center;
@@ -238,3 +243,23 @@ typedef struct {
     int replaces; /* the mask's items other than 0 stand in for the scores, and are not added */
     float q_scale, k_scale, scale; /* of each operand, and of their product */
 } attention_options;
+
+/* All are dense, and but for the panels and the int64 lengths, fp32. y is (steps, batch, ways,
+ * size), and states are (ways, batch, size). The input's `shares` of the gates are (ways, steps,
+ * batch, gates * size), and the state's weights are panels of (ways, gates, size, size). One gate
+ * makes a plain layer, three a GRU and four an LSTM. A GRU that has a bias resets last. */
+enum {
+    RECURRENCE_Y,
+    RECURRENCE_H,
+    RECURRENCE_C,
+    RECURRENCE_SHARES,
+    RECURRENCE_PANELS,
+    RECURRENCE_BIAS,
+    RECURRENCE_PEEPHOLES,
+    RECURRENCE_LENGTHS,
+    RECURRENCE_FIRST_H,
+    RECURRENCE_FIRST_C
+};
+typedef struct {
+    int backwards; /* a second way always is */
+} recurrence_options;

@@ -52,7 +52,11 @@ INLINE vd d_rint(vd x) { return _mm256_round_pd(x, _MM_FROUND_NINT | _MM_FROUND_
 INLINE vd d_floor(vd x) { return _mm256_round_pd(x, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC); }
 INLINE vd d_ceil(vd x) { return _mm256_round_pd(x, _MM_FROUND_CEIL | _MM_FROUND_NO_EXC); }
 #else
+#ifdef NEON
+INLINE vd d_madd(vd a, vd b, vd c) { return vfmaq_f64(c, a, b); }
+#else
 INLINE vd d_madd(vd a, vd b, vd c) { return a * b + c; }
+#endif
 INLINE vd d_above(vd a, vd b) { return d_pick(a > b, a, b); }
 INLINE vd d_below(vd a, vd b) { return d_pick(a < b, a, b); }
 INLINE vd d_rint(vd x) {
@@ -154,7 +158,7 @@ static __attribute__((noinline, cold, unused)) void huge_sines(double *y, const 
 INLINE vd d_sine(vd x, int cosine) {
     vd a = d_magnitude(x), shifted = d_madd(a, d_splat(M_2_PI), d_splat(0x1.8p52 + cosine));
     vd k = shifted - (0x1.8p52 + cosine);
-#if VECTOR_BYTES == 64 || defined(AVX2)
+#if VECTOR_BYTES == 64 || defined(AVX2) || defined(NEON)
     const double limit = 0x1p36;
     vd r = d_madd(k, d_splat(-0x1.1a62633145c07p-54), d_madd(k, d_splat(-M_PI_2), a));
     r = d_madd(k, d_splat(0x1.f1976b7ed8fbcp-110), r);

@@ -40,5 +40,6 @@ typedef struct {
 
 extern int ops_wide; /* whether the AVX2 kernels' products use AVX-512 */
 extern const kernel *const ops_portable_kernels[KERNELS];
+extern const kernel *const ops_neon_kernels[KERNELS];
 extern const kernel *const ops_avx2_kernels[KERNELS];
 extern const kernel *const ops_avx512_kernels[KERNELS]; /* null where AVX2's is used */

@@ -1,10 +1,9 @@
 /* Convolution with so few outputs in a group that most of a product's panel would be idle. A
- * group's outputs are one vector, and each weight is loaded once for several pixels. */
+ * group's outputs are a vector or two, and each weight is loaded once for several pixels. */
 #pragma once
 #include "gemm.h"
 
 enum { NARROW_PIXELS = 8 };
-_Static_assert(NARROW_OUTPUTS == LANES, "a group's outputs are one vector");
 
 typedef struct {
     int64_t pixels, pixels_per_task, groups, inputs, outputs; /* the last two are a group's */
@@ -24,18 +23,19 @@ static effort narrow_prepare(const request *r, void *params) {
                     8 * NARROW_PIXELS * w.taps + 4 * (w.channels + LANES)};
 }
 
-/* `taps` are those of NARROW_PIXELS windows, of which `count` are wanted. */
+/* A vector of a group's outputs, from `first` on. `taps` are those of NARROW_PIXELS windows, of
+ * which `count` are wanted. */
 INLINE void narrow_group(const narrow_params *p, char *const *operands, const float **taps,
-                         int64_t pixel, int64_t count, int64_t group) {
+                         int64_t pixel, int64_t count, int64_t group, int64_t first) {
     const int64_t inputs = p->inputs, tap_count = p->window.taps;
-    const float *weight =
-        (const float *)operands[NARROW_WEIGHTS] + group * tap_count * inputs * LANES;
+    const float *weight = (const float *)operands[NARROW_WEIGHTS] +
+                          group * tap_count * inputs * NARROW_OUTPUTS + first;
     vf sums[NARROW_PIXELS] = {0};
     for (int64_t t = 0; t < tap_count; t++) {
         const float *x[NARROW_PIXELS];
         UNROLL
         for (int i = 0; i < NARROW_PIXELS; i++) x[i] = taps[i * tap_count + t];
-        for (int64_t c = group * inputs; c < (group + 1) * inputs; c++, weight += LANES) {
+        for (int64_t c = group * inputs; c < (group + 1) * inputs; c++, weight += NARROW_OUTPUTS) {
             UNROLL
             for (int i = 0; i < NARROW_PIXELS; i++)
                 sums[i] = madd(splat(x[i][c]), load(weight), sums[i]);
@@ -45,8 +45,8 @@ INLINE void narrow_group(const narrow_params *p, char *const *operands, const fl
     for (int i = 0; i < NARROW_PIXELS; i++)
         if (i < count)
             store_ended(&p->end, operands[NARROW_OUT], (const float *)operands[NARROW_BIAS],
-                        operands[NARROW_RESIDUAL], pixel + i, group * p->outputs, sums[i],
-                        p->outputs);
+                        operands[NARROW_RESIDUAL], pixel + i, group * p->outputs + first, sums[i],
+                        p->outputs - first);
 }
 
 static void narrow_task(const void *params, char *const *operands, int64_t task, worker *worker) {
@@ -62,7 +62,8 @@ static void narrow_task(const void *params, char *const *operands, int64_t task,
             if (pixel + i + 1 < end) advance(w, &at);
         }
         for (int64_t group = 0; group < p->groups; group++)
-            narrow_group(p, operands, (const float **)taps, pixel, end - pixel, group);
+            for (int64_t first = 0; first < p->outputs; first += LANES)
+                narrow_group(p, operands, (const float **)taps, pixel, end - pixel, group, first);
     }
 }
 

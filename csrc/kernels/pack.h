@@ -28,8 +28,11 @@ static void pack_panel(int type, char *dst, const char *src, int64_t k, int64_t 
         src = dst, row = PANEL;
     }
     for (int64_t r = 0; r < k; r++) {
-        vu low = (vu)load_as(T_BF16, src, r * row, LANES) >> 16;
-        store(dst + r * PANEL * 2, (vf)(low | (vu)load_as(T_BF16, src, r * row + LANES, LANES)));
+        vu items[PANEL / LANES];
+        for (int v = 0; v < PANEL / LANES; v++)
+            items[v] = (vu)load_as(T_BF16, src, r * row + v * LANES, LANES);
+        for (int v = 0, half = PANEL / LANES / 2; v < half; v++)
+            store(dst + r * PANEL * 2 + v * VECTOR_BYTES, (vf)(items[v] >> 16 | items[v + half]));
     }
 }
 

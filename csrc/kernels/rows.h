@@ -46,7 +46,8 @@ static void softmax_row(const row_params *p, float *dst, const float *src, char 
         float scale = (float)(1 / (low[0] - top[0] > LEAST_NORMAL_POWER
                                        ? store_powers(exp_negative, dst, src, top, p->length)
                                        : store_powers(exp_gradual, dst, src, top, p->length)));
-        EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
+        if (options->zero_nan && scale != scale) fill(dst, 0, p->length);
+        else EACH_VECTOR(i, n, p->length, store_n(dst + i, load_n(dst + i, n) * scale, n));
     }
 }
 

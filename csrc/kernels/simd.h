@@ -1,4 +1,4 @@
-/* Vectors, with an AVX-512, an AVX2 and a portable form of whatever C has no operator for. */
+/* Vectors, with an AVX-512, AVX2, NEON and portable form of whatever C has no operator for. */
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -16,6 +16,9 @@
 #ifdef AVX512
 #define VECTOR_BYTES 64
 #define LANES 16
+#elif defined(NEON)
+#define VECTOR_BYTES 16
+#define LANES 4
 #else
 #define VECTOR_BYTES 32
 #define LANES 8
@@ -33,6 +36,9 @@ INLINE vi first_lanes(int64_t n) {
     return (vi){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < (int32_t)n;
 }
 INLINE __mmask16 head_mask(int64_t n) { return (1u << n) - 1; }
+#elif defined(NEON)
+INLINE vf splat(float x) { return vdupq_n_f32(x); }
+INLINE vi first_lanes(int64_t n) { return (vi){0, 1, 2, 3} < (int32_t)n; }
 #else
 INLINE vf splat(float x) { return (vf){x, x, x, x, x, x, x, x}; }
 INLINE vi first_lanes(int64_t n) { return (vi){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)n; }
@@ -76,10 +82,15 @@ INLINE vf load(const void *p) {
     return x;
 }
 INLINE void store(void *p, vf x) { memcpy(p, &x, sizeof x); }
-INLINE vf madd(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf pick(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
 INLINE vf above(vf a, vf b) { return pick(a > b, a, b); }
 INLINE vf below(vf a, vf b) { return pick(a < b, a, b); }
+#ifdef NEON
+INLINE vf madd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf root(vf x) { return vsqrtq_f32(x); }
+INLINE int any(vi mask) { return vmaxvq_u32((vu)mask) != 0; }
+#else
+INLINE vf madd(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf root(vf x) {
     EACH_LANE (i) x[i] = sqrtf(x[i]);
     return x;
@@ -89,6 +100,7 @@ INLINE int any(vi mask) {
     EACH_LANE (i) set |= mask[i];
     return set;
 }
+#endif
 INLINE vu widen_halves(vh x) { return __builtin_convertvector(x, vu); }
 INLINE vh narrow_halves(vu x) { return __builtin_convertvector(x, vh); }
 INLINE vf load_head(const float *p, int64_t n) {
@@ -152,6 +164,9 @@ INLINE vf fold(vf (*combine)(vf, vf), vf x) {
     x = combine(x, _mm512_shuffle_f32x4(x, x, 0xb1));
     x = combine(x, _mm512_permute_ps(x, 0x4e));
     return combine(x, _mm512_permute_ps(x, 0xb1));
+#elif defined(NEON)
+    x = combine(x, vextq_f32(x, x, 2));
+    return combine(x, vrev64q_f32(x));
 #else
     x = combine(x, (vf){x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
     x = combine(x, (vf){x[2], x[3], x[0], x[1], x[6], x[7], x[4], x[5]});
@@ -165,6 +180,8 @@ INLINE vf lane_sums(const vf *x) {
     vf low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
     vf high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#elif defined(NEON)
+    return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
 #else
     vf sums;
     EACH_LANE (i) sums[i] = fold(add, x[i])[0];

@@ -8,6 +8,7 @@
 #include "map.h"
 #include "matvec.h"
 #include "narrow.h"
+#include "recurrence.h"
 #include "rows.h"
 #include "scans.h"
 #include "sizes.h"
@@ -26,6 +27,7 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_MATVEC] = &matvec_kernel,
     [K_CONV] = &conv_kernel,
     [K_ATTENTION] = &attention_kernel,
+    [K_RECURRENCE] = &recurrence_kernel,
     [K_WINDOW] = &window_kernel,
     [K_NARROW] = &narrow_kernel,
     [K_WINOGRAD] = &winograd_kernel,

@@ -3,11 +3,13 @@
 #pragma once
 #include "simd.h"
 
-enum { TILE_ROWS = 6, WIDE_PANELS = 4 };
+/* Six rows of a panel fill 12 of AVX2's 16 registers, and 24 of NEON's 32. */
+enum { TILE_ROWS = 6, WIDE_PANELS = 4, PANEL_VECTORS = PANEL / LANES };
 
-INLINE vf panel_half(int type, const char *row, int half) {
-    if (type == T_F32) return load(row + 4 * LANES * half);
-    return (vf)(half ? (vu)load(row) & 0xffff0000 : (vu)load(row) << 16);
+INLINE vf panel_vector(int type, const char *row, int v) {
+    if (type == T_F32) return load(row + VECTOR_BYTES * v);
+    vu pairs = (vu)load(row + VECTOR_BYTES * (v % (PANEL_VECTORS / 2)));
+    return (vf)(v >= PANEL_VECTORS / 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
 /* C = clamp(A B + start + residual): a block of a product, or one tile of that block. */
@@ -36,11 +38,11 @@ static __attribute__((noinline)) void finish_edge(const product *t, const vf *ac
 #define UNROLLED(i, count) \
     UNROLL                 \
     for (int i = 0; i < (count); i++)
-#define EACH_ACCUMULATOR(r, v) UNROLLED(r, rows) UNROLLED(v, 2 * panels)
+#define EACH_ACCUMULATOR(r, v) UNROLLED(r, rows) UNROLLED(v, PANEL_VECTORS *panels)
 
 INLINE void tile(const product *t, const int rows, const int panels, const int type,
                  const int prefetch) {
-    vf acc[TILE_ROWS][8];
+    vf acc[TILE_ROWS][4 * PANEL_VECTORS];
     const float *a = t->a, *a_lower = a + 3 * t->lda;
     const char *b = t->b, *ahead = t->ahead;
     const int64_t lda = t->lda, ahead_step = t->ahead_step;
@@ -52,11 +54,12 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
         if (t->residual) __builtin_prefetch(t->residual + r * t->ld_residual + PANEL - 1);
     }
     _Pragma("GCC unroll 4") for (int64_t k = t->k; k > 0; k--) {
-        vf row[8];
+        vf row[4 * PANEL_VECTORS];
         UNROLL
         for (int j = 0; j < panels; j++) {
-            row[2 * j] = panel_half(type, b + j * panel_bytes, 0);
-            row[2 * j + 1] = panel_half(type, b + j * panel_bytes, 1);
+            UNROLL
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                row[PANEL_VECTORS * j + v] = panel_vector(type, b + j * panel_bytes, v);
             if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
         EACH_ACCUMULATOR (r, v)
@@ -64,9 +67,9 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
         a++, a_lower++, b += row_bytes, ahead += ahead_step;
     }
     if (t->n < panels * PANEL) {
-        vf spilled[rows * 2 * panels];
-        EACH_ACCUMULATOR (r, v) spilled[r * 2 * panels + v] = acc[r][v];
-        finish_edge(t, spilled, 2 * panels);
+        vf spilled[rows * PANEL_VECTORS * panels];
+        EACH_ACCUMULATOR (r, v) spilled[r * PANEL_VECTORS * panels + v] = acc[r][v];
+        finish_edge(t, spilled, PANEL_VECTORS * panels);
         return;
     }
     if (t->start)

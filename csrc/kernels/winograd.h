@@ -62,7 +62,7 @@ static __attribute__((noinline)) void sum_tile(const winograd_params *p, const c
     for (int i = 0; i < 16; i++) y[i] = splat(0);
     for (int tap = 0; tap < 9; tap++)
         for (int64_t c = 0; c < channels; c++, w += PANEL * size) {
-            vf weight = panel_half(p->weight_type, w, column % PANEL / LANES);
+            vf weight = panel_vector(p->weight_type, w, column % PANEL / LANES);
             for (int i = 0; i < 16; i++) {
                 const char *x = taps[(i / 4 + tap / 3) * 6 + i % 4 + tap % 3];
                 float item = p->in_type == T_F32 ? ((const float *)x)[c]

@@ -119,20 +119,22 @@ PyObject *sizes_tuple(const step *s, const job *j) {
     return sizes;
 }
 
-/* Frozen weights, which are the last operand, come with the primitive, in the layout that it chose.
+/* Frozen weights, which are the last operands, come with the primitive, in layouts that it chose.
  */
 static int choose_primitive(binding *b, const step *s, job *j) {
     if (!b->primitives && !(b->primitives = PyList_New(0))) return -1;
-    PyObject *sizes = sizes_tuple(s, j), *owner;
+    PyObject *sizes = sizes_tuple(s, j), *weights = NULL, *owner;
     PyObject *choice =
         sizes ? PyObject_CallFunctionObjArgs((PyObject *)s->options, sizes, NULL) : NULL;
-    unsigned long long params = 0, weights = 0;
+    unsigned long long params = 0;
     int found = !choice ? -1 : choice != Py_None;
-    if (found > 0 && (!PyArg_ParseTuple(choice, "KKO", &params, &weights, &owner) ||
+    if (found > 0 && (!PyArg_ParseTuple(choice, "KOO", &params, &weights, &owner) ||
                       PyList_Append(b->primitives, owner)))
         found = -1;
     j->params = (const void *)(uintptr_t)params;
-    if (weights) j->operands[s->operand_count - 1] = (location){-1, weights};
+    for (Py_ssize_t i = 0, count = found > 0 ? PyList_Size(weights) : 0; i < count; i++)
+        j->operands[s->operand_count - count + i] =
+            (location){-1, PyLong_AsUnsignedLongLong(PyList_GetItem(weights, i))};
     Py_XDECREF(sizes);
     Py_XDECREF(choice);
     return found;

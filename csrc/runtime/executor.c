@@ -45,6 +45,8 @@ static void wait_for(atomic_llong *arrived, int64_t count, double *time) {
         if (spins > 2000) sched_yield();
 #ifdef __x86_64__
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
 #endif
     }
 }

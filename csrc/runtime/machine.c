@@ -23,6 +23,8 @@ int ops_select(int highest) {
         for (int k = 0; k < KERNELS; k++) wide[k] = ops_avx512_kernels[k] ?: ops_avx2_kernels[k];
         ops_kernels = wide;
     }
+#elif defined(__aarch64__)
+    if (highest >= 1) ops_kernels = ops_neon_kernels;
 #endif
     return (ops_kernels != ops_portable_kernels) + ops_wide;
 }

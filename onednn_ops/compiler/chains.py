@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from functools import lru_cache
 
 import numpy as np
@@ -116,6 +117,12 @@ class Chain:
     @property
     def nodes(self) -> list[Node]:
         return [node for node, _ in reversed(self.links)]
+
+    def after(self, count: int) -> Chain:
+        """What is left once the first nodes have been computed."""
+        rest = copy(self)
+        rest.links = self.links[: len(self.links) - count]
+        return rest
 
     def term(self, dtype_of: Callable[[Argument], DType]) -> Term:
         """`dtype_of` is asked once about each leaf, in the order of their slots."""

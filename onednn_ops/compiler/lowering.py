@@ -19,6 +19,7 @@ from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, Array, DType, widene
 from onednn_ops.base.errors import Refusal, named
 from onednn_ops.base.sizes import sizes_in, with_values
 from onednn_ops.base.spec import Spec, spec_of
+from onednn_ops.compiler import regions
 from onednn_ops.compiler.chains import Chain
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import FAULTS, Argument, Graph, Node, Value, blamed
@@ -78,7 +79,7 @@ def _in_numpy(node: Node, *given: Array | tuple[int, ...]) -> None:
 class Lowering:
     def __init__(self, b: Builder, device: str, chain: bool) -> None:
         self.b, self.device = b, device
-        self.chain = chain and device in ("auto", "native")
+        self.chain = chain and device != "numpy"
         self.memory = Memory(b)
         self.steps: list[tuple[StepInfo, range]] = []
         self._narrow: set[Value] = set()
@@ -92,9 +93,12 @@ class Lowering:
             return "auto" if ours else self.device
 
         def is_ours(node: Node) -> bool:
-            return self.device in ("auto", "native") or device_for(node) == "auto"
+            if device_for(node) == "onednn":
+                return node.outputs[0].dtype in FLOATS or regions.in_fp32(node)
+            return device_for(node) != "numpy"
 
-        schedule = Schedule(graph, self._stored, is_ours, self.chain)
+        ends_in_steps = self.chain and self.device != "onednn"
+        schedule = Schedule(graph, self._stored, is_ours, self.chain, ends_in_steps)
         stored = [node.args[0] for node in graph.nodes if node.op is STORE]
         targets = {x: self.memory[x] for x in stored if type(x) is Value}
         for place, node in enumerate(graph.nodes):
@@ -106,9 +110,7 @@ class Lowering:
                 stored.clear()
             first = len(self.b.steps)
             if chain := schedule.chains.get(result):
-                x = self._fused(chain)
-                self.memory[result] = native.evaluate(self.b, x, x.shape, x.dtype)
-                self._note(chain.nodes, first, "native")
+                self._emit_chain(chain, device_for(node), schedule)
             elif op.view and 0 not in result.shape:
                 self.memory[result] = op.view(
                     self.b, result, self._operand(node.args[0]), **node.attrs
@@ -185,6 +187,45 @@ class Lowering:
 
     def _stored(self, value: Value) -> DType:
         return BF16 if value in self._narrow else value.dtype
+
+    def _emit_chain(self, chain: Chain, device: str, schedule: Schedule) -> None:
+        first, (head, *others), backend = len(self.b.steps), chain.nodes, "native"
+        if not others and self._asks_onednn(head, device):
+            self._emit(head, device, schedule, -1)
+            return
+        rest = chain
+        if device == "onednn" and (count := self._begin_in_onednn(chain.nodes)):
+            rest, backend = chain.after(count), "onednn"
+        if rest.links:
+            x = self._fused(rest)
+            self.memory[chain.nodes[-1].outputs[0]] = native.evaluate(self.b, x, x.shape, x.dtype)
+        self._note(chain.nodes, first, backend)
+
+    def _asks_onednn(self, node: Node, device: str) -> bool:
+        if device != "auto" or not node.op.onednn:
+            return device == "onednn"
+        result = Spec(node.outputs[0].shape, self._stored(node.outputs[0]))
+        tensors = [*map(self._operand, node.args)]
+        row = routing.row_of(node.op, self.b, result, tensors, node.attrs)
+        return row.backends(planned=True)[0] == "onednn"
+
+    def _begin_in_onednn(self, nodes: Sequence[Node]) -> int:
+        """Returns how many of a chain's nodes a primitive has computed."""
+        if not library.LIBRARY:
+            return 0
+        b, head, found = self.b, nodes[0], None
+        with suppress(Refusal):
+            found = b.attempt(regions.with_post_ops, b, nodes, self._operand, self._stored)
+        if not found:
+            wanted = Spec(head.outputs[0].shape, self._stored(head.outputs[0]))
+            tensors = [*map(self._operand, head.args)]
+            made, _ = routing.lower(head.op, b, "onednn", (wanted,), tensors, head.attrs)
+            if not made:
+                return 0
+            found = made[0], 1
+        y, result = found[0], nodes[found[1] - 1].outputs[0]
+        self.memory[result] = native.convert(b, y, y.shape, self._stored(result))
+        return found[1]
 
     def _update(self, node: Node, schedule: Schedule, place: int) -> bool:
         """Change the first operand where it lies, or else a copy of it."""

@@ -20,7 +20,7 @@ from onednn_ops.compiler.lowering import Lowering, label
 from onednn_ops.compiler.passes import refine
 from onednn_ops.compiler.routine import Routine, owner_of
 from onednn_ops.compiler.specialize import Known, Unplanned, specialize
-from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.builder import Builder, Sizes
 from onednn_ops.runtime.numbers import Expected
 from onednn_ops.runtime.plan import Plan
 
@@ -33,6 +33,7 @@ class Target(NamedTuple):
 
     device: str
     threads: int
+    sizes: Sizes
     strict: bool = False
     watching: bool = False
     only: str | None = None  # as in Watch
@@ -120,7 +121,7 @@ class _Draft:
         self.graph = graph = SymbolicGraph(routine.traced)
         shows_all = start.target.watching and start.target.only is None
         chains = "fuse_chains" not in routine.disabled and not shows_all
-        self.lowering = Lowering(Builder(), start.target.device, chains)
+        self.lowering = Lowering(Builder(start.target.sizes), start.target.device, chains)
         self.known: Known = {**start.constants}
         self.from_sizes: set[Value] = set()
         self._names: dict[Dim, str] = {}
@@ -185,7 +186,7 @@ class _Draft:
         return Start(self.routine, self.start.target, self.resumed, inputs, self.settled)
 
     def body_starts(self) -> list[Start]:
-        node, target = self.node, Target(self.start.target.device, self.start.target.threads)
+        node, target = self.node, Target(*self.start.target[:3])
         if node is None or not (bodies := self.routine.bodies.get(node)):
             return []
         if not node.op.flow:

@@ -15,7 +15,16 @@ from onednn_ops.compiler.planning import Start, Target
 from onednn_ops.compiler.routine import Routine
 from onednn_ops.compiler.stage import Junction, Junctions
 from onednn_ops.runtime import extension, threads
+from onednn_ops.runtime.builder import Sizes
 from onednn_ops.runtime.packed import Packed
+
+
+def _sizes_of(graph: Graph) -> Sizes:
+    if graph.traced:
+        return "traced"
+    shapes = [x.expected if x.known_shape is None else x.known_shape for x in graph.inputs]
+    fixed = all(shape is not None and all(type(n) is int for n in shape) for shape in shapes)
+    return "one" if fixed else "open"
 
 
 class Program:
@@ -41,6 +50,7 @@ class Program:
         whole = replace(self.precision, keep_fp32=self.kept)
         outputs = range(len(graph.outputs))
         self.routine = Routine(graph, whole, frozenset(disabled), outputs, fed_weights)
+        self._sizes = _sizes_of(graph)
         self._caller = Caller([] if arenas is None else arenas)
         self._junctions = Junctions()
         self._entries: dict[Target, Junction] = {}
@@ -55,7 +65,9 @@ class Program:
 
     def _entry(self, settings: Settings, watch: Watch | None = None) -> Junction:
         device, only = self.device or settings.device, watch.only if watch else None
-        target = Target(device, threads.count, settings.strict, watch is not None, only)
+        target = Target(
+            device, threads.count, self._sizes, settings.strict, watch is not None, only
+        )
         if target not in self._entries:
             self._entries[target] = self._junctions.at(Start.of(self.routine, target))
         self._latest = self._entries[target]

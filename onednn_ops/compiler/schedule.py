@@ -18,8 +18,12 @@ class Schedule:
         stored: Callable[[Value], DType],
         is_ours: Callable[[Node], bool],
         fuses: bool,
+        ends_in_steps: bool,
     ) -> None:
-        """`is_ours` says whether a node may go to the register machine."""
+        """`is_ours` says whether a node may go to the register machine.
+
+        A chain that `ends_in_steps` may be computed by the reduction or the store that reads it.
+        """
         self.chains: dict[Value, Chain] = {}  # by the result that each gives
         self.absorbed: set[Node] = set()  # those that have no step of their own
         self.last_read = {v: len(graph.nodes) for v in graph.outputs if type(v) is Value}
@@ -45,7 +49,7 @@ class Schedule:
                     reader.take(node, link)
                 if isinstance(reader, Chain) and reader.place != place:
                     self.absorbed.add(node)
-            fused = op.fuses(*node.args, **node.attrs) if op.fuses and fuses else None
+            fused = op.fuses(*node.args, **node.attrs) if op.fuses and ends_in_steps else None
             when = reader.place if isinstance(reader, Chain) else place
             for i, value in enumerate(node.args):
                 if type(value) is Value and (i or op is not STORE):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -27,7 +28,6 @@ from onednn_ops.runtime.tensor import Tensor
 ndarray, run_plan = np.ndarray, extension.run
 # Plans that hold oneDNN primitives are a hundred times larger than the rest.
 _routes, _primitive_routes = Cache(2048), Cache(128)
-_watched: weakref.WeakSet[Packed] = weakref.WeakSet()
 
 
 class Route:
@@ -166,9 +166,9 @@ def _forget(token: object) -> None:
 
 def _remember(key: tuple[Hashable, ...], route: Route, args: Sequence[Operand]) -> Route:
     for arg in args:
-        # A plan holds its packed weights, so it has to go when they do.
-        if type(arg) is Packed and arg not in _watched:
-            _watched.add(arg)
+        # A plan holds its weights in one layout, so it has to go when that does.
+        if type(arg) is Packed and not arg.on_relayout:
+            arg.on_relayout = partial(_forget, arg.token)
             weakref.finalize(arg, _forget, arg.token).atexit = False
     heavy = route.plan and lib.K_ONEDNN in route.plan.kernels
     return (_primitive_routes if heavy else _routes).put(key, route)

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 from onednn_ops.backends.native.formula import Term
-from onednn_ops.backends.onednn import PostOp
+from onednn_ops.backends.onednn import Function
 from onednn_ops.base.dtypes import F32, Array, DType, Number
 from onednn_ops.base.errors import named
 from onednn_ops.base.spec import Ints, Spec
+from onednn_ops.base.tolerance import Tolerance as Tolerance
+from onednn_ops.core.table import UNMEASURED, Row
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
+Given = TypeVar("Given")
 Attrs = Mapping[str, Hashable]
 # (cotangent, result, *operands, **attrs) -> an operand's cotangent, before broadcasting is undone.
 Pullback = Callable[..., Array]
 
 OPERATORS: dict[str, Op] = {}
-# For `auto`, where the kernel is there to keep Python out of planned programs.
-NUMPY_FIRST = ("numpy", "native")
 
 
 class Lowering(Protocol):
@@ -36,17 +37,13 @@ class Sample:
     """A call to check: a shape, an array, a number or None for each operand, and the attributes."""
 
     def __init__(
-        self, *operands: Ints | Array | Number | None, positive: bool = False, **attrs: Hashable
+        self,
+        *operands: Ints | Array | Number | None,
+        positive: bool = False,
+        spread: float = 2,
+        **attrs: Hashable,
     ) -> None:
-        self.operands, self.positive, self.attrs = operands, positive, attrs
-
-
-class Tolerance(NamedTuple):
-    """The error allowed in fp32. `scaled` counts ULPs of the largest result, as sums need."""
-
-    ulps: float = 0
-    absolute: float = 0
-    scaled: bool = False
+        self.operands, self.positive, self.spread, self.attrs = operands, positive, spread, attrs
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -71,8 +68,8 @@ class Op:
 
     native: Lowering | None = None
     onednn: Lowering | None = None
-    # The backends that `auto` tries in turn, or a function of (*tensors, **attrs) that gives them.
-    auto: Sequence[str] | Callable[..., Sequence[str]] = ("native", "onednn")
+    # Its row of the routing table, or a function of (builder, *tensors, **attrs) that gives one.
+    auto: Row | Callable[..., Row] = UNMEASURED
     # On `auto`, NumPy is faster while no operand has more items than this.
     tiny: int = -1
     # What to report when the reference runs.
@@ -94,8 +91,8 @@ class Op:
     fails: bool = False
     # What explain() says of it.
     remark: str = ""
-    # (**attrs) -> the oneDNN post-op that computes it, if that keeps NaN and accuracy.
-    post_op: Callable[..., PostOp | None] | None = None
+    # (**attrs) -> the same function as oneDNN spells it, alone or at the end of a primitive.
+    spelled: Callable[..., Function] | None = None
     # Values are moved or cast as they are, in any dtype, with no rounding of bf16.
     moves: bool = False
     # The lowering of an op that only changes shape and strides; it belongs to no device.
@@ -132,6 +129,12 @@ class Op:
     def __post_init__(self) -> None:
         if self.infer and self.listed:
             OPERATORS[self.name] = self
+
+    def numbers(self, operands: Sequence[Given]) -> Sequence[Given]:
+        """The operands that take part in its arithmetic, and so decide the dtype of that."""
+        if not self.addresses:
+            return operands
+        return [x for i, x in enumerate(operands) if i not in self.addresses]
 
     def result_specs(self, specs: Sequence[Spec | None], attrs: Attrs) -> tuple[Spec, ...]:
         assert self.infer

@@ -26,7 +26,7 @@ def evaluate(op: Op, args: Sequence[Operand], attrs: Attrs) -> Array:
 def results(op: Op, args: Sequence[Operand], attrs: Attrs) -> tuple[Array, ...]:
     function = partial(op.reference or partial(_expanded, op), **attrs)
     args = [arg.array() if type(arg) is Packed else arg for arg in args]
-    dtypes = [arg.dtype for arg in args if type(arg) is np.ndarray]
+    dtypes = [arg.dtype for arg in op.numbers(args) if type(arg) is np.ndarray]
     if op.moves or not any(dtype.type is bfloat16 for dtype in dtypes):
         return _arrays(function(*args))
     narrow = rounds_to_bf16(dtypes)

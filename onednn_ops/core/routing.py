@@ -9,7 +9,8 @@ from onednn_ops.base.dtypes import BF16, BOOL, F32, DType, widened
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import at_most
 from onednn_ops.base.spec import Spec, all_integers, arithmetic_dtype
-from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op
+from onednn_ops.core import table
+from onednn_ops.core.op import Attrs, Op
 from onednn_ops.runtime import threads
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -42,23 +43,27 @@ def _computes_in(dtypes: Sequence[DType], result: Spec, operands: Sequence[Spec 
     )
 
 
+def computes_in_fp32(result: Spec, operands: Sequence[Spec | None]) -> bool:
+    return _computes_in((F32,), result, operands)
+
+
 def _require(
     op: Op, dtypes: Sequence[DType] | None, result: Spec, operands: Sequence[Spec | None]
 ) -> None:
     if not result.size or not (op.moves or all(spec.size for spec in operands if spec)):
         raise Refusal("an array is empty")
-    if not (op.moves or dtypes is None or _computes_in(dtypes, result, operands)):
+    if not (op.moves or dtypes is None or _computes_in(dtypes, result, op.numbers(operands))):
         raise Refusal(f"the arithmetic is not in fp32 or bf16, and the result is {result.dtype}")
 
 
-def _preferred(
-    op: Op, result: Spec, operands: Sequence[Spec | None], attrs: Attrs
-) -> Sequence[str]:
+def row_of(
+    op: Op, b: Builder, result: Spec, operands: Sequence[Spec | None], attrs: Attrs
+) -> table.Row:
     if op.moves or op.others_from is None or _computes_in((F32,), result, operands):
-        return op.auto(*operands, **attrs) if callable(op.auto) else op.auto
+        return op.auto(b, *operands, **attrs) if callable(op.auto) else op.auto
     # A plain loop over memory gains only from more cores.
     large = any(at_most(op.others_from, spec.size) for spec in (result, *operands) if spec)
-    return ("native",) if large and threads.count > 1 else NUMPY_FIRST
+    return table.FORMULAS if large and threads.count > 1 else table.NUMPY_FIRST
 
 
 def lower(
@@ -73,7 +78,6 @@ def lower(
     """Add the op's steps to the builder. There are no tensors if NumPy is to do the work.
 
     Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python.
-    An op says "host" where NumPy is the faster there.
     """
     if device == "numpy":
         return (), Choice("numpy", "reference", "")
@@ -84,11 +88,12 @@ def lower(
     except Refusal as refusal:
         return (), Choice("numpy", "reference", str(refusal))
     reasons = []
-    backends = _preferred(op, results[0], tensors, attrs) if device == "auto" else (device,)
+    backends, b.only_fast = [device], device == "auto"
+    if device == "auto":
+        listed = row_of(op, b, results[0], tensors, attrs).backends(planned)
+        backends = [name for name in listed if name == "numpy" or getattr(op, name)]
     for backend in backends:
-        if backend == ("numpy" if planned else "host"):
-            continue
-        if backend in ("numpy", "host"):
+        if backend == "numpy":
             reasons.append("NumPy is at least as fast here")
             break
         first, remarks = len(b.steps), len(b.remarks)

@@ -6,19 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, less, select, times
-from onednn_ops.backends.onednn import library
+from onednn_ops.backends.native.formula import Formula, less, select, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core.op import Op, Tolerance
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MINIMUM, MULTIPLY, product
-from onednn_ops.ops.elementwise import COSTLY, in_float64, unary
+from onednn_ops.ops.elementwise import COSTLY, in_float64, unary, when_plain
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ACCURATE = Tolerance(ulps=8, absolute=1e-35)
 # gelu and silu fall to zero by cancellation or underflow, so their tails are judged absolutely.
 TAILED = Tolerance(ulps=8, absolute=1e-6)
-SMALLEST_NORMAL = 2.0**-126
 
 
 def relu(x: Any, *, out: Array | None = None) -> Array:
@@ -29,8 +27,8 @@ def relu(x: Any, *, out: Array | None = None) -> Array:
 RELU = unary(
     "relu",
     lambda x: np.maximum(x, 0),
-    "relu",
-    keep_nan,
+    # Where oneDNN's relu drops NaN its elu keeps it, and adding 0 turns that one's -0 into 0.
+    lambda: [(("relu", 0.0, 0.0),), (("elu", 0.0, 0.0), ("linear", 1.0, 0.0))],
     tiny=2048,
     grad=(lambda g, y, x: MASK(g, NOT_EQUAL(y, 0)),),
 )
@@ -57,11 +55,10 @@ def leaky_relu(x: Any, alpha: float = 0.01, *, out: Array | None = None) -> Arra
 LEAKY_RELU = unary(
     "leaky_relu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * x)),
-    lambda alpha: ("relu", alpha, 0.0),
-    # With a slope of 0 oneDNN drops NaN, and gives 0 for 0 * -inf.
-    lambda x, y, alpha: y if alpha else select(less(-math.inf, x), y, math.nan),
+    lambda alpha: [(("relu", alpha, 0.0),)],
     formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, MULTIPLY(g, alpha)),),
+    auto=when_plain,
     variants=({"alpha": 0.1},),
     tolerance=Tolerance(ulps=1.5),
 )
@@ -75,8 +72,7 @@ def elu(x: Any, alpha: float = 1.0, *, out: Array | None = None) -> Array:
 ELU = unary(
     "elu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
-    lambda alpha: ("elu", alpha, 0.0),
-    lambda x, y, alpha: keep_nan(x, y),
+    lambda alpha: [(("elu", alpha, 0.0),)],
     formula=lambda x, alpha: select(less(0.0, x), x, times(Formula("expm1", x), alpha)),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, product(g, EXP(MINIMUM(x, 0)), alpha)),),
     variants=({"alpha": 1.5},),
@@ -127,18 +123,10 @@ def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
     return MULTIPLY(g, ADD(below, MULTIPLY(x, _bell(x, 2, 1 / math.sqrt(2 * math.pi)))))
 
 
-def _mend_gelu(x: Term, y: Term, approximate: str) -> Term:
-    """On AVX-512 the erf form is over 1e-6 out near -3, overflows, and is NaN at infinity."""
-    if approximate == "tanh" or not library.WIDE_VECTORS:
-        return y
-    return select(less(Formula("abs", x), 2.0), y, Formula("gelu", x))
-
-
 GELU = unary(
     "gelu",
     in_float64(_gelu),
-    lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
-    _mend_gelu,
+    lambda approximate: [(("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),)],
     formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
     grad=(_gelu_grad,),
     variants=({"approximate": "none"}, {"approximate": "tanh"}),
@@ -154,15 +142,10 @@ def silu(x: Any, *, out: Array | None = None) -> Array:
 SILU = unary(
     "silu",
     in_float64(lambda x: x / (1 + np.exp(-x))),
-    lambda: ("swish", 1.0, 0.0),
+    lambda: [(("swish", 1.0, 0.0),)],
     grad=(lambda g, y, x: MULTIPLY(g, ADD(SIGMOID(x), MULTIPLY(x, _logistic_slope(x)))),),
     tolerance=TAILED,
 )
-
-
-def _mend_tail(name: str) -> Callable[[Term, Term], Term]:
-    """oneDNN gives 0 from about -87 down, and some of its forms lose NaN."""
-    return lambda x, y: select(less(-80.0, x), y, Formula(name, x))
 
 
 def sigmoid(x: Any, *, out: Array | None = None) -> Array:
@@ -175,7 +158,6 @@ SIGMOID: Op = unary(
     in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "logistic",
     others_from=0,
-    guard=_mend_tail("sigmoid"),
     grad=(lambda g, y, x: MULTIPLY(g, _logistic_slope(x)),),
     tolerance=ACCURATE,
 )
@@ -189,9 +171,7 @@ def softplus(x: Any, *, out: Array | None = None) -> Array:
 SOFTPLUS = unary(
     "softplus",
     in_float64(lambda x: np.logaddexp(0, x)),
-    lambda: ("soft_relu", 1.0, 0.0),
-    # oneDNN's negative tail is noise, and can be below zero.
-    lambda x, y: select(less(x, -1.0), Formula("softplus", x), y),
+    lambda: [(("soft_relu", 1.0, 0.0),)],
     grad=(lambda g, y, x: MULTIPLY(g, SIGMOID(x)),),
     tolerance=ACCURATE,
 )
@@ -222,7 +202,6 @@ EXP: Op = unary(
     "exp",
     np.exp,
     "exp",
-    _mend_tail("exp"),
     tiny=2048,
     others_from=COSTLY,
     grad=(lambda g, y, x: MULTIPLY(g, y),),
@@ -239,8 +218,6 @@ LOG = unary(
     "log",
     np.log,
     "log",
-    # oneDNN gives about -88 for every denormal.
-    lambda x, y: select(less(x, SMALLEST_NORMAL), Formula("log", x), y),
     grad=(lambda g, y, x: DIVIDE(g, x),),
     positive=True,
     tiny=2048,

@@ -10,14 +10,15 @@ from onednn_ops.backends.native.formula import Formula, Term, keep_nan, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import NUMPY_FIRST, Op, Pullback, Sample, Tolerance
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Pullback, Sample, Tolerance
 from onednn_ops.ops.elementwise import (
     COSTLY,
     binary,
     by_numpys_loop,
     elementwise,
-    onednn_when_plain,
     unary,
+    when_plain,
 )
 from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
 from onednn_ops.runtime.builder import Builder
@@ -45,7 +46,7 @@ def add(a: Any, b: Any, *, out: Array | None = None) -> Array:
     return ADD.call(a, b, out=out)
 
 
-ADD = binary("add", np.add, "add", tolerance=ROUNDED, grad=(unchanged, unchanged))
+ADD = binary("add", np.add, "add", auto=when_plain, tolerance=ROUNDED, grad=(unchanged, unchanged))
 
 
 def subtract(a: Any, b: Any, *, out: Array | None = None) -> Array:
@@ -57,6 +58,7 @@ SUBTRACT = binary(
     "subtract",
     np.subtract,
     "sub",
+    auto=when_plain,
     tolerance=ROUNDED,
     grad=(unchanged, lambda g, y, a, b: MULTIPLY(g, -1)),
 )
@@ -71,6 +73,7 @@ MULTIPLY: Op = binary(
     "multiply",
     np.multiply,
     "mul",
+    auto=when_plain,
     tolerance=ROUNDED,
     grad=(lambda g, y, a, b: MULTIPLY(g, b), lambda g, y, a, b: MULTIPLY(g, a)),
 )
@@ -85,6 +88,7 @@ DIVIDE: Op = binary(
     "divide",
     np.divide,
     "div",
+    auto=when_plain,
     tolerance=ROUNDED,
     grad=(lambda g, y, a, b: DIVIDE(g, b), lambda g, y, a, b: product(g, DIVIDE(y, b), -1)),
 )
@@ -129,6 +133,7 @@ ABS = unary(
     "abs",
     np.abs,
     "abs",
+    auto=when_plain,
     on_sizes=np.abs,
     tiny=8192,
     grad=(lambda g, y, x: SUBTRACT(MASK(g, LESS(0, x)), MASK(g, LESS(x, 0))),),
@@ -146,7 +151,7 @@ SQRT = unary(
     "sqrt",
     positive=True,
     tiny=4096,
-    auto=onednn_when_plain,
+    auto=when_plain,
     grad=(lambda g, y, x: DIVIDE(g, ADD(y, y)),),
     tolerance=ROUNDED,
 )
@@ -171,8 +176,8 @@ def _clip_formula(x: Term, low: Term | None, high: Term | None) -> Term:
 def _clip_onednn(
     b: Builder, out: Spec, x: Tensor, low: Tensor | None, high: Tensor | None
 ) -> Tensor:
-    y = onednn.binary(b, x, low or x, "max", out.shape)
-    mended: Term = onednn.binary(b, y, high, "min", out.shape) if high else y
+    y = onednn.binary(b, x, low or x, "max", out.shape)[0]
+    mended: Term = onednn.binary(b, y, high, "min", out.shape)[0] if high else y
     for operand in filter(None, (x, low, high)):
         mended = keep_nan(operand, mended)
     return native.evaluate(b, mended, out.shape, out.dtype)
@@ -223,7 +228,7 @@ def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
     return unary(
         ufunc.__name__,
         ufunc,
-        auto=NUMPY_FIRST,
+        auto=table.NUMPY_FIRST,
         tiny=8192,
         others_from=COSTLY,
         angles=(0,),
@@ -256,7 +261,7 @@ POWER: Op = elementwise(
     np.power,
     _power_formula,
     others_from=COSTLY,
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     tiny=8192,
     grad=(
         lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),

@@ -1,13 +1,17 @@
 """Scaled dot-product attention, which the compiler finds in graphs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends import native
-from onednn_ops.base.dtypes import Array
+from onednn_ops.backends import native, onednn
+from onednn_ops.backends.native.formula import Formula, Term, select, times
+from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, broadcast_shapes, normalize_axes
+from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.logic import EQUAL, MASK, WHERE
@@ -42,7 +46,37 @@ def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, axis: Axes, **attrs: ob
     return MATMUL.spec(SOFTMAX.spec(ADD.spec(scores, mask) if mask else scores, axis=axis), v)
 
 
-def _native(
+def _onednn(
+    b: Builder,
+    out: Spec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    zero_nan: bool,
+    replaces: bool = False,
+    q_scale: float = 1.0,
+    k_scale: float = 1.0,
+) -> Tensor:
+    """oneDNN's two products. Its softmax would need more passes to guard it than ours takes."""
+    q, k = (
+        x if by == 1 else native.evaluate(b, times(x, by), x.shape, F32, range(x.ndim))
+        for x, by in ((q, q_scale), (k, k_scale))
+    )
+    scores = onednn.matmul(b, q, k, MATMUL.spec(q, k).shape, F32)
+    term: Term = scores if scale == 1 else times(scores, scale)
+    if mask:
+        term = select(mask, mask, term) if replaces else Formula("add", term, mask)
+    if term is not scores:
+        native.evaluate_into(b, scores, term)
+    rows = scores.dense_as(scores.size // scores.shape[-1], scores.shape[-1])
+    b.emit("softmax", {"out": rows, "x": rows}, {"zero_nan": zero_nan})
+    return onednn.matmul(b, scores, v, out.shape, out.dtype)
+
+
+def _lower(
+    backend: Callable[..., Tensor],
     b: Builder,
     out: Spec,
     q: Tensor,
@@ -59,7 +93,7 @@ def _native(
         raise Refusal("the softmax is not over the keys")
     if mask and broadcast_shapes(scores, mask.shape) != scores:
         raise Refusal("the mask has more items than the scores")
-    return native.products.attention(b, out, q, k, v, mask, **attrs)
+    return backend(b, out, q, k, v, mask, **attrs)
 
 
 _PLAIN: dict[str, Any] = {"scale": 0.1, "axis": -1, "zero_nan": False}
@@ -72,8 +106,9 @@ ATTENTION = Op(
     "attention",
     _infer,
     expand=_expand,
-    native=_native,
-    auto=("native",),
+    native=partial(_lower, native.products.attention),
+    onednn=partial(_lower, _onednn),
+    auto=table.ATTENTION,
     samples=[
         Sample((1, 4), (4, 1), (1, 3), None, **_PLAIN),
         Sample((2, 3, 70, 8), (2, 3, 8, 37), (2, 3, 37, 20), (2, 1, 1, 37), **_PLAIN),

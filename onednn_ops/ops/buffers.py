@@ -5,7 +5,8 @@ import numpy as np
 from onednn_ops.backends import native
 from onednn_ops.base.dtypes import BOOL, Array, DType
 from onednn_ops.base.spec import Ints, Shape, Spec
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.indexing import CONCATENATE
 from onednn_ops.ops.views import INDEX
@@ -24,7 +25,6 @@ EMPTY = Op(
     lambda shape, dtype, order: np.zeros(shape, dtype),
     listed=False,
     native=lambda b, out, shape, dtype, order: b.empty(shape, dtype, order),
-    auto=("native",),
     moves=True,
     varies=True,
 )
@@ -82,7 +82,7 @@ WRAP = Op(
     _wrapped_spec,
     expand=_wrap,
     native=_wrap_native,
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     moves=True,
     samples=[Sample((9,), margins=(2,)), Sample((5, 1, 40), margins=(1, 0, 2))],
 )

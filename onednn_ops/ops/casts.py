@@ -10,7 +10,8 @@ from onednn_ops.backends.native.formula import Formula, Term, clamp, less, selec
 from onednn_ops.base.dtypes import BF16, BOOL, F64, FLOATS, Array, DType, is_float, widened
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.reference import in_chunks
 from onednn_ops.ops.arithmetic import ABS
 from onednn_ops.ops.elementwise import SHAPES
@@ -76,8 +77,8 @@ def _native(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = Fal
     return native.evaluate(b, _formula(x, dtype, saturate), out.shape, dtype)
 
 
-def _auto(x: Tensor, dtype: DType, saturate: bool = False) -> tuple[str, ...]:
-    return ("native",) if dtype in (*FLOATS, x.dtype) else NUMPY_FIRST
+def _auto(b: Builder, x: Tensor, dtype: DType, saturate: bool = False) -> table.Row:
+    return table.MOVEMENT if dtype in (*FLOATS, x.dtype) else table.NUMPY_FIRST
 
 
 def _onednn(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = False) -> Tensor:

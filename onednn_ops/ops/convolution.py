@@ -9,12 +9,12 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.base import windows
-from onednn_ops.base.dtypes import Array
+from onednn_ops.base.dtypes import BF16, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import varies
 from onednn_ops.base.spec import Ints, Shape, Spec, as_integer
 from onednn_ops.base.windows import Pads, Window, first_axes, own_axes
-from onednn_ops.core import reference
+from onednn_ops.core import reference, table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.indexing import CONCATENATE
@@ -24,8 +24,8 @@ from onednn_ops.ops.matmul import (
     MATMUL,
     Activation,
     epilogue_spec,
-    finish_onednn,
-    product_backends,
+    post_ops,
+    stored_as_bf16,
 )
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import INDEX, PERMUTE, RESHAPE, UPDATE, Key
@@ -161,9 +161,8 @@ def _onednn(
     groups: int,
     activation: Activation | None,
 ) -> Tensor:
-    post_op = activation and activation.post_op()
-    y = onednn.windows.conv(b, x, w, bias, residual, window, groups, post_op)
-    return finish_onednn(b, out, y, activation)
+    ending = post_ops(residual, activation)
+    return onednn.windows.conv(b, x, w, bias, window, groups, out.dtype, ending)
 
 
 def _native(b: Builder, out: Spec, *args: Any, activation: Activation | None) -> Tensor:
@@ -171,12 +170,31 @@ def _native(b: Builder, out: Spec, *args: Any, activation: Activation | None) ->
 
 
 def _auto(
-    x: Tensor, w: Tensor, *addends: Tensor | None, groups: int, **attrs: object
-) -> tuple[str, ...]:
-    depthwise = w.shape[:2] == (groups, 1)
-    changing = varies(*x.shape[1:])  # batches come in few sizes
-    narrow = groups > 1 and not depthwise and w.shape[0] // groups <= 8  # half a panel would idle
-    return ("onednn", "native") if narrow and not changing else product_backends(x, w, changing)
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    *addends: Tensor | None,
+    groups: int,
+    channels_last: bool,
+    activation: Activation | None,
+    **geometry: Any,
+) -> table.Row:
+    size = windows.split_shape(x.shape, channels_last)[2]
+    depthwise, in_bf16 = w.shape[:2] == (groups, 1), x.dtype == w.dtype == BF16
+    # Batches come in few sizes.
+    if varies(*size) or (stored_as_bf16(w) and (depthwise or not in_bf16)):
+        return table.CHANGING_CONV
+    if native.windows.suits_winograd(w, windows.resolve(size, w.shape[2:], **geometry), groups):
+        return table.BF16_WINOGRAD_CONV if in_bf16 else table.WINOGRAD_CONV
+    # An activation that keeps NaN costs oneDNN as much as a few dozen terms, or a pass.
+    if depthwise:
+        cheap = not activation or activation.op is ACTIVATIONS["relu"].op
+        return table.DEPTHWISE_CONV if cheap else table.SHALLOW_CONV
+    if groups > 1 and w.shape[0] // groups <= 8 and not in_bf16:  # half a panel would idle
+        return table.NARROW_CONV
+    if activation and w.shape[2:] == (1,) * len(size) and w.shape[1] < (64 if in_bf16 else 256):
+        return table.SHALLOW_CONV
+    return table.BF16_CONV if in_bf16 else table.DEEP_CONV
 
 
 def inside(window: Window) -> Key:

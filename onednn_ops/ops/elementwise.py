@@ -1,8 +1,8 @@
 """What elementwise operators share: inference, the native lowering, and factories."""
 
 import operator
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from onednn_ops.base.dtypes import F32, Array, Number, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Undecided, varies
 from onednn_ops.base.spec import Ints, Spec, broadcast_shapes
-from onednn_ops.core.op import NUMPY_FIRST, Attrs, Op, Pullback, Sample
+from onednn_ops.core import table
+from onednn_ops.core.op import Attrs, Op, Pullback, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
 from onednn_ops.core.routing import working_dtype
 from onednn_ops.runtime.builder import Builder
@@ -61,7 +62,7 @@ def elementwise(
         term = within(working, terms(*tensors, **attrs), out.dtype)
         return native.evaluate(b, term, out.shape, out.dtype)
 
-    rest.setdefault("others_from", STREAMED)
+    rest = {"others_from": STREAMED, "auto": table.FORMULAS, **rest}
     return Op(name, infer, reference, native=lower, formula=terms, arithmetic=None, **rest)
 
 
@@ -71,47 +72,57 @@ def by_numpys_loop(ufunc: np.ufunc, *grad: Pullback) -> Op:
         ufunc.__name__,
         ufunc,
         partial(Formula, ufunc),
-        auto=NUMPY_FIRST,
+        auto=table.NUMPY_FIRST,
         tiny=8192,
         others_from=COSTLY,
         grad=grad,
     )
 
 
-def onednn_when_plain(*tensors: Tensor) -> tuple[str, ...]:
+def when_plain(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
     """For ops that oneDNN gets right: it is as fast as we are, unless it needs copies or casts."""
     shape = tensors[0].shape
     plain = all(t.dtype == F32 and t.shape == shape and t.is_dense() for t in tensors)
     # With changing sizes it would need a new primitive for each.
-    large = not varies(*shape) and tensors[0].size >= 1 << 18
-    return ("onednn", "native") if plain and large else ("native", "onednn")
+    large = not varies(*shape) and tensors[0].size >= (STREAMED if b.sizes == "traced" else 1 << 16)
+    return table.PLAIN_ARITHMETIC if plain and large else table.FORMULAS
+
+
+def _spelled(op: Op, spellings: Callable[..., Sequence[onednn.Spelling]]) -> None:
+    """Equal calls share a `Function`, which is probed once."""
+
+    @lru_cache(maxsize=64)
+    def function(**attrs: object) -> onednn.Function:
+        assert op.formula and op.reference
+        formula, exact = partial(op.formula, **attrs), partial(op.reference, **attrs)
+        return onednn.Function(
+            formula, spellings(**attrs), exact, op.tolerance, op.onednn_tolerance
+        )
+
+    op.spelled = function
 
 
 def unary(
     name: str,
     reference: Callable[..., object],
-    algorithm: Callable[..., onednn.PostOp] | str | None = None,
-    guard: Callable[..., Term] | None = None,
+    spellings: Callable[..., Sequence[onednn.Spelling]] | str | None = None,
     positive: bool = False,
     variants: tuple[Attrs, ...] = ({},),
     **rest: Any,
 ) -> Op:
-    """`algorithm` is oneDNN's, and `guard` mends its result, given the input and that result."""
-    post_op = (lambda: (algorithm, 0.0, 0.0)) if isinstance(algorithm, str) else algorithm
+    """`spellings` gives oneDNN's for some attributes, or is the name of its algorithm."""
 
     def lower(b: Builder, out: Spec, x: Tensor, **attrs: object) -> Tensor:
-        assert post_op
-        y = onednn.eltwise(b, x, *post_op(**attrs))
-        return native.convert(b, guard(x, y, **attrs) if guard else y, out.shape, out.dtype)
-
-    def fusable(**attrs: object) -> onednn.PostOp | None:
-        """A guard reads the input, which a fused primitive never stores."""
-        x, y = Formula("input"), Formula("result")
-        return post_op(**attrs) if post_op and (not guard or guard(x, y, **attrs) is y) else None
+        assert op.spelled
+        return onednn.eltwise(b, x, op.spelled(**attrs), out.dtype)
 
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
-    rest |= {"onednn": post_op and lower, "post_op": fusable}
-    return elementwise(name, reference, samples=samples, **rest)
+    op = elementwise(name, reference, samples=samples, onednn=spellings and lower, **rest)
+    if isinstance(spellings, str):
+        _spelled(op, lambda: [((spellings, 0.0, 0.0),)])
+    elif spellings:
+        _spelled(op, spellings)
+    return op
 
 
 def binary(
@@ -119,16 +130,17 @@ def binary(
 ) -> Op:
     def lower(b: Builder, out: Spec, x: Tensor, y: Tensor) -> Tensor:
         assert algorithm
-        result: Term = onednn.binary(b, x, y, algorithm, out.shape)
+        result: Term = onednn.binary(b, x, y, algorithm, out.shape)[0]
         if drops_nan:
             result = keep_nan(x, keep_nan(y, result))
         return native.convert(b, result, out.shape, out.dtype)
 
     samples = [Sample(*pair) for pair in PAIRS]
-    if algorithm and not drops_nan:
-        rest.setdefault("auto", onednn_when_plain)
     rest.setdefault("on_sizes", ufunc)
-    return elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
+    op = elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
+    if algorithm and not drops_nan:
+        _spelled(op, lambda: [algorithm])
+    return op
 
 
 def in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -181,7 +193,7 @@ UFUNC = elementwise(
     "ufunc",
     lambda *args, ufunc: ufunc(*args),
     _ufunc_formula,
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     tiny=8192,
     on_sizes=_ufunc_on_sizes,
     samples=[

@@ -9,7 +9,8 @@ from onednn_ops.backends import native
 from onednn_ops.base.dtypes import INT64, Array, widened
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.views import INDEX
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -81,7 +82,7 @@ TAKE = Op(
     _taken,
     lambda x, indices, axis: x.take(indices, axis),
     native=lambda b, out, x, indices, axis: native.take(b, x, indices, axis % x.ndim, out.shape),
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     on_sizes=_take_sizes,
     fails=True,
     tiny=1 << 62,

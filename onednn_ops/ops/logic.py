@@ -28,7 +28,7 @@ def greater_equal(a: Operand, b: Operand) -> Array:
 
 
 def _mask_onednn(b: Builder, out: Spec, x: Tensor, keep: Tensor) -> Tensor:
-    product = onednn.binary(b, x, keep, "mul", out.shape)
+    product = onednn.binary(b, x, keep, "mul", out.shape)[0]
     return native.evaluate(b, select(keep, product, 0.0), out.shape, out.dtype)
 
 

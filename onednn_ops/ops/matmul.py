@@ -8,18 +8,18 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native import panels
-from onednn_ops.backends.native.formula import Fused, Term, times
+from onednn_ops.backends.native.formula import Fused, Term
 from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, widened
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
+from onednn_ops.core import table
+from onednn_ops.core.op import Lowering, Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops import activations, arithmetic
 from onednn_ops.ops.views import RESHAPE, swap_last
-from onednn_ops.runtime import extension
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import Tensor, constant
@@ -43,8 +43,9 @@ class Activation(NamedTuple):
         numbers = (None if c is None else float(c) for c in self.constants)
         return self.op.formula(x, *numbers, **dict(self.attrs))
 
-    def post_op(self) -> onednn.PostOp | None:
-        return self.op.post_op(**dict(self.attrs)) if self.op.post_op else None
+    def function(self) -> onednn.Function:
+        spelled = self.op.spelled
+        return spelled(**dict(self.attrs)) if spelled else onednn.Function(self.formula)
 
     def spec(self, x: Spec) -> Spec:
         return self.op.spec(x, *map(spec_of, self.constants), **dict(self.attrs))
@@ -80,12 +81,16 @@ def epilogue_spec(
     return activation.spec(y) if activation else y
 
 
-def finish_onednn(b: Builder, out: Spec, y: Tensor, activation: Activation | None) -> Tensor:
-    """Apply an activation that could not be a post-op, and round."""
-    pending = activation and not activation.post_op()
-    return native.convert(
-        b, activation.formula(y) if activation and pending else y, y.shape, out.dtype
+def post_ops(
+    residual: Tensor | None, activation: Activation | None, gate: Tensor | None = None
+) -> list[onednn.PostOp]:
+    assert arithmetic.ADD.spelled and arithmetic.MULTIPLY.spelled
+    ending = (
+        residual and onednn.PostOp(arithmetic.ADD.spelled(), residual),
+        activation and onednn.PostOp(activation.function()),
+        gate and onednn.PostOp(arithmetic.MULTIPLY.spelled(), gate),
     )
+    return [each for each in ending if each]
 
 
 def _product_spec(x: Spec, w: Spec | None) -> Spec:
@@ -143,8 +148,10 @@ def _onednn(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     x, w, shape, bias, residual = _as_matrices(b, out, x, w, bias, residual)
+    gate = gate and native.reshape(b, gate, shape)
     # The larger operand is the one to cut, should it need widening.
     axis = -2 if BF16 in (x.dtype, w.dtype) and x.size > w.size else -1
 
@@ -154,9 +161,8 @@ def _onednn(
 
         left, right, shift = (cut(x), w, bias) if axis == -2 else (x, cut(w), cut(bias))
         part = (*shape[:-2], left.shape[-2], right.shape[-1])
-        post_op = activation and activation.post_op()
-        y = onednn.matmul(b, left, right, part, shift, cut(residual), post_op)
-        return finish_onednn(b, out, y, activation)
+        ending = post_ops(cut(residual), activation, cut(gate))
+        return onednn.matmul(b, left, right, part, out.dtype, shift, ending)
 
     pieces = onednn.widening_pieces(x if axis == -2 else w, shape[axis])
     pieces = [(0, shape[axis])] if library.NATIVE_BF16 and x.dtype == w.dtype else pieces
@@ -164,44 +170,38 @@ def _onednn(
     return native.reshape(b, y, out.shape)
 
 
-def product_backends(x: Tensor, w: Tensor, suits_ours: bool = False) -> tuple[str, ...]:
-    """Ours where it is the widest kernel there is, or the only one to read bf16 weights as such."""
-    narrow_weights = w.dtype == BF16 and not (library.NATIVE_BF16 and x.dtype == BF16)
-    ours = not library.WIDE_VECTORS or narrow_weights or suits_ours or panels.halves(w.packed)
-    if extension.ISA == "avx2" and ours:
-        return "native", "onednn"
-    return "onednn", "native"
+def stored_as_bf16(w: Tensor) -> bool:
+    """Only our kernels read such weights as they are, beside an fp32 operand."""
+    return w.dtype == BF16 or panels.halves(w.packed)
 
 
 def _auto(
-    x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
-) -> tuple[str, ...]:
+    b: Builder, x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
+) -> table.Row:
+    if x.dtype == w.dtype == BF16 and (w.packed or not varies(x.size, w.size)):
+        return table.BF16_PRODUCT
+    if stored_as_bf16(w):
+        return table.HALF_PRODUCT
+    if varies(x.size, w.size) or (w.packed and b.sizes == "open"):  # oneDNN has code for each size
+        return table.CHANGING_PRODUCT
+    rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
+    if w.packed:
+        return (
+            table.FIXED_PRODUCT if b.sizes == "one" and rows >= FEW_ROWS else table.PACKED_PRODUCT
+        )
+    if x.dtype != w.dtype or x.packed:
+        return table.CHANGING_PRODUCT
+    # Plain weights are packed on every call, which pays for itself over a few dozen rows.
     fused = activation or any(addends)
-    changing = varies(x.size, w.size)  # oneDNN generates code for each size
-    streams_weights = not changing and bool(w.packed) and x.size <= 2 * x.shape[-1]
-    backends = product_backends(x, w, changing or streams_weights)
-    widest = backends[0] == "native"
-    if x.dtype == w.dtype == F32 and not (x.packed or w.packed or changing) and w.ndim < 3:
-        # Weights that are read afresh are packed on every call, which oneDNN is slow at. Over few
-        # rows BLAS does without, and in a plan the product is then taken apart from its ending.
-        few = x.size < FEW_ROWS * x.shape[-1] and w.size > FEW_WEIGHTS
-        if extension.ISA == "avx2":
-            backends = "native", "onednn"
-        if few or _matrix(x, w) is not None or extension.ISA != "avx2":
-            backends = "host", *backends
-    if x.dtype == w.dtype == F32 and not w.packed and not fused and not changing:
-        rows = x.size // x.shape[-1] if w.ndim < 3 else x.shape[max(-2, -x.ndim)]
-        # Packing pays for itself over a few dozen rows; past the caches BLAS is as fast as any.
-        if (
-            not widest
-            or w.ndim == 1
-            or w.shape[-1] < 12
-            or rows < 32
-            or w.size > 1 << 18
-            or rows * w.shape[-2] * w.shape[-1] >= 1 << 26
-        ):
-            backends = "numpy", *backends
-    return backends
+    few = w.ndim < 3 and ((rows < FEW_ROWS and w.size > FEW_WEIGHTS) or _matrix(x, w) is not None)
+    if few and not (fused and b.sizes == "call"):
+        return table.FEW_ROWS
+    work = rows * w.size
+    if b.sizes == "traced" and work < 1 << 24:  # a primitive for a new size would cost far more
+        return table.CHANGING_PRODUCT
+    thin = w.ndim == 1 or w.shape[-1] < 12 or rows < 32
+    large = w.size > 1 << 18 or work >= 1 << 26  # past the caches BLAS is as fast as any
+    return table.BLAS_PRODUCT if (thin or large) and not fused else table.FRESH_PRODUCT
 
 
 def _matrix(x: Spec, w: Spec) -> int | None:
@@ -256,11 +256,11 @@ def _matmul_native(b: Builder, out: Spec, x: Tensor | Fused, w: Tensor | Fused) 
     return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
 
 
-def _matmul_auto(x: Tensor | Fused, w: Tensor | Fused) -> tuple[str, ...]:
+def _matmul_auto(b: Builder, x: Tensor | Fused, w: Tensor | Fused) -> table.Row:
     if _by_items(x, w):
-        return ("native",) if x.dtype.kind == "i" else NUMPY_FIRST
+        return table.FORMULAS if x.dtype.kind == "i" else table.VECTOR_PRODUCT
     assert isinstance(x, Tensor) and isinstance(w, Tensor)
-    return NUMPY_FIRST if _by_vector(x, w) else _auto(x, w)
+    return table.VECTOR_PRODUCT if _by_vector(x, w) else _auto(b, x, w)
 
 
 def _in_blas(b: Builder, out: Spec, x: Tensor, w: Tensor) -> Tensor:
@@ -366,17 +366,10 @@ def _gated_spec(
     return arithmetic.MULTIPLY.spec(y, gate)
 
 
-def _gated_onednn(
-    b: Builder,
-    out: Spec,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    gate: Tensor,
-    activation: Activation | None,
-) -> Tensor:
-    y = _onednn(b, Spec(out.shape, F32), x, w, bias, None, activation)
-    return native.evaluate(b, times(y, gate), out.shape, out.dtype)
+def _gated(lower: Lowering) -> Lowering:
+    return lambda b, out, x, w, bias, gate, activation: lower(
+        b, out, x, w, bias, None, activation, gate
+    )
 
 
 # activation(x @ w + bias) * gate: the middle of a gated feed-forward layer.
@@ -386,10 +379,8 @@ GATED_LINEAR = Op(
     expand=lambda x, w, bias, gate, activation: arithmetic.MULTIPLY(
         LINEAR(x, w, bias, None, activation=activation), gate
     ),
-    native=lambda b, out, x, w, bias, gate, activation: _native(
-        b, out, x, w, bias, None, activation, gate
-    ),
-    onednn=_gated_onednn,
+    native=_gated(_native),
+    onednn=_gated(_onednn),
     auto=_auto,
     weights=(1,),
     samples=[
@@ -410,6 +401,6 @@ def pack(w: Any) -> Packed:
     packed = Packed(np.array(array, array.dtype.newbyteorder("="), order="C"))
     tensor = constant(packed)
     is_matrix = packed.dtype in FLOATS and packed.ndim == 2 and packed.size
-    if is_matrix and product_backends(tensor, tensor)[0] == "native":
+    if is_matrix and _auto(Builder(), tensor, tensor).backends(False)[0] == "native":
         panels.panels_of(Builder(), tensor)
     return packed

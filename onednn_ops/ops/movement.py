@@ -11,6 +11,7 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.layouts import layout_axes
 from onednn_ops.base.spec import Spec, as_integer, as_integers, permutation
+from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.views import RESHAPE, permuted, unpermute
 
@@ -27,6 +28,7 @@ def _transposition(name: str, samples: list[Sample]) -> Op:
         lambda x, axes: x.transpose(axes).copy(),
         native=lambda b, out, x, axes: native.copy(b, x.permute(permutation(axes, x.ndim))),
         onednn=lambda b, out, x, axes: onednn.reorder(b, x.permute(permutation(axes, x.ndim))),
+        auto=table.MOVEMENT,
         tiny=2048,
         moves=True,
         grad=(unpermute,),
@@ -89,7 +91,7 @@ FLATTEN = Op(
     lambda x, axis: x.copy().reshape(_flattened(x, axis).shape),
     native=lambda b, out, x, axis: native.copy(b, x).dense_as(*out.shape),
     onednn=lambda b, out, x, axis: onednn.reorder(b, x).dense_as(*out.shape),
-    auto=lambda x, axis: ("native",) if x.is_dense() else ("onednn", "native"),
+    auto=table.MOVEMENT,
     moves=True,
     grad=(lambda g, y, x, axis: RESHAPE(g, shape=x.shape),),
     samples=[Sample((), axis=0), Sample((3, 4, 5), axis=3), Sample((2, 3, 1, 4, 2, 3, 5), axis=2)],

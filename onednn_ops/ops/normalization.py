@@ -20,6 +20,7 @@ from onednn_ops.base.spec import (
     inverse,
     normalize_axes,
 )
+from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
@@ -91,7 +92,14 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
     cases = [((1,), 0), ((5, 3), -1), ((24, 1), 1), ((9, 1000), -1), ((4, 19, 6), 1)]
     samples = [Sample(shape, axis=axis) for shape, axis in cases]
     return Op(
-        name, infer, reference, native=lower_native, onednn=lower_onednn, samples=samples, **rest
+        name,
+        infer,
+        reference,
+        native=lower_native,
+        onednn=lower_onednn,
+        auto=table.REDUCTIONS,
+        samples=samples,
+        **rest,
     )
 
 
@@ -233,6 +241,7 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
         reference,
         native=lowering("native"),
         onednn=lowering("onednn") if center else None,
+        auto=table.REDUCTIONS,
         samples=[Sample(*operands, eps=1e-5, axis=-1) for operands in cases],
         grad=grad,
         tolerance=Tolerance(ulps=8, scaled=True),

@@ -10,8 +10,10 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import times
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
+from onednn_ops.base.sizes import varies
 from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
+from onednn_ops.core import table
 from onednn_ops.core.op import Attrs, Lowering, Op, Pullback, Sample
 from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.arithmetic import ADD, DIVIDE
@@ -155,6 +157,7 @@ MAX_POOL = _pooling(
     _max_grad,
     _max_onednn,
     native.windows.pool,
+    auto=table.OTHER_POOLING,
     samples=_samples(),
 )
 
@@ -196,6 +199,10 @@ def _avg_native(b: Builder, out: Spec, x: Tensor, window: Window, count_padding:
     return native.windows.pool(b, out, x, window, count_padding)
 
 
+def _avg_auto(b: Builder, x: Tensor, **attrs: object) -> table.Row:
+    return table.AVERAGES if x.dtype == F32 and not varies(*x.shape[1:]) else table.OTHER_POOLING
+
+
 def _avg_grad(g: Array, y: Array, x: Array, window: Window, count_padding: bool) -> Array:
     counts, channels = np.maximum(window.counts(count_padding), 1), x.shape[1]
     ones = np.ones((channels, 1, *window.kernel), g.dtype)
@@ -211,6 +218,7 @@ AVG_POOL = _pooling(
     _avg_grad,
     _avg_onednn,
     _avg_native,
+    auto=_avg_auto,
     samples=_samples(count_padding=True) + _samples(count_padding=False)[1:],
     tolerance=SUMMED,
 )

@@ -7,7 +7,8 @@ from onednn_ops.backends.native.formula import Fused
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, normalize_axes
-from onednn_ops.core.op import NUMPY_FIRST, Op
+from onednn_ops.core import table
+from onednn_ops.core.op import Op
 from onednn_ops.ops.reductions import CUMSUM, SUM, first_operand
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -32,7 +33,7 @@ PRODUCT = Op(
     lambda x, axis, keepdims: Spec(SUM.spec(x, axis=axis, keepdims=keepdims).shape, x.dtype),
     _product,
     native=_native,
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     arithmetic=None,
     fuses=first_operand,
     on_sizes=_product,

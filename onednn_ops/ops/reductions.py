@@ -11,7 +11,8 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Fused, Term, keep_nan, select, within
 from onednn_ops.base.dtypes import INT64, Array, widened
 from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, as_axes, normalize_axes
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample, Tolerance
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
 from onednn_ops.ops.elementwise import STREAMED
@@ -118,6 +119,7 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
         reference,
         on_sizes=None if name == "mean" else _on_sizes(function),
         arithmetic=None,
+        auto=table.REDUCTIONS,
         others_from=STREAMED,
         fuses=first_operand,
         tiny=TINY,
@@ -186,7 +188,7 @@ def _search(name: str, opcode: str) -> Op:
             INT64, copy=False
         ),
         native=lower,
-        auto=NUMPY_FIRST,
+        auto=table.NUMPY_FIRST,
         arithmetic=None,
         fuses=first_operand,
         samples=[
@@ -216,7 +218,7 @@ CUMSUM: Op = Op(
     _cumsum_spec,
     lambda x, axis: np.add.accumulate(x, axis, x.dtype.newbyteorder("=")),
     native=lambda b, out, x, axis: native.cumsum(b, x, axis % x.ndim, out.dtype),
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     arithmetic=None,
     grad=(_cumsum_grad,),
     samples=[

@@ -44,7 +44,6 @@ ROTARY = Op(
     _infer,
     expand=_expand,
     native=_native,
-    auto=("native",),
     samples=[Sample((2,), (2,), (2,)), Sample((2, 3, 9, 20), (2, 1, 9, 20), (9, 20))],
     tolerance=Tolerance(ulps=2, scaled=True),
 )

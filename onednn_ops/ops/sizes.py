@@ -6,7 +6,8 @@ from onednn_ops.backends import native
 from onednn_ops.base.dtypes import INT64, Array
 from onednn_ops.base.sizes import Dim
 from onednn_ops.base.spec import Shape, Spec
-from onednn_ops.core.op import NUMPY_FIRST, Op, Sample
+from onednn_ops.core import table
+from onednn_ops.core.op import Op, Sample
 
 # An int64 array of these values, which a plan works out for each call.
 SIZES = Op(
@@ -43,7 +44,7 @@ ARANGE = Op(
     _range_spec,
     _range,
     native=lambda b, out, length: native.arange(b, length),
-    auto=NUMPY_FIRST,
+    auto=table.NUMPY_FIRST,
     on_sizes=lambda length: _range(length).astype(object),
     moves=True,
     samples=[Sample(length=length) for length in (0, 1, 37, 40_000)],

@@ -1,7 +1,7 @@
 """Collects the steps of a plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import ARENA, MADE, Buffer, Tensor, constant
 
 Result = TypeVar("Result")
+# What else the same weights may meet: other single calls, other calls of a traced function,
+# nothing in a model of one size, or any size in a model that leaves some open.
+Sizes = Literal["call", "traced", "one", "open"]
 _WIDEST = "avx512" if WIDE_PRODUCTS else ISA  # as in csrc/kernels/avx512.c
 _MAP = f"map:{_WIDEST}"
 
@@ -35,10 +38,11 @@ class Step(NamedTuple):
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.threads = threads.count
+    def __init__(self, sizes: Sizes = "call") -> None:
+        self.threads, self.sizes = threads.count, sizes
         self.steps: list[Step] = []
         self.inputs: list[Tensor | None] = []
+        self.only_fast = False  # whether oneDNN's reference implementations are refused
         self.remarks: list[str] = []  # what lowerings want explain() to say
 
     def input(self, shape: Shape, dtype: DType, strides: Shape) -> Tensor:

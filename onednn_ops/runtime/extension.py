@@ -1,6 +1,7 @@
 """Loads our C extension and chooses its instruction set."""
 
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from onednn_ops.base.dtypes import Array
 
 __all__ = [
     "ISA",
+    "ON_ARM",
     "WIDE_PRODUCTS",
     "BadIndex",
     "Diverged",
@@ -67,7 +69,9 @@ _choices = ("portable", "avx2", "auto")
 if _wanted not in _choices:
     raise ValueError(f"ONEDNN_OPS_KERNELS must be 'auto', 'avx2' or 'portable', got {_wanted!r}")
 _level = lib.ops_select(_choices.index(_wanted))
-ISA, WIDE_PRODUCTS = "avx2" if _level else "portable", _level == 2
+ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
+ISA = "portable" if not _level else "neon" if ON_ARM else "avx2"
+WIDE_PRODUCTS = _level == 2
 
 if lib.ops_install(id(sys.modules[__name__])):
     raise ImportError("onednn_ops needs NumPy 2's C interface")

@@ -1,12 +1,16 @@
-"""Frozen weights, kept in the layouts that kernels want."""
+"""Frozen weights, kept in the layout that a kernel wants."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from onednn_ops.base.dtypes import U8, Array, DType
 from onednn_ops.base.spec import Shape, Spec
+
+Conversion = Callable[[Array], Array]
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
@@ -17,52 +21,66 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-class Packed(Spec):
-    """Values that never change, so each layout of them is made once. It takes over `array`."""
+def _unchanged(array: Array) -> Array:
+    return array
 
-    __slots__ = ("__weakref__", "_derived", "_forms", "_plain", "_restore", "token")
+
+class Packed(Spec):
+    """Values that never change, held in the one layout that was last asked for.
+
+    It takes over `array`. An earlier layout lasts only while a plan still reads it.
+    """
+
+    __slots__ = ("__weakref__", "_beside", "_derived", "_held", "_layouts", "on_relayout", "token")
 
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape, array.dtype)
         self.token = object()  # stands for us in cache keys without keeping us alive
-        self._plain: Array | None = array
-        self._forms: dict[Hashable, Array] = {}
+        self.on_relayout: Callable[[], None] | None = None
+        self._held: tuple[Array, Conversion] = array, _unchanged
+        self._layouts: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+        self._beside: dict[Hashable, Array] = {}
         self._derived: dict[Hashable, Packed] = {}
-        self._restore: Callable[[], Array]
 
     def array(self) -> Array:
         """The values, C-contiguous. They must not be written to or handed to a user."""
-        self._plain = plain = np.require(self._values(), requirements=["C", "A"])
-        return plain
+        return self.layout("plain", partial(np.require, requirements=["C", "A"]), _unchanged)
 
-    def form(
-        self,
-        key: Hashable,
-        make: Callable[[Array], Array],
-        undo: Callable[[Array], Array] | None = None,
-    ) -> Array:
-        """The layout that `make` gives. With an exact `undo`, the plain copy is let go."""
-        if key not in self._forms:
-            made = self._forms.setdefault(key, make(self._values()))
-            if undo:
-                self._restore = lambda: undo(made)
-                self._plain = None
-        return self._forms[key]
+    def layout(self, key: Hashable, make: Conversion, undo: Conversion) -> Array:
+        """Hold the values as `make` lays them out. `undo` must give every bit back."""
+        made = self._layouts.get(key)
+        if made is None:
+            made = self._layouts.setdefault(key, make(self._values()))
+        before, self._held = self._held[0], (made, undo)
+        if before is not made and self.on_relayout:
+            self.on_relayout()
+        return made
 
-    def derived(self, key: Hashable, make: Callable[[Array], Array]) -> "Packed":
+    def beside(self, key: Hashable, make: Conversion) -> Array:
+        """Something that follows from the values, made once and kept with them."""
+        if key not in self._beside:
+            self._beside.setdefault(key, make(self._values()))
+        return self._beside[key]
+
+    def derived(self, key: Hashable, make: Conversion) -> "Packed":
         """Other frozen values that follow from these, made once."""
         if key not in self._derived:
             self._derived.setdefault(key, Packed(make(self._values())))
         return self._derived[key]
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.beside("finite", lambda array: np.array(np.isfinite(array).all())))
+
     def _values(self) -> Array:
-        plain = self._plain
-        return self._restore() if plain is None else plain
+        held, undo = self._held
+        return undo(held)
 
     @property
     def nbytes(self) -> int:
-        """The memory held, over all layouts."""
-        return sum(a.nbytes for a in (self._plain, *self._forms.values()) if a is not None)
+        """The memory held."""
+        arrays = self._held[0], *self._layouts.values(), *self._beside.values()
+        return sum({id(array): array.nbytes for array in arrays if array.ndim}.values())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

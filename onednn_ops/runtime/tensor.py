@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -128,10 +129,15 @@ class Tensor(Spec):
     @property
     def packed(self) -> Packed | None:
         """The frozen weights that this is the whole of."""
+        source = self.frozen
+        return source if source and all_same(source.shape, self.shape) and self.is_dense() else None
+
+    @property
+    def frozen(self) -> Packed | None:
+        """The frozen weights that this is the whole of, in any shape and order."""
         source = self.buffer.constant
-        if isinstance(source, Packed) and all_same(source.shape, self.shape) and self.is_dense():
-            return source
-        return None
+        whole = isinstance(source, Packed) and same(source.size, self.size)
+        return cast(Packed, source) if whole and self.is_dense(self.order) else None
 
 
 def constant(value: Array | Packed) -> Tensor:

@@ -14,6 +14,7 @@ from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, device, record
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.runtime.packed import Packed
 from onednn_ops.testing import forms
 
 STATUSES = ("passed", "failed", "unsupported")
@@ -39,7 +40,7 @@ class Outcome(NamedTuple):
 
 def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any]:
     def draw(shape: tuple[int, ...]) -> Array:
-        values = 2 * rng.standard_normal(shape)
+        values = sample.spread * rng.standard_normal(shape)
         return np.asarray(np.abs(values) + 0.01 if sample.positive else values).astype(dtype)
 
     return [draw(operand) if type(operand) is tuple else operand for operand in sample.operands]
@@ -65,6 +66,11 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
             for i in floats if np.isnan(value) else floats[:1]:
                 special = changed(lambda x, value=value: forms.planted(x, value, rng), [i])
                 yield f"{label}, {value} in operand {i}", special, sample.attrs
+        if weights := [i for i in op.weights if i]:
+            yield f"{label}, packed", changed(lambda x: Packed(x.copy()), weights), sample.attrs
+            special = changed(lambda x: Packed(x.copy()), weights)
+            special[0] = forms.planted(forms.planted(args[0], np.inf, rng), np.nan, rng)
+            yield f"{label}, packed, inf and nan in operand 0", special, sample.attrs
         if op.formula and len(args) == 1 and args[0].ndim == 0 and dtype == BF16:
             yield (
                 f"{label}, every value",
@@ -77,6 +83,7 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
 
 def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
     """The reference in float64; or as it is, for an op that must not change a bit."""
+    args = [np.asarray(a) if type(a) is Packed else a for a in args]
     wide = [
         a.astype(F64) if type(a) is np.ndarray and is_float(a.dtype) and not op.moves else a
         for a in args

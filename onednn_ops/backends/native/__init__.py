@@ -1,6 +1,6 @@
 """Steps for our own kernels, which are in csrc/kernels."""
 
-from onednn_ops.backends.native import products, windows
+from onednn_ops.backends.native import products, recurrent, windows
 from onednn_ops.backends.native.assignment import assign
 from onednn_ops.backends.native.copies import (
     copy,
@@ -21,15 +21,17 @@ from onednn_ops.backends.native.maps import (
     dense,
     evaluate,
     evaluate_into,
+    mend,
+    result_order,
     sizes,
 )
 from onednn_ops.backends.native.rows import by_rows, contract, cross, cumsum, reduce, search
 
 __all__ = [
-    "products", "windows",
+    "products", "recurrent", "windows",
     "assign", "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
     "require_dtype", "require_plain_data", "zero_into",
-    "as_term", "convert", "dense", "evaluate", "evaluate_into", "sizes",
+    "as_term", "convert", "dense", "evaluate", "evaluate_into", "mend", "result_order", "sizes",
     "by_rows", "contract", "cross", "cumsum", "reduce", "search",
     "arange", "flat_index", "scatter", "take",
 ]  # fmt: skip

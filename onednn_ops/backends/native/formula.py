@@ -81,3 +81,10 @@ def clamp(x: Term, low: Term, high: Term) -> Formula:
 def keep_nan(source: Term, result: Term) -> Formula:
     """`result`, but NaN wherever `source` is: the guard for primitives that drop NaN."""
     return select(Formula("equal", source, source), result, source)
+
+
+def unless_between(x: Term, bounds: tuple[float, float], outside: Term, inside: Term) -> Formula:
+    """NaN is between no bounds."""
+    return select(
+        Formula("less_equal", x, bounds[1]), select(less(x, bounds[0]), outside, inside), outside
+    )

@@ -43,7 +43,7 @@ def halves(w: Packed | None) -> bool:
     """Whether these are fp32 weights that are bf16 values, as many checkpoints' are."""
     if w is None or w.dtype != F32 or w.size < FEWEST_HALVED:
         return False
-    return bool(w.form("halves", _holds_bf16))
+    return bool(w.beside("halves", _holds_bf16))
 
 
 def frozen(
@@ -55,7 +55,7 @@ def frozen(
 ) -> Tensor:
     """Panels that are made once, and take the place of the plain weights."""
     if not halves(w):
-        return constant(w.form(key, lambda array: compute(lay_out, array), undo))
+        return constant(w.layout(key, lambda array: compute(lay_out, array), undo))
 
     def upper_halves(b: Builder, x: Tensor) -> Tensor:
         both = x.as_units(BF16)
@@ -65,7 +65,7 @@ def frozen(
         return (undo(panels).view(np.uint16).astype(np.uint32) << 16).view(F32)
 
     b.remarks.append(HALVED)
-    return constant(w.form(key, lambda array: compute(upper_halves, array), widened))
+    return constant(w.layout(key, lambda array: compute(upper_halves, array), widened))
 
 
 def panels_of(b: Builder, w: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Steps for our convolution and pooling, on tensors shaped (N, C, ...) and stored channels-last."""
 
 import math
+from collections.abc import Callable, Hashable
 from functools import reduce
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from onednn_ops.backends.native import panels
 from onednn_ops.backends.native.copies import copy_into, reshape, zero_into
 from onednn_ops.backends.native.formula import opcode
-from onednn_ops.backends.native.maps import dense, evaluate
+from onednn_ops.backends.native.maps import dense, evaluate, evaluate_into
 from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.backends.native.products import Ending, Epilogue, ending
 from onednn_ops.base.dtypes import F32, FLOATS, Array
@@ -86,7 +87,7 @@ def conv(
     """epilogue(conv(x, w) + bias + residual)."""
     w = w if w.dtype in FLOATS else dense(b, w, F32)
     ends = {"bias": bias and dense(b, bias, F32), "residual": residual and _pixels(b, residual)}
-    lower = _winograd if _suits_winograd(w, window, groups) else _as_product
+    lower = _winograd if suits_winograd(w, window, groups) else _as_product
     lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
     end, pending = ending(epilogue, lower is _as_product)
@@ -131,14 +132,27 @@ def _as_product(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, en
     _slide(b, "conv", x, window, ends | stacks | {"panels": _panels(b, w, groups)}, end)
 
 
+def _in_fp32(
+    b: Builder,
+    w: Tensor,
+    key: Hashable,
+    lay_out: Callable[[Builder, Tensor], Tensor],
+    undo: Callable[[Array], Array],
+) -> Tensor:
+    """Light weights, for a kernel that reads no bf16. Those are widened on each call."""
+    if not w.packed or w.dtype != F32:
+        return lay_out(b, w)
+    return constant(w.packed.layout(key, lambda array: compute(lay_out, array), undo))
+
+
 def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
     def by_tap(b: Builder, w: Tensor) -> Tensor:
         view = w.permute((*range(1, w.ndim), 0))
         return evaluate(b, view, view.shape, F32, range(w.ndim))
 
-    taps = constant(w.packed.form("taps", lambda a: compute(by_tap, a))) if w.packed else None
+    taps = _in_fp32(b, w, "taps", by_tap, lambda taps: np.moveaxis(taps, -1, 0))
     options = {"opcode": opcode("multiply"), "ending": end}
-    _slide(b, "window", x, window, ends | {"weights": taps or by_tap(b, w)}, options)
+    _slide(b, "window", x, window, ends | {"weights": taps}, options)
 
 
 def _suits_narrow(w: Tensor, groups: int) -> bool:
@@ -149,16 +163,21 @@ def _suits_narrow(w: Tensor, groups: int) -> bool:
 
 
 def _narrow(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
-    assert w.packed
-    groups = int(x.shape[1] // w.shape[1])
+    groups, shape = int(x.shape[1] // w.shape[1]), w.shape
+    outputs, channels, taps = shape[0] // groups, shape[1], math.prod(shape[2:])
 
-    def by_group(filters: Array) -> Array:
-        own = filters.reshape(groups, len(filters) // groups, filters.shape[1], -1).T
-        made = aligned_empty((groups, *own.shape[:2], lib.NARROW_OUTPUTS), F32)
-        made[...], made[..., : own.shape[2]] = 0, np.moveaxis(own, -1, 0)
+    def by_group(b: Builder, w: Tensor) -> Tensor:
+        made = b.empty((groups, taps, channels, lib.NARROW_OUTPUTS), F32)
+        zero_into(b, made.narrow(3, outputs, lib.NARROW_OUTPUTS - outputs))
+        own = reshape(b, w, (groups, outputs, channels, taps)).permute((0, 3, 2, 1))
+        evaluate_into(b, made.narrow(3, 0, outputs), own)
         return made
 
-    weights = constant(w.packed.form(("narrow", groups), by_group))
+    def undo(weights: Array) -> Array:
+        return weights.transpose(0, 3, 2, 1).reshape(shape)
+
+    padded = outputs < lib.NARROW_OUTPUTS  # then they are not worth holding so
+    weights = by_group(b, w) if padded else _in_fp32(b, w, ("narrow", groups), by_group, undo)
     x = x if x.dtype == F32 else dense(b, x, F32, own_axes(x.ndim, True))
     _slide(b, "narrow", x, window, ends | {"weights": weights}, end)
 
@@ -177,7 +196,7 @@ def pool(
     return y
 
 
-def _suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
+def suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
     """The weights grow fourfold, which pays only if they are frozen and each is used often."""
     plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
     if not (w.packed and plain and groups == 1):
@@ -210,5 +229,5 @@ def _at_points(w: Array) -> Array:
 def _winograd(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
     assert w.packed
     with np.errstate(all="ignore"):
-        points = constant(w.packed.form("winograd", _at_points))
+        points = constant(w.packed.beside("winograd", _at_points))
     _slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)

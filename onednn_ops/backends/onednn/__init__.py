@@ -1,20 +1,20 @@
 """Steps for oneDNN's primitives."""
 
-from onednn_ops.backends.onednn import windows
+from onednn_ops.backends.onednn import recurrent, windows
+from onednn_ops.backends.onednn.functions import Function, PostOp, Spelling
 from onednn_ops.backends.onednn.lowerings import (
-    PostOp,
     binary,
     cast,
     eltwise,
     layer_norm,
-    matmul,
     reduce,
     reorder,
     softmax,
     widening_pieces,
 )
+from onednn_ops.backends.onednn.products import matmul
 
 __all__ = [
-    "windows", "PostOp", "widening_pieces",
+    "recurrent", "windows", "Function", "PostOp", "Spelling", "widening_pieces",
     "binary", "cast", "eltwise", "layer_norm", "matmul", "reduce", "reorder", "softmax",
 ]  # fmt: skip

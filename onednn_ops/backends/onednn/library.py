@@ -1,6 +1,7 @@
 """Finds and loads oneDNN, and says what it can do on this CPU."""
 
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,10 +15,11 @@ from onednn_ops.runtime import extension
 __all__ = [
     "BF16_BLOCK",
     "ERROR",
+    "LEVEL",
     "LIBRARY",
     "NATIVE_BF16",
     "READS_PAST_ROWS",
-    "WIDE_VECTORS",
+    "VERSION",
     "ffi",
 ]
 
@@ -26,6 +28,19 @@ EXECUTOR_CALLS = (
     "stream_create stream_destroy memory_create memory_destroy primitive_execute "
     "memory_set_data_handle"
 )
+# oneDNN numbers Arm's instruction sets as it does x86's, and has only x86's names for the numbers.
+ARM_ISAS = {0x1: "asimd", 0x3: "sve_128", 0x7: "sve_256", 0x27: "sve_512"}
+# Instruction sets that we treat alike, by a part of their names. The first that matches counts.
+LEVELS = {
+    "amx": "amx",
+    "avx10": "avx512_bf16",
+    "avx512_core_bf16": "avx512_bf16",
+    "avx512_core_fp16": "avx512_bf16",
+    "avx512": "avx512",
+    "avx2": "avx2",
+    "sve": "sve",
+    "asimd": "neon",
+}
 
 
 @dataclass(frozen=True)
@@ -52,22 +67,41 @@ def open_library(path: str) -> Library:
     engine = ffi.new("dnnl_engine_t *")
     if api.dnnl_engine_create(engine, api.dnnl_cpu, 0):
         raise OSError("it has no CPU engine")
+    ffi.dlopen(path, ffi.RTLD_NODELETE)  # as Python exits, objects may outlive `api`
     api.dnnl_set_primitive_cache_capacity(0)  # ours is bounded more tightly
     calls = [getattr(api, f"dnnl_{name}") for name in EXECUTOR_CALLS.split()]
     extension.lib.ops_bind_onednn(engine[0], [ffi.cast("void *", call) for call in calls])
-    isa = ffi.string(api.dnnl_cpu_isa2str(api.dnnl_get_effective_cpu_isa())).decode()
-    return Library(api, engine[0], path, version, isa.removeprefix("cpu_isa_"))
+    return Library(api, engine[0], path, version, isa_name(api, api.dnnl_get_effective_cpu_isa()))
+
+
+def isa_name(api: Any, number: int) -> str:
+    if extension.ON_ARM:
+        return ARM_ISAS.get(number, "default")
+    return ffi.string(api.dnnl_cpu_isa2str(number)).decode().removeprefix("cpu_isa_")
+
+
+def level_of(isa: str) -> str:
+    return next((level for part, level in LEVELS.items() if part in isa), "basic")
+
+
+def _newest_first(folder: str | Path) -> list[str]:
+    versions = {str(path): path.suffix[1:].zfill(4) for path in Path(folder).glob(f"{SONAME}.*")}
+    return sorted(versions, key=versions.__getitem__, reverse=True)
 
 
 def candidates() -> Iterator[str]:
     """The environment's own libraries, newest first, and then the system's."""
-    versions = {p: p.suffix[1:] for p in Path(sys.prefix, "lib").glob(f"{SONAME}.*")}
-    yield from map(str, sorted(versions, key=lambda p: versions[p].zfill(4), reverse=True))
+    yield from _newest_first(Path(sys.prefix, "lib"))
     from importlib import metadata  # slow to import, and only a --user install needs it
 
     for package in metadata.distributions(name="onednn-cpu-gomp"):
         yield from (str(file.locate()) for file in package.files or () if file.name == SONAME)
     yield SONAME
+    # Debian's carries its minor version in its name, so the loader does not find it by ours.
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folders += ["/usr/local/lib", f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64"]
+    for folder in filter(os.path.isabs, [*folders, "/usr/lib"]):
+        yield from _newest_first(folder)
 
 
 def load() -> tuple[Library | None, str | None]:
@@ -84,20 +118,20 @@ def load() -> tuple[Library | None, str | None]:
     if chosen:
         raise ImportError(f"ONEDNN_OPS_LIBRARY names a library that cannot be used. {failures[0]}")
     reason = f"oneDNN did not load ({failures[0]})"
-    warnings.warn(f"{reason}; using our own kernels and NumPy", RuntimeWarning, stacklevel=1)
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):  # elsewhere pip has none to offer
+        warnings.warn(f"{reason}; using our own kernels and NumPy", RuntimeWarning, stacklevel=1)
     return None, reason
 
 
 with extension.short_spins():
     LIBRARY, ERROR = load()
 
-_isa = LIBRARY.isa if LIBRARY else ""
-# oneDNN's products are tuned for these CPUs, and ours only for AVX2.
-WIDE_VECTORS = _isa.startswith(("avx512", "avx10"))
+LEVEL = level_of(LIBRARY.isa if LIBRARY else "")
+VERSION = tuple(map(int, LIBRARY.version.split(".")[:2])) if LIBRARY else (0, 0)
 # Early AVX-512 accepts bf16 but emulates it, at a third of fp32's speed.
-NATIVE_BF16 = WIDE_VECTORS and _isa not in ("avx512_core", "avx512_core_vnni")
+NATIVE_BF16 = LEVEL in ("avx512_bf16", "amx")
 # bf16 kernels sum this many items at once. Some fill a short block with whatever follows it in
 # memory, times zero, and so spread a NaN or an infinity that is there.
-BF16_BLOCK = 32 if "amx" in _isa else 2
+BF16_BLOCK = 32 if LEVEL == "amx" else 2
 # Convolutions do so in every version; matrix products on AMX in 3.13, but not in 3.2.
-READS_PAST_ROWS = bool(LIBRARY and "amx" in _isa and not LIBRARY.version.startswith("3.2."))
+READS_PAST_ROWS = LEVEL == "amx" and VERSION > (3, 2)

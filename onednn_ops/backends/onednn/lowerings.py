@@ -5,25 +5,24 @@ rows with textbook strides. Results are fp32: bf16 instructions would flush thei
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-
-import numpy as np
 
 from onednn_ops.backends import native
 from onednn_ops.backends.native.formula import Formula
-from onednn_ops.backends.onednn import library
-from onednn_ops.backends.onednn.primitive import Memory, Operands, Relaid, emit, memory
+from onednn_ops.backends.onednn import library, probes
+from onednn_ops.backends.onednn.functions import COMMUTING, Function, PostOp
+from onednn_ops.backends.onednn.memory import memory
+from onednn_ops.backends.onednn.post_ops import emit_fused
+from onednn_ops.backends.onednn.probes import INFERENCE
+from onednn_ops.backends.onednn.steps import Call, Operands
 from onednn_ops.base.dtypes import BF16, F32, U8, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import collapse, dense_strides
-from onednn_ops.base.sizes import Dim, ceil_div, varies
+from onednn_ops.base.sizes import Dim, all_same, ceil_div, varies
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
-from onednn_ops.runtime.tensor import Tensor, constant
-
-INFERENCE = "forward_inference"
-PostOp = tuple[str, float, float]  # an eltwise algorithm, its alpha and its beta
+from onednn_ops.runtime.tensor import Tensor
 
 
 def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Tensor]) -> Tensor:
@@ -52,9 +51,6 @@ def in_whole_blocks(b: Builder, x: Tensor, axis: int, order: Ints | None = None)
     """`x` with zeros at the end of an axis, up to a multiple of `library.BF16_BLOCK`."""
     depth = x.shape[axis]
     spare = -depth % library.BF16_BLOCK
-    if x.packed:
-        widths = [(0, int(spare) if i == axis else 0) for i in range(x.ndim)]
-        return constant(x.packed.derived(("blocks", axis), lambda array: np.pad(array, widths)))
     out = b.empty((*x.shape[:axis], depth + spare, *x.shape[axis + 1 :]), x.dtype, order)
     native.zero_into(b, out.narrow(axis, depth, spare))
     native.copy_into(b, out.narrow(axis, 0, depth), x)
@@ -77,9 +73,9 @@ def reorder(b: Builder, x: Tensor) -> Tensor:
         if any(n * abs(s) >> 29 for n, s in zip(shape * 2, src_strides + dst_strides, strict=True)):
             raise Refusal("oneDNN's reorders are not exact, or not finite, at spans this long")
         src, dst = src.view(shape, src_strides), dst.view(shape, dst_strides)
+        call = Call("reorder", (memory(src), memory(dst)), {"SRC": src, "DST": dst})
         # The generic fp32 reorder does arithmetic, which loses -0 and signalling NaN.
-        only = "jit" if unit == F32 else ""
-        emit(b, "reorder", (memory(src), memory(dst)), {"SRC": src, "DST": dst}, only=only)
+        call._replace(accepts=lambda name: unit != F32 or name.startswith("jit")).emit(b)
         return out
 
     # Items move as fp32 or as bytes: the s32 and bf16 reorders change bits.
@@ -92,29 +88,58 @@ def reorder(b: Builder, x: Tensor) -> Tensor:
 def cast(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     """Between fp32 and bf16. It loses denormals and -0."""
     src, dst = plain(b, x, x.dtype, (x.size,)), b.empty((x.size,), dtype)
-    emit(b, "reorder", (memory(src), memory(dst)), {"SRC": src, "DST": dst})
+    Call("reorder", (memory(src), memory(dst)), {"SRC": src, "DST": dst}).emit(b)
     return dst.view(x.shape, dense_strides(x.shape))
 
 
-def eltwise(b: Builder, x: Tensor, algorithm: str, alpha: float = 0, beta: float = 0) -> Tensor:
-    src = plain(b, x.permute(x.order), F32, (x.size,))
-    dst = _result(b, src, x)
-    args = INFERENCE, f"eltwise_{algorithm}", memory(src), memory(dst), alpha, beta
-    emit(b, "eltwise_forward", args, {"SRC": src, "DST": dst})
-    return dst.view(x.shape, dense_strides(x.shape, x.order))
+def eltwise(b: Builder, x: Tensor, function: Function, dtype: DType) -> Tensor:
+    """Where the primitive is not to be trusted, a guard looks for such items and mends them."""
+    src, bounds = plain(b, x.permute(x.order), F32, (x.size,)), probes.sound_range(function)
+    dst = b.empty(src.shape, F32) if bounds else _result(b, src, x)
+    probes.eltwise_call(function.spellings[0], src, dst).emit(b)
+    if bounds:
+        native.mend(b, dst, src, bounds, function.formula(src))
+    return native.convert(b, dst.view(x.shape, dense_strides(x.shape, x.order)), x.shape, dtype)
 
 
-def binary(b: Builder, x: Tensor, y: Tensor, algorithm: str, shape: Shape) -> Tensor:
-    """On fp32 operands: from bf16 to an fp32 result, oneDNN has only its reference kernel."""
-    right = native.dense(b, y, F32).broadcast(shape)
-    sizes, steps = collapse(shape, right.strides)
-    own = tuple(size if step else 1 for size, step in zip(sizes, steps, strict=True))
-    right = right.view(own, dense_strides(own))
-    left = plain(b, x.broadcast(shape), F32, sizes)
+def binary(
+    b: Builder, x: Tensor, y: Tensor, algorithm: str, shape: Shape, post_ops: Sequence[PostOp] = ()
+) -> tuple[Tensor, int]:
+    """The result, and how many of the post-ops are in it.
+
+    On fp32 operands: from bf16 to an fp32 result, oneDNN has only its reference kernel.
+    """
+    if algorithm in COMMUTING and not all_same(x.shape, shape):
+        x, y = y, x
+    order = native.result_order(shape, [x, y])
+
+    def in_order(t: Tensor) -> Tensor:
+        own = t.broadcast((1,) * (len(shape) - t.ndim) + t.shape).permute(order)
+        return native.dense(b, own, F32).broadcast(tuple(shape[axis] for axis in order))
+
+    others = [in_order(y)]
+    sizes, *steps = collapse(others[0].shape, others[0].strides)
+    taken = []
+    for function, operand in post_ops:
+        if operand:
+            # Only an array, a row and a number are broadcast as the probes have seen.
+            mark, more = len(b.steps), [*others, in_order(operand)]
+            merged, *strides = collapse(more[0].shape, *(t.strides for t in more))
+            if len(merged) > 2 or (strides[-1][0] and not strides[-1][-1]):
+                del b.steps[mark:]
+                break
+            others, sizes, steps = more, merged, strides
+        taken.append(function)
+    kept = (tuple(n if step else 1 for n, step in zip(sizes, own, strict=True)) for own in steps)
+    right, *rest = (t.dense_as(*own) for t, own in zip(others, kept, strict=True))
+    left = plain(b, x.broadcast(shape).permute(order), F32, sizes)
     dst = _result(b, left, x)
     args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
-    emit(b, "binary", args, {"SRC": left, "SRC_1": right, "DST": dst})
-    return dst.view(shape, dense_strides(shape))
+    ending = [
+        PostOp(f, given.operand and rest.pop(0)) for f, given in zip(taken, post_ops, strict=False)
+    ]
+    count = emit_fused(b, Call("binary", args, {"SRC": left, "SRC_1": right, "DST": dst}), ending)
+    return dst.view(shape, dense_strides(shape, order)), count
 
 
 def reduce(b: Builder, x: Tensor, algorithm: str, axes: Ints) -> Tensor:
@@ -127,7 +152,7 @@ def reduce(b: Builder, x: Tensor, algorithm: str, axes: Ints) -> Tensor:
         def build(dtype: DType) -> Tensor:
             rows, dst = plain(b, src, dtype, src.shape), b.empty((src.shape[0], 1), F32)
             args = f"reduction_{algorithm}", memory(rows), memory(dst), 0.0, 0.0
-            emit(b, "reduction", args, {"SRC": rows, "DST": dst})
+            Call("reduction", args, {"SRC": rows, "DST": dst}).emit(b)
             return dst
 
         return in_best_dtype(b, [src], build)
@@ -155,7 +180,7 @@ def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:
         src = plain(b, x, dtype, x.shape)
         dst = _result(b, src, x) if dtype == F32 else b.empty(x.shape, F32)
         args = INFERENCE, f"softmax_{algorithm}", memory(src), memory(dst), 1
-        emit(b, "softmax_forward", args, {"SRC": src, "DST": dst})
+        Call("softmax_forward", args, {"SRC": src, "DST": dst}).emit(b)
         return dst
 
     return in_best_dtype(b, [x], build)
@@ -171,53 +196,5 @@ def layer_norm(
     y = native.evaluate(b, Formula("subtract", x, mean), x.shape, F32, (0, 1))
     args = INFERENCE, memory(y), memory(y), None, eps, flags
     operands: Operands = {"SRC": y, "DST": y, "SCALE": weight, "SHIFT": bias}
-    emit(b, "layer_normalization_forward", args, operands)
+    Call("layer_normalization_forward", args, operands).emit(b)
     return y
-
-
-def post_ops(residual: Tensor | None, activation: PostOp | None) -> tuple[tuple[object, ...], ...]:
-    """Add the residual, which is then operand 0, and apply the activation."""
-    added = [("binary", "add", memory(residual))] if residual else []
-    return (*added, *([("eltwise", *activation)] if activation else []))
-
-
-def matmul(
-    b: Builder,
-    x: Tensor,
-    w: Tensor,
-    shape: Shape,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    activation: PostOp | None = None,
-) -> Tensor:
-    """activation(x @ w + bias + residual), for stacks of matrices whose batch axes broadcast."""
-    axes = [axis for axis in range(-len(shape), 0) if axis >= -2 or shape[axis] > 1]
-
-    def squeezed(own: Shape) -> Shape:
-        return tuple(own[axis] if -axis <= len(own) else 1 for axis in axes)
-
-    def operand(t: Tensor, dtype: DType) -> Tensor:
-        swap = (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2)
-        if 1 in t.shape[-2:] or not t.is_dense(swap):
-            return plain(b, t, dtype, squeezed(t.shape))
-        flipped = plain(b, t.permute(swap), dtype, squeezed(t.permute(swap).shape))
-        return flipped.permute((*range(len(axes) - 2), len(axes) - 1, len(axes) - 2))
-
-    def build(dtype: DType) -> Tensor:
-        src, weights, dst = operand(x, dtype), operand(w, dtype), b.empty(squeezed(shape), F32)
-        short_block = dtype == BF16 and x.shape[-1] % library.BF16_BLOCK
-        if short_block and library.READS_PAST_ROWS:
-            src = in_whole_blocks(b, src, src.ndim - 1).narrow(src.ndim - 1, 0, x.shape[-1])
-        frozen = w.packed if w.dtype == dtype else None
-        shift = bias and plain(b, bias, F32, squeezed(bias.shape))
-        addend = residual and plain(b, residual, F32, dst.shape)
-        wanted = Memory(weights.shape, dtype, None) if frozen else memory(weights)
-        supplied = Relaid(weights, frozen) if frozen else weights
-        operands: Operands = {"SRC": src, "BIAS": shift, "DST": dst, 0: addend, "WEIGHTS": supplied}
-        args = memory(src), wanted, shift and memory(shift), memory(dst)
-        work = dst.size * x.shape[-1] // 16 + 1
-        only = "brg" if short_block else ""  # the other kernels get a short block wrong
-        emit(b, "matmul", args, operands, post_ops(addend, activation), work, only)
-        return dst.view(shape, dense_strides(shape))
-
-    return in_best_dtype(b, [x, w], build)

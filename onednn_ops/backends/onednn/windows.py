@@ -1,20 +1,16 @@
 """oneDNN's convolution and pooling, on tensors shaped (N, C, ...) and stored channels-last."""
 
 import math
-
-import numpy as np
+from collections.abc import Sequence
 
 from onednn_ops.backends.native.windows import zero_padded
 from onednn_ops.backends.onednn import library
-from onednn_ops.backends.onednn.lowerings import (
-    INFERENCE,
-    PostOp,
-    in_best_dtype,
-    in_whole_blocks,
-    plain,
-    post_ops,
-)
-from onednn_ops.backends.onednn.primitive import Memory, Operands, Relaid, emit, memory
+from onednn_ops.backends.onednn.functions import PostOp
+from onednn_ops.backends.onednn.lowerings import in_best_dtype, in_whole_blocks, plain
+from onednn_ops.backends.onednn.memory import Memory, memory
+from onednn_ops.backends.onednn.post_ops import emit_fused, finished
+from onednn_ops.backends.onednn.probes import INFERENCE
+from onednn_ops.backends.onednn.steps import Call, Operands, Relaid
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Shape
@@ -27,12 +23,6 @@ def channels_last(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     return plain(b, x, dtype, x.shape, own_axes(x.ndim, True))
 
 
-def may_skip_padding(w: Tensor) -> bool:
-    """Whether the weights are known to be finite, so that zero times any of them is zero."""
-    packed = w.packed
-    return bool(packed and packed.form("finite", lambda array: np.array(np.isfinite(array).all())))
-
-
 def _geometry(window: Window) -> tuple[Shape, Shape, Shape]:
     """The dilations, which oneDNN counts from 0, and the padding before and after."""
     if any(n >= 1 << 15 for n in window.strides + window.spans + window.before + window.beyond):
@@ -41,12 +31,16 @@ def _geometry(window: Window) -> tuple[Shape, Shape, Shape]:
 
 
 def _with_whole_channels(b: Builder, x: Tensor, w: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """The operands with their channels in whole blocks, as bf16 kernels need."""
+    """The operands with their channels in whole blocks, as bf16 kernels need.
+
+    Frozen weights get their zeros as they are laid out.
+    """
     if not w.shape[1] % library.BF16_BLOCK:
         return x, w
     if groups > 1 or w.shape[1] < 16:  # under 16, the zeros cost more than fp32 does
         raise Refusal("the channels do not fill bf16's blocks")
-    return in_whole_blocks(b, x, 1, own_axes(x.ndim, True)), in_whole_blocks(b, w, 1)
+    x = in_whole_blocks(b, x, 1, own_axes(x.ndim, True))
+    return x, w if w.packed else in_whole_blocks(b, w, 1)
 
 
 def conv(
@@ -54,32 +48,33 @@ def conv(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
-    residual: Tensor | None,
     window: Window,
     groups: int,
-    activation: PostOp | None,
+    dtype: DType,
+    post_ops: Sequence[PostOp],
 ) -> Tensor:
-    """activation(conv(x, w) + bias + residual), in fp32."""
+    """The post-ops of conv(x, w) + bias."""
     # Some kernels multiply by the padding and some skip it; the fast ones want it narrow.
     edges = zip(window.spans * 2, window.before + window.beyond, strict=True)
-    if not may_skip_padding(w) or any(edge >= span for span, edge in edges):
+    if not (w.packed and w.packed.is_finite) or any(edge >= span for span, edge in edges):
         x, window = zero_padded(b, x, window)
     geometry, shape = _geometry(window), (x.shape[0], w.shape[0], *window.out)
 
-    def build(dtype: DType) -> Tensor:
-        image, filters = _with_whole_channels(b, x, w, groups) if dtype == BF16 else (x, w)
-        grouped = filters.shape if groups == 1 else (groups, w.shape[0] // groups, *w.shape[1:])
-        src, dst = channels_last(b, image, dtype), b.empty(shape, F32, own_axes(x.ndim, True))
-        frozen = filters.packed if w.dtype == dtype else None
-        weights = Relaid(plain(b, filters, dtype, grouped), frozen)
+    def build(working: DType) -> Tensor:
+        image, filters = _with_whole_channels(b, x, w, groups) if working == BF16 else (x, w)
+        outputs = (w.shape[0],) if groups == 1 else (groups, w.shape[0] // groups)
+        src, dst = channels_last(b, image, working), b.empty(shape, F32, own_axes(x.ndim, True))
+        weights = plain(b, filters, working, outputs + filters.shape[1:])
+        wanted = Memory((*outputs, src.shape[1] // groups, *window.kernel), working, None)
         shift = bias and plain(b, bias, F32, bias.shape)
-        addend = residual and channels_last(b, residual, F32)
-        memories = memory(src), Memory(grouped, dtype, None), shift and memory(shift), memory(dst)
+        ending = [PostOp(f, t and channels_last(b, t, F32)) for f, t in post_ops]
+        memories = memory(src), wanted, shift and memory(shift), memory(dst)
         args = INFERENCE, "convolution_direct", *memories, window.strides, *geometry
-        operands: Operands = {"SRC": src, "WEIGHTS": weights, "BIAS": shift, "DST": dst, 0: addend}
+        relaid = Relaid(weights, padded=wanted.shape != weights.shape)
+        operands: Operands = {"SRC": src, "WEIGHTS": relaid, "BIAS": shift, "DST": dst}
         work = dst.size * (math.prod(w.shape[1:]) // 16 + 1)
-        emit(b, "convolution_forward", args, operands, post_ops(addend, activation), work)
-        return dst
+        count = emit_fused(b, Call("convolution_forward", args, operands, work), ending)
+        return finished(b, dst, ending[count:], dtype)
 
     return in_best_dtype(b, [x, w], build)
 
@@ -97,5 +92,49 @@ def pool(b: Builder, x: Tensor, window: Window, algorithm: str) -> Tensor:
     src = channels_last(b, x, F32)
     dst = b.empty(x.shape[:2] + window.out, F32, own_axes(x.ndim, True))
     args = INFERENCE, f"pooling_{algorithm}", memory(src), memory(dst), window.strides
-    emit(b, "pooling_forward", (*args, window.kernel, *geometry), {"SRC": src, "DST": dst})
+    Call("pooling_forward", (*args, window.kernel, *geometry), {"SRC": src, "DST": dst}).emit(b)
+    return dst
+
+
+def transposed_conv(
+    b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, window: Window
+) -> Tensor:
+    """`w` is (groups, *kernel, inputs, outputs), and `window` that of the forward convolution."""
+    if not (w.packed and w.dtype == F32 and w.packed.is_finite):
+        raise Refusal("oneDNN multiplies zeros that it has added by the weights")
+    if any(
+        not 0 <= cut < span
+        for span, cut in zip(window.spans * 2, window.before + window.after, strict=True)
+    ):
+        raise Refusal("oneDNN takes no padding that is negative, or wider than the kernel")
+    (dilations, before, _), groups = _geometry(window), w.shape[0]
+    filters = w.permute((0, w.ndim - 1, w.ndim - 2, *range(1, w.ndim - 2)))
+    filters = filters if groups > 1 else filters.view(filters.shape[1:], filters.strides[1:])
+    src, shift = channels_last(b, x, F32), bias and plain(b, bias, F32, bias.shape)
+    dst = b.empty((x.shape[0], groups * w.shape[-1], *window.size), F32, own_axes(x.ndim, True))
+    memories = memory(src), Memory(filters.shape, F32, None), shift and memory(shift), memory(dst)
+    args = (
+        INFERENCE,
+        "deconvolution_direct",
+        *memories,
+        window.strides,
+        dilations,
+        before,
+        window.after,
+    )
+    operands: Operands = {"SRC": src, "WEIGHTS": Relaid(filters), "BIAS": shift, "DST": dst}
+    Call("deconvolution_forward", args, operands, src.size * (w.size // x.shape[1] // 16 + 1)).emit(
+        b
+    )
+    return dst
+
+
+def resample(b: Builder, x: Tensor, shape: Shape, algorithm: str) -> Tensor:
+    """By "nearest" or "linear", in fp32. Channels that are last stay last."""
+    if any(old * new >= 1 << 23 for old, new in zip(x.shape[2:], shape[2:], strict=True)):
+        raise Refusal("oneDNN works places out in fp32, which is not exact on axes this long")
+    order = own_axes(x.ndim, x.order[-1] == 1)
+    src, dst = plain(b, x, F32, x.shape, order), b.empty(shape, F32, order)
+    args = INFERENCE, f"resampling_{algorithm}", None, memory(src), memory(dst)
+    Call("resampling_forward", args, {"SRC": src, "DST": dst}, dst.size).emit(b)
     return dst

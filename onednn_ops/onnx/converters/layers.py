@@ -6,20 +6,17 @@ from typing import Any, Literal
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, Array
-from onednn_ops.base.sizes import ceil_div, larger
+from onednn_ops.base.sizes import larger
 from onednn_ops.base.spec import Spec, Trailing
 from onednn_ops.onnx.converters.padding import padded, padded_along
 from onednn_ops.onnx.converters.reductions import lp_norm, trailing
 from onednn_ops.onnx.converters.registry import (
-    WHOLE,
     Ints,
     cast,
     converter,
     cut,
     fp16_in_fp32,
     in_fp32,
-    part,
-    per_channel,
     reshape,
 )
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
@@ -28,7 +25,8 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import CHANNEL_AFFINE, LAYER_NORM, RMS_NORM
 from onednn_ops.ops.pooling import AVG_POOL, MAX_POOL
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
-from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, UPDATE, swap_last
+from onednn_ops.ops.transposed import CONV_TRANSPOSE
+from onednn_ops.ops.views import INDEX, PERMUTE, swap_last
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # Statistics are kept in fp32 or the input's wider dtype, which serves all but a request for fp64.
@@ -98,53 +96,6 @@ def conv(
     return CONV(x, w, bias, None, **attrs, groups=group, activation=None)
 
 
-def _by_phase(w: Array, group: int, strides: Ints, spans: Ints, dilations: Ints) -> Array:
-    """The kernel, dilated and padded to whole strides, as one small kernel for each phase.
-
-    A phase's channels are adjacent, so that where channels are last, phases lie in order already.
-    """
-    (channels, each, *_), rank = w.shape, len(spans)
-    blocks = [*map(ceil_div, spans, strides)]
-    whole = (channels, each, *(n * stride for n, stride in zip(blocks, strides, strict=True)))
-    taps = zip([0] * rank, spans, dilations, strict=True)
-    w = UPDATE(BROADCAST(np.zeros((), w.dtype), shape=whole), w, key=(WHOLE, WHOLE, *taps))
-    w = reshape(w, group, channels // group, each, *sum(zip(blocks, strides, strict=True), ()))
-    w = PERMUTE(w, axes=(0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
-    return INDEX(reshape(w, -1, channels // group, *blocks), key=(..., *[(None, None, -1)] * rank))
-
-
-@part("ConvTranspose")
-def _interleaved(
-    y: Array,
-    bias: Array | None,
-    *,
-    group: int,
-    strides: Ints,
-    spans: Ints,
-    pads: tuple[tuple[int, int], ...] | str,
-    output_padding: Ints,
-    output_shape: Ints,
-) -> Array:
-    """The phases put side by side, and cut to size."""
-    (batch, channels, *steps), rank = y.shape, len(strides)
-    channels //= math.prod(strides)
-    y = reshape(y, batch, group, *strides, channels // group, *steps)
-    y = PERMUTE(y, axes=(0, 1, 2 + rank, *(a for i in range(rank) for a in (3 + rank + i, 2 + i))))
-    y = reshape(y, batch, channels, *(n * s for n, s in zip(steps, strides, strict=True)))
-    for i, extra in enumerate(output_padding or (0,) * rank):
-        size = steps[i] + 1 - ceil_div(spans[i], strides[i])
-        whole = (size - 1) * strides[i] + spans[i] + extra
-        if output_shape or isinstance(pads, str):
-            length = output_shape[i - rank] if output_shape else size * strides[i]
-            excess = larger(whole - length, 0)
-            start = excess // 2 if pads == "same_upper" else excess - excess // 2
-        else:
-            start, length = pads[i][0], whole - sum(pads[i])
-        y = padded_along(y, 2 + i, (0, larger(start + length - y.shape[2 + i], 0)))
-        y = cut(y, 2 + i, start, start + length)
-    return y if bias is None else ADD(y, per_channel(bias, y.ndim))
-
-
 @converter("ConvTranspose")
 @fp16_in_fp32
 def conv_transpose(
@@ -161,27 +112,25 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    """A plain convolution gives each phase of the stride as channels, which are interleaved."""
     _check_kernel(w, kernel_shape)
-    kernel = tuple(map(int, w.shape[2:]))
-    attrs = window(len(kernel), auto_pad, pads, strides, dilations)
-    strides, dilations = attrs["strides"], attrs["dilations"]
-    spans = tuple((k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True))
-    w = _by_phase(w, group, strides, spans, dilations)
-    full = window(len(kernel), "", tuple(n - 1 for n in w.shape[2:]) * 2, (), ())
-    phased = None
-    if type(bias) is np.ndarray and not (any(output_padding) or output_shape):  # no zeros are added
-        phased, bias = bias.reshape(group, 1, -1).repeat(math.prod(strides), 1).ravel(), None
-    return _interleaved(
-        CONV(x, w, phased, None, **full, groups=group, activation=None),
-        bias,
-        group=group,
-        strides=strides,
-        spans=spans,
-        pads=attrs["pads"],
-        output_padding=output_padding,
-        output_shape=output_shape,
-    )
+    (channels, each, *kernel), rank = w.shape, w.ndim - 2
+    attrs = window(rank, auto_pad, pads, strides, dilations)
+    strides, dilations, cuts = attrs["strides"], attrs["dilations"], []
+    extras = output_padding or (0,) * rank
+    for i, (k, stride, dilation, extra) in enumerate(
+        zip(kernel, strides, dilations, extras, strict=True)
+    ):
+        if output_shape or isinstance(attrs["pads"], str):
+            excess = (k - 1) * dilation + 1 + extra - stride
+            excess += x.shape[2 + i] * stride - output_shape[i - rank] if output_shape else 0
+            half = larger(excess, 0) // 2
+            before = half if attrs["pads"] == "same_upper" else larger(excess, 0) - half
+            cuts.append((before, excess - before - extra))
+        else:
+            cuts.append((attrs["pads"][i][0], attrs["pads"][i][1] - extra))
+    w = reshape(w, group, channels // group, each, *kernel)
+    w = PERMUTE(w, axes=(0, *range(3, 3 + rank), 1, 2))
+    return CONV_TRANSPOSE(x, w, bias, strides=strides, dilations=dilations, cuts=tuple(cuts))
 
 
 @converter("MaxPool")

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The inputs' share of every step is one product; the rest is a loop in C."""
+"""RNN, GRU and LSTM: our operators of those names, or for their rare variants a loop of others."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from onednn_ops.base.dtypes import BOOL, F32, INT64, Array
 from onednn_ops.base.spec import Shape, Spec
 from onednn_ops.compiler import control
 from onednn_ops.compiler.graph import Graph, Value
+from onednn_ops.core.op import Op
 from onednn_ops.onnx.converters import cells
 from onednn_ops.onnx.converters.cells import Cell
 from onednn_ops.onnx.converters.registry import (
@@ -24,6 +25,7 @@ from onednn_ops.onnx.converters.registry import (
 )
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, MASK, WHERE
+from onednn_ops.ops.recurrent import GRU, LSTM, RNN
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import BROADCAST, PERMUTE
@@ -117,7 +119,42 @@ def _like_steps(y: Array, x: Array, *, size: int) -> Array:
     return cast(reshape(y, x.shape[0], 1, x.shape[1], size), x.dtype)
 
 
-def _declare(name: str, gates: int, defaults: tuple[str, ...], step: Step, states: int = 1) -> None:
+def _rearranged(
+    w: Array,
+    r: Array,
+    bias: Operand,
+    peepholes: Operand,
+    ways: int,
+    gates: int,
+    size: int,
+    late: bool,
+) -> tuple[Array, Array, Operand, Operand]:
+    """As ops/recurrent.py has them. With `late`, a GRU resets last."""
+
+    def by_gate(x: Array, *rest: int, count: int = gates) -> Array:
+        """ONNX has an LSTM's output gate second, and we have it last."""
+        x = reshape(x, ways, count, size, *rest)
+        return TAKE(x, np.array([0, *range(2, count), 1]), axis=1) if gates == 4 else x
+
+    if bias is not None:
+        own, carried = (
+            by_gate(half) for half in (bias[:, : gates * size], bias[:, gates * size :])
+        )
+        bias = own + carried
+        bias = CONCATENATE(bias[:, :2], own[:, 2:], carried[:, 2:], axis=1) if late else bias
+    elif late:
+        bias = np.zeros((ways, 4, size), F32)
+    w = PERMUTE(reshape(by_gate(w, -1), ways, gates * size, -1), axes=(0, 2, 1))
+    r = PERMUTE(by_gate(r, size), axes=(0, 1, 3, 2))
+    return w, r, bias, None if peepholes is None else by_gate(peepholes, count=3)
+
+
+def _batch_first(y: Array, *last: Array) -> tuple[Array, ...]:
+    return PERMUTE(y, axes=(2, 0, 1, 3)), *(PERMUTE(s, axes=SWAPPED) for s in last)
+
+
+def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Step) -> None:
+    states = op.results - 1
     own_part = part(name)
     faults, time_first, initial = own_part(_faults), own_part(_time_first), own_part(_initial)
     unfinished, like_steps = own_part(_unfinished), own_part(_like_steps)
@@ -160,6 +197,13 @@ def _declare(name: str, gates: int, defaults: tuple[str, ...], step: Step, state
             x, lengths, faults(x, lengths, layout=layout), *fed, layout=layout, shapes=shapes
         )
         first = [initial(x, s, layout=layout, ways=ways, size=size) for s in (h, c)[:states]]
+        usual = [each.lower() for each in names] == [each.lower() for each in defaults * ways]
+        if usual and clip is None and not input_forget and w.dtype == F32:
+            late = bool(linear_before_reset)
+            w, r, bias, peepholes = _rearranged(w, r, bias, peepholes, ways, gates, size, late)
+            h, c = (*first, None)[:2]
+            y, *last = op(x, w, r, bias, lengths, h, c, peepholes, backwards=direction == "reverse")
+            return _batch_first(y, *last) if layout else (y, *last)
         going = None if lengths is None else unfinished(x, lengths)
 
         def walk(way: int) -> list[Array]:
@@ -192,11 +236,9 @@ def _declare(name: str, gates: int, defaults: tuple[str, ...], step: Step, state
             parts[0] if ways == 1 else CONCATENATE(*parts, axis=0 if i else 1)
             for i, parts in enumerate(zip(*map(walk, range(ways)), strict=True))
         )
-        if layout:
-            return PERMUTE(y, axes=(2, 0, 1, 3)), *(PERMUTE(s, axes=SWAPPED) for s in last)
-        return y, *last
+        return _batch_first(y, *last) if layout else (y, *last)
 
 
-_declare("RNN", 1, ("Tanh",), cells.rnn)
-_declare("GRU", 3, ("Sigmoid", "Tanh"), cells.gru)
-_declare("LSTM", 4, ("Sigmoid", "Tanh", "Tanh"), cells.lstm, states=2)
+_declare("RNN", RNN, 1, ("Tanh",), cells.rnn)
+_declare("GRU", GRU, 3, ("Sigmoid", "Tanh"), cells.gru)
+_declare("LSTM", LSTM, 4, ("Sigmoid", "Tanh", "Tanh"), cells.lstm)

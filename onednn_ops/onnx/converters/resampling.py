@@ -1,6 +1,7 @@
 """Resampling along one axis. Its indices and weights are worked out in the plan, for any length."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from onednn_ops.ops.arithmetic import ABS, ADD, MAXIMUM, MINIMUM, MULTIPLY
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, WHERE
 from onednn_ops.ops.reductions import SUM
+from onednn_ops.ops.resampling import RESAMPLE, can_interpolate
 from onednn_ops.ops.sizes import ARANGE, as_values
 
 Coordinates = Literal[
@@ -86,18 +88,34 @@ def _rounded(places: Array, mode: Nearest) -> Array:
     return np.floor(places) if mode == "floor" else np.ceil(places)
 
 
-def _repeats(stretch: Stretch, mode: Nearest) -> int | None:
-    """How often each item is taken, if that is all that happens."""
+def _whole_factor(stretch: Stretch) -> int | None:
     times = exact_quotient(stretch.length, stretch.size)
     if stretch.how in ("align_corners", "tf_crop_and_resize") or not isinstance(times, int):
         return None
-    if type(stretch.scale) is not np.ndarray or stretch.scale != times or times > MOST_REPEATS:
+    exact = type(stretch.scale) is np.ndarray and stretch.scale == times
+    return times if exact and times <= MOST_REPEATS else None
+
+
+def _repeats(stretch: Stretch, mode: Nearest) -> int | None:
+    """How often each item is taken, if that is all that happens."""
+    if not (times := _whole_factor(stretch)):
         return None
     places = stretch._replace(size=PROBED, length=PROBED * times).places()
     regular = np.array_equal(
         _rounded(places, mode).clip(0, PROBED - 1), np.arange(PROBED).repeat(times)
     )
     return times if regular and within(stretch.length, LONGEST_REPEATED) else None
+
+
+def enlarged(x: Array, stretches: Sequence[Stretch], mode: Nearest | None) -> Array | None:
+    """All axes at once, if `RESAMPLE` can do them. With no `mode`, by linear interpolation."""
+    if x.dtype != F32 or not 3 <= x.ndim <= 5 or min((s.axis for s in stretches), default=0) < 2:
+        return None
+    found = {s.axis: _repeats(s, mode) if mode else _whole_factor(s) for s in stretches}
+    factors = tuple(found.get(axis, 1) or 0 for axis in range(2, x.ndim))
+    centred = stretches[0].how in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+    fits = all(factors) if mode else centred and all(map(can_interpolate, factors))
+    return RESAMPLE(x, factors=factors, linear=not mode) if fits else None
 
 
 def nearest(x: Array, stretch: Stretch, mode: Nearest) -> Array:

@@ -14,6 +14,7 @@ from onednn_ops.onnx.converters.resampling import (
     Coordinates,
     Nearest,
     Stretch,
+    enlarged,
     interpolated,
     nearest,
     real,
@@ -144,6 +145,11 @@ def _resampled(
     stretches, dtype = _stretches(x, roi, scales, lengths, axes, how, policy), x.dtype
     if mode != "nearest":
         x = cast(x, F32 if is_float(dtype) and dtype != F64 else F64)
+    whole = (
+        None if mode == "cubic" else enlarged(x, stretches, rounding if mode == "nearest" else None)
+    )
+    if whole is not None:
+        return cast(whole, dtype)
     for stretch in stretches:
         if mode == "nearest":
             x = nearest(x, stretch, rounding)

@@ -1,0 +1,137 @@
+"""oneDNN's objects, and its descriptions of memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from onednn_ops.backends.onednn.library import LIBRARY, ffi
+from onednn_ops.base.dtypes import BF16, F32, U8, Array, DType
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.spec import Ints, Shape
+from onednn_ops.runtime.packed import aligned_empty
+from onednn_ops.runtime.tensor import Tensor
+
+api: Any = LIBRARY and LIBRARY.api
+TYPE_NAMES = {F32: "dnnl_f32", BF16: "dnnl_bf16", U8: "dnnl_u8"}
+AT_RUN_TIME = -(1 << 63)  # in place of a size: DNNL_RUNTIME_DIM_VAL
+
+
+def check(status: int, what: str) -> None:
+    if status == api.dnnl_out_of_memory:
+        raise MemoryError(f"oneDNN ran out of memory creating a {what}")
+    if status:
+        raise Refusal(
+            f"oneDNN refused the {what}: {ffi.string(api.dnnl_status2str(status)).decode()}"
+        )
+
+
+def new(ctype: str, kind: str, function: str, *args: Any) -> Any:
+    """A oneDNN object that is destroyed along with its Python handle."""
+    handle = ffi.new(f"{ctype} *")
+    check(getattr(api, f"dnnl_{function}")(handle, *args), function.split("_")[0])
+    return ffi.gc(handle[0], getattr(api, f"dnnl_{kind}_destroy"))
+
+
+class Memory(NamedTuple):
+    """Describes an argument. Without strides, the primitive chooses its layout."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape | None
+
+    def create(self) -> Any:
+        common = len(self.shape), self.shape, getattr(api, TYPE_NAMES[self.dtype])
+        if len(self.shape) > 12 or max(self.shape) >> 31 > 0:
+            raise Refusal(f"shape {self.shape} is beyond oneDNN's limits")
+        if self.strides is None:
+            how, layout = "tag", api.dnnl_format_tag_any
+        else:
+            how, layout = "strides", self.strides
+        return new("md_t", "memory_desc", f"memory_desc_create_with_{how}", *common, layout)
+
+
+def memory(x: Tensor) -> Memory:
+    return Memory(x.shape, x.dtype, x.strides)
+
+
+class Layout:
+    """A layout that a primitive chose."""
+
+    def __init__(self, descriptor: Any) -> None:
+        self.descriptor = new("md_t", "memory_desc", "memory_desc_clone", descriptor)
+        self.nbytes = api.dnnl_memory_desc_get_size(descriptor)
+
+    def create(self) -> Any:
+        return self.descriptor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and bool(
+            api.dnnl_memory_desc_equal(self.descriptor, other.descriptor)
+        )
+
+    def __hash__(self) -> int:
+        return self.nbytes
+
+    def _query(self, what: str, ctype: str) -> Any:
+        answer, query = ffi.new(f"{ctype} *"), getattr(api, f"dnnl_query_{what}")
+        check(api.dnnl_memory_desc_query(self.descriptor, query, answer), "query")
+        return answer[0]
+
+    @property
+    def is_blocked(self) -> bool:
+        return self._query("format_kind", "unsigned") == api.dnnl_blocked
+
+    def blocks(self, ndim: int) -> "Blocks":
+        if not self.is_blocked:
+            raise Refusal("oneDNN wants the weights in a layout that it does not describe")
+        count = self._query("inner_nblks_s32", "int")
+        padded, strides, sizes, axes = (
+            [*self._query(what, "int64_t *")[0:length]]
+            for what, length in [
+                ("padded_dims", ndim), ("strides", ndim), ("inner_blks", count), ("inner_idxs", count)
+            ]
+        )  # fmt: skip
+        parts: list[list[tuple[int, int]]] = [[] for _ in padded]
+        left, step = [*padded], 1
+        for axis, size in zip(axes[::-1], sizes[::-1], strict=True):
+            parts[axis].insert(0, (size, step))
+            left[axis], step = left[axis] // size, step * size
+        split = [p for i, own in enumerate(parts) for p in [(left[i], strides[i]), *own]]
+        return Blocks(tuple(padded), *zip(*split, strict=True), self.nbytes)  # type: ignore[call-arg, arg-type]
+
+
+class Blocks(NamedTuple):
+    """A layout as a padded array whose axes are split, and given strides.
+
+    NumPy moves weights in and out of it, since oneDNN's bf16 reorders change bits.
+    """
+
+    padded: Ints
+    shape: Ints
+    strides: Ints
+    nbytes: int
+
+    def lay_out(self, values: Array) -> Array:
+        made = aligned_empty((self.nbytes // values.itemsize,), values.dtype)
+        if made.size != values.size:
+            made.fill(0)
+            values = np.pad(
+                values, [(0, n - own) for n, own in zip(self.padded, values.shape, strict=True)]
+            )
+        strided(made, self.shape, self.strides)[...] = _bits(values).reshape(self.shape)
+        return made
+
+    def values(self, made: Array, shape: Ints) -> Array:
+        whole = strided(made, self.shape, self.strides).reshape(self.padded)
+        return whole[tuple(map(slice, shape))].view(made.dtype)
+
+
+def _bits(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def strided(x: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """A view of the bits of a dense array, with strides that count items."""
+    return as_strided(_bits(x), shape, [stride * x.itemsize for stride in strides])

@@ -1,0 +1,135 @@
+"""oneDNN's matrix product, in whichever of its forms suits the weights and the sizes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from onednn_ops.backends.onednn import library
+from onednn_ops.backends.onednn.functions import PostOp
+from onednn_ops.backends.onednn.lowerings import in_best_dtype, in_whole_blocks, plain
+from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, memory
+from onednn_ops.backends.onednn.post_ops import emit_fused, finished
+from onednn_ops.backends.onednn.primitive import Offer, Request
+from onednn_ops.backends.onednn.probes import INFERENCE
+from onednn_ops.backends.onednn.steps import Call, Relaid
+from onednn_ops.base.dtypes import BF16, F32, DType
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.layouts import dense_strides
+from onednn_ops.base.sizes import Dim, is_fixed, map_sizes, varies
+from onednn_ops.base.spec import Shape
+from onednn_ops.runtime.builder import Builder
+from onednn_ops.runtime.tensor import Tensor
+
+# What oneDNN chooses for this many rows is used for any number, so that weights keep one layout.
+USUAL_ROWS = 128
+MOST_PADDING = 1.25
+
+
+def _rows(count: Dim, length: Dim, dtype: DType) -> Memory:
+    return Memory((count, length), dtype, (length, 1))
+
+
+def _offer(b: Builder, rows: int, w: Memory | Layout, like: Tensor) -> Offer:
+    k, n = map(int, like.shape)
+    args = _rows(rows, k, like.dtype), w, None, _rows(rows, n, F32)
+    return Request("matmul", args, (api.DNNL_ARG_WEIGHTS,), (), b.threads).offer()
+
+
+def _frozen_layout(b: Builder, w: Tensor) -> Layout | None:
+    """None where the weights are best left as they are."""
+    offer = _offer(b, USUAL_ROWS, Memory(w.shape, w.dtype, None), w)
+    layout = offer.layouts[api.DNNL_ARG_WEIGHTS]
+    tight = layout.nbytes <= MOST_PADDING * w.size * w.dtype.itemsize
+    return layout if offer.name.startswith("brg") and tight else None
+
+
+def _takes_any_rows(b: Builder, w: Memory | Layout, like: Tensor) -> bool:
+    """Whether one primitive can serve every number of rows, and is no slower for that."""
+    with suppress(Refusal):
+        return _offer(b, AT_RUN_TIME, w, like).name == _offer(b, USUAL_ROWS, w, like).name
+    return False
+
+
+def _as_pixels(t: Tensor) -> Tensor:
+    """Rows as an image that is one pixel high, with its channels last."""
+    (rows, length), whole = t.shape, t.size
+    return t.view((1, length, rows), (whole, 1, length))
+
+
+def _pointwise(src: Tensor, w: Tensor, bias: Tensor | None, dst: Tensor, work: Dim) -> Call:
+    src, dst, bias = _as_pixels(src), _as_pixels(dst), bias and bias.dense_as(bias.size)
+    filters = w.view((*w.shape[::-1], 1), (*w.strides[::-1], 1))
+    memories = memory(src), Memory(filters.shape, w.dtype, None), bias and memory(bias), memory(dst)
+    args = INFERENCE, "convolution_direct", *memories, (1,), (0,), (0,), (0,)
+    operands = {"SRC": src, "BIAS": bias, "DST": dst}
+    return Call("convolution_forward", args, {**operands, "WEIGHTS": Relaid(filters)}, work)
+
+
+def matmul(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    shape: Shape,
+    dtype: DType,
+    bias: Tensor | None = None,
+    post_ops: Sequence[PostOp] = (),
+) -> Tensor:
+    """The post-ops of x @ w + bias, for stacks of matrices whose batch axes broadcast."""
+    axes = [axis for axis in range(-len(shape), 0) if axis >= -2 or shape[axis] > 1]
+
+    def squeezed(own: Shape) -> Shape:
+        return tuple(own[axis] if -axis <= len(own) else 1 for axis in axes)
+
+    def operand(t: Tensor, dtype: DType) -> Tensor:
+        swap = (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2)
+        if 1 in t.shape[-2:] or t.order[-1] == t.ndim - 1:
+            return plain(b, t, dtype, squeezed(t.shape))
+        flipped = plain(b, t.permute(swap), dtype, squeezed(t.permute(swap).shape))
+        return flipped.permute((*range(len(axes) - 2), len(axes) - 1, len(axes) - 2))
+
+    def build(working: DType) -> Tensor:
+        src, weights, dst = operand(x, working), operand(w, working), b.empty(squeezed(shape), F32)
+        short_block = working == BF16 and x.shape[-1] % library.BF16_BLOCK
+        if short_block and library.READS_PAST_ROWS:
+            src = in_whole_blocks(b, src, src.ndim - 1).narrow(src.ndim - 1, 0, x.shape[-1])
+        shift = bias and plain(b, bias, F32, squeezed(bias.shape))
+        ending = [PostOp(f, t and plain(b, t, F32, dst.shape)) for f, t in post_ops]
+        call, takes = _choose(b, src, weights, shift, dst, ending)
+        if short_block:  # the other kernels get it wrong
+            call = call._replace(accepts=lambda name: name.startswith("brg"))
+        y = finished(b, dst, ending[emit_fused(b, call, takes) :], dtype)
+        return y.view(shape, dense_strides(shape))
+
+    return in_best_dtype(b, [x, w], build)
+
+
+def _choose(
+    b: Builder, src: Tensor, w: Tensor, bias: Tensor | None, dst: Tensor, ending: list[PostOp]
+) -> tuple[Call, list[PostOp]]:
+    """The primitive, and the post-ops that it may take."""
+    work, is_matrix = dst.size * src.shape[-1] // 16 + 1, w.ndim == 2 and is_fixed(*w.shape)
+    layout = _frozen_layout(b, w) if is_matrix and w.frozen else None
+    if is_matrix and w.frozen and not layout and w.dtype == F32 and src.is_dense():
+        # Without a matmul that reads packed weights, there may be a convolution that does.
+        call = _pointwise(src, w, bias, dst, work)
+        usual = _pointwise(
+            *(
+                t.view((USUAL_ROWS, t.shape[1]), t.strides) if t is not w and t is not bias else t
+                for t in (src, w, bias, dst)
+            ),
+            USUAL_ROWS << 14,
+        )
+        with suppress(Refusal):
+            offer = usual.offer(b)
+            if (
+                offer.name.startswith("brg")
+                and offer.layouts[api.DNNL_ARG_WEIGHTS].nbytes <= MOST_PADDING * 4 * w.size
+            ):
+                return call, [PostOp(f, t and _as_pixels(t)) for f, t in ending]
+    wanted, source, target = layout or memory(w), memory(src), memory(dst)
+    changes = is_matrix and varies(src.shape[0]) and src.is_dense()
+    if changes and _takes_any_rows(b, map_sizes(int, wanted), w):
+        source, target = (_rows(AT_RUN_TIME, t.shape[1], t.dtype) for t in (src, dst))
+        ending = [] if any(each.operand for each in ending) else ending
+    operands = {"SRC": src, "BIAS": bias, "DST": dst}
+    args = source, wanted, bias and memory(bias), target
+    return Call("matmul", args, {**operands, "WEIGHTS": Relaid(w) if layout else w}, work), ending

@@ -1,0 +1,174 @@
+"""Adds primitives to a plan, and supplies their weights in the layouts that they choose."""
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, memory, strided
+from onednn_ops.backends.onednn.primitive import Appended, Offer, Primitive, Request, is_reference
+from onednn_ops.base.dtypes import U8, Array
+from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import Dim, hint, map_sizes, sizes_in, with_values
+from onednn_ops.base.spec import Ints
+from onednn_ops.runtime import extension
+from onednn_ops.runtime.builder import Builder, Step
+from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.tensor import Tensor
+
+# Items of work below which starting a team costs more than it saves.
+PARALLEL_WORK = 1 << 14
+# Frozen weights that a layout pads to more than this many times their size are not held in it.
+MOST_GROWTH = 2
+
+
+class Relaid(NamedTuple):
+    """Weights, for a primitive that chooses their layout. Frozen ones are laid out once.
+
+    Those may be shorter along an axis than the primitive was told, and are then padded with zeros.
+    """
+
+    tensor: Tensor
+    padded: bool = False
+
+
+# By oneDNN's names for them, or for a post-op by its number.
+Operands = Mapping[str | int, Tensor | Relaid | None]
+
+
+def _argument_id(role: str | int) -> int:
+    if isinstance(role, str):
+        return getattr(api, f"DNNL_ARG_{role}")
+    return api.DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE * (role + 1) | api.DNNL_ARG_SRC_1
+
+
+def _any_name(name: str) -> bool:
+    return True
+
+
+class Call(NamedTuple):
+    """A primitive and its operands. Its sizes may be symbolic.
+
+    `args` are as in `Request`. `accepts` is asked about the implementation, by its name.
+    """
+
+    kind: str
+    args: tuple[Hashable, ...]
+    operands: Operands
+    work: Dim = 0
+    accepts: Callable[[str], bool] = _any_name
+    post_ops: tuple[Appended, ...] = ()
+
+    def offer(self, b: Builder) -> Offer:
+        """For the sizes of the call being planned."""
+        return _checked(self._recipe(b))
+
+    def emit(self, b: Builder) -> None:
+        """The primitive is chosen again whenever a call brings new sizes."""
+        recipe, (given, relaid) = self._recipe(b), self._sorted()
+        offer, tensors, frozen = _checked(recipe), list[Tensor | None](given.values()), []
+        if all(_can_hold(w, offer.layouts[argument]) for argument, w in relaid.items()):
+            for argument, (w, _) in relaid.items():
+                frozen.append(partial(_in_layout, w.frozen, map_sizes(int, memory(w)), argument))
+                tensors.append(None)
+        else:  # the step before has to know the layout, and that may change with the sizes
+            recipe = map_sizes(int, recipe)
+            tensors += [
+                _relay(b, w, offer.layouts[argument]) for argument, (w, _) in relaid.items()
+            ]
+        sizes = sizes_in(recipe)
+        first = map_sizes(hint, recipe).primitive()
+        # With fixed sizes the plan keeps its primitive, whatever becomes of the cache.
+        choose = partial(_choose, recipe, None if sizes else first, frozen)
+        b.steps.append(Step(extension.lib.K_ONEDNN, offer.name, tensors, choose, sizes))
+
+    def _sorted(self) -> tuple[dict[int, Tensor], dict[int, Relaid]]:
+        items = [(_argument_id(role), t) for role, t in self.operands.items() if t]
+        given = {i: t for i, t in items if isinstance(t, Tensor)}
+        return given, {i: t for i, t in items if isinstance(t, Relaid)}
+
+    def _recipe(self, b: Builder) -> "_Recipe":
+        given, relaid = self._sorted()
+        request = Request(self.kind, self.args, (*given, *relaid), self.post_ops, b.threads)
+        # Asking `==` of a symbolic size would record a guard.
+        shapes = (arg.shape for arg in self.args if isinstance(arg, Memory))
+        is_open = any(n is AT_RUN_TIME for shape in shapes for n in shape)
+        memories = tuple(map(memory, given.values())) if is_open else ()
+        work = self.work or given[api.DNNL_ARG_SRC].size
+        return _Recipe(request, memories, work, self.accepts, b.only_fast)
+
+
+class _Recipe(NamedTuple):
+    request: Request
+    memories: tuple[Memory, ...]
+    work: Dim
+    accepts: Callable[[str], bool]
+    only_fast: bool
+
+    def _request(self) -> Request:
+        return self.request if self.work >= PARALLEL_WORK else self.request._replace(team=1)
+
+    def offer(self) -> Offer:
+        offer = self._request().offer()
+        if (self.only_fast and is_reference(offer.name)) or not self.accepts(offer.name):
+            raise Refusal(f"oneDNN offers only {offer.name}")
+        return offer
+
+    def primitive(self) -> Primitive:
+        return self._request().primitive(self.memories)
+
+
+def _checked(recipe: _Recipe) -> Offer:
+    try:
+        return map_sizes(hint, recipe).offer()
+    except Refusal:
+        map_sizes(int, recipe)  # oneDNN may take other sizes, so they get a plan of their own
+        raise
+
+
+def _choose(
+    recipe: _Recipe,
+    primitive: Primitive | None,
+    frozen: list[Callable[[Offer], Array]],
+    sizes: Ints,
+) -> tuple[int, list[int], object] | None:
+    recipe = with_values(recipe, sizes)
+    try:
+        offer = recipe.offer() if frozen or not primitive else None
+        primitive = primitive or recipe.primitive()
+        weights = [supply(offer) for supply in frozen if offer]
+    except Refusal:
+        return None
+    addresses = [array.__array_interface__["data"][0] for array in weights]
+    return extension.address_of(primitive.params), addresses, (primitive, weights)
+
+
+def _can_hold(w: Relaid, layout: Layout) -> bool:
+    light = w.padded or layout.nbytes <= MOST_GROWTH * w.tensor.size * w.tensor.dtype.itemsize
+    return bool(w.tensor.frozen and light and layout.is_blocked)
+
+
+def _relay(b: Builder, w: Tensor, layout: Layout) -> Tensor:
+    out = b.empty((layout.nbytes,), U8)
+    Call("reorder", (memory(w), layout), {"SRC": w, "DST": out}).emit(b)
+    return out
+
+
+def _in_layout(w: Packed | None, view: Memory, argument: int, offer: Offer) -> Array:
+    """`view` is how the primitive sees the weights."""
+    assert w and view.strides
+    layout, shape = offer.layouts[argument], w.shape
+    seen = partial(strided, shape=view.shape, strides=view.strides)
+
+    def make(array: Array) -> Array:
+        values = seen(np.ascontiguousarray(array)).view(array.dtype)
+        return layout.blocks(values.ndim).lay_out(values)
+
+    def undo(made: Array) -> Array:
+        array = np.empty(shape, made.dtype)
+        values = seen(array).view(made.dtype)
+        values[...] = layout.blocks(values.ndim).values(made, values.shape)
+        return array
+
+    return w.layout((layout, view), make, undo)
