@@ -31,6 +31,7 @@ enum kernel {
     K_SCATTER,
     K_CUMSUM,
     K_SEARCH,
+    K_LOOKOUT,
     KERNELS
 };
 enum type {
@@ -120,9 +121,7 @@ enum { COPY_OUT, COPY_X };
 
 /* All have one shape, as for a copy. The inputs follow `out`, and start in the first registers.
  * A `reduction` combines the items along each axis on which `out` has no stride. It does so in as
- * many parts as the step's first size says, whose results lie its second size apart.
- * A formula that `mends` dense fp32 `out` has nothing to do for a tile of its first input whose
- * items all lie from `low` to `high`. */
+ * many parts as the step's first size says, whose results lie its second size apart. */
 enum { MAP_OUT, MAP_INPUTS };
 typedef struct {
     uint8_t opcode, type, from; /* `from` is for a cast */
@@ -131,8 +130,7 @@ typedef struct {
 } instruction;
 typedef struct {
     int constants, length, result, registers, widest; /* code starts with `constants` fills */
-    int reduction, mends;
-    float low, high;
+    int reduction;
     uint64_t identity;
     instruction code[];
 } map_options;
@@ -161,6 +159,12 @@ enum { SEARCH_OUT, SEARCH_X };
 typedef struct {
     int opcode;
 } search_options;
+
+/* Raises the alarm if any item of a dense fp32 or bf16 vector is NaN or out of bounds. */
+enum { LOOKOUT_X };
+typedef struct {
+    float low, high;
+} lookout_options;
 
 /* Dense matrices, and dense fp32 rows that may be absent. */
 enum { SOFTMAX_OUT, SOFTMAX_X };

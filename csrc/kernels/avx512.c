@@ -12,11 +12,12 @@
 #endif
 
 #define AVX512
+#include "lookout.h"
 #include "map.h"
 #include "matvec.h"
 
-const kernel *const ops_avx512_kernels[KERNELS] = {[K_MAP] = &map_kernel,
-                                                   [K_MATVEC] = &matvec_kernel};
+const kernel *const ops_avx512_kernels[KERNELS] = {
+    [K_LOOKOUT] = &lookout_kernel, [K_MAP] = &map_kernel, [K_MATVEC] = &matvec_kernel};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -25,6 +25,7 @@ typedef struct {
 
 typedef struct {
     char *scratch;
+    int alarmed; /* a task sets this to have the next guarded steps run */
     int faulted; /* a task sets these three for an index that is out of range */
     int64_t index, length;
 } worker;

@@ -185,29 +185,18 @@ INLINE const char *run_tile(machine *m, const cursor *c, int64_t count, char *ou
     return f->length > f->constants ? out : m->value[f->result];
 }
 
-static int all_between(const float *x, int64_t count, float low, float high) {
-    vi outside = {0};
-    EACH_VECTOR(i, n, count, {
-        vf items = load_n(x + i, n);
-        outside |= first_lanes(n) & ~((items >= low) & (items <= high));
-    });
-    return !any(outside);
-}
-
 static void map_tiles(machine *m, char *const *operands, int64_t first, int64_t end) {
     const map_params *p = m->params;
     const tiling *t = &p->tiling;
     const tiled_operand *out = &p->operand[MAP_OUT];
-    const map_options *f = p->formula;
-    char *spare = register_at(m, f->registers);
+    char *spare = register_at(m, p->formula->registers);
     cursor c;
     seek(&c, t, p->operand, p->count, operands, first);
     for (int64_t number = first; number < end; number++, next_tile(&c, t, p->operand, p->count)) {
         int64_t rows = tile_rows(&c, t), cols = tile_cols(&c, t);
-        const int64_t count = (rows - 1) * t->pitch + cols;
         read_tile(m, &c, rows, cols);
-        if (f->mends && all_between((const float *)m->value[0], count, f->low, f->high)) continue;
-        const char *result = run_tile(m, &c, count, out->in_place ? c.at[MAP_OUT] : spare, 0);
+        const char *result =
+            run_tile(m, &c, (rows - 1) * t->pitch + cols, out->in_place ? c.at[MAP_OUT] : spare, 0);
         if (result != c.at[MAP_OUT])
             move(c.at[MAP_OUT], out->row, out->col, result, t->pitch * out->itemsize, out->itemsize,
                  rows, cols, out->itemsize);

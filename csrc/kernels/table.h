@@ -5,6 +5,7 @@
 #include "gemm.h"
 #include "indexing.h"
 #include "kernel.h"
+#include "lookout.h"
 #include "map.h"
 #include "matvec.h"
 #include "narrow.h"
@@ -37,4 +38,5 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_SCATTER] = &scatter_kernel,
     [K_CUMSUM] = &cumsum_kernel,
     [K_SEARCH] = &search_kernel,
+    [K_LOOKOUT] = &lookout_kernel,
 };

@@ -41,9 +41,12 @@ typedef struct {
 /* The options of K_HOST and K_ONEDNN are Python functions. The second takes a tuple of the step's
  * sizes and gives a primitive, or None. The first takes such a tuple if there are sizes, and then
  * the operands, but for the first `results`, which it returns. An operand of dtype object stands
- * for an array of any shape. */
+ * for an array of any shape.
+ *
+ * A run of `guarded` steps is skipped unless the alarm was raised since the run before: by a
+ * kernel, or by an invalid operation in a primitive that comes just before it. */
 typedef struct {
-    int kernel, operand_count, operands, size_count, sizes, results;
+    int kernel, operand_count, operands, size_count, sizes, results, guarded;
     uintptr_t options;
 } step;
 

@@ -80,6 +80,7 @@ static binding *new_binding(const plan *p) {
     for (int i = 0; i < p->step_count; i++) {
         const step *s = &p->steps[i];
         job *j = &b->jobs[i];
+        j->alarm = i ? j[-1].alarm + (s[-1].guarded && !s->guarded) : 0;
         j->kernel = ops_kernels[s->kernel], j->operands = (location *)next;
         j->sizes = (int64_t *)(j->operands + s->operand_count);
         j->params = j->sizes + s->size_count;
@@ -121,7 +122,7 @@ PyObject *sizes_tuple(const step *s, const job *j) {
 
 /* Frozen weights, which are the last operands, come with the primitive, in layouts that it chose.
  */
-static int choose_primitive(binding *b, const step *s, job *j) {
+int choose_primitive(binding *b, const step *s, job *j) {
     if (!b->primitives && !(b->primitives = PyList_New(0))) return -1;
     PyObject *sizes = sizes_tuple(s, j), *weights = NULL, *owner;
     PyObject *choice =
@@ -167,6 +168,8 @@ static int bind(binding *b) {
             scratch = most(scratch, needed.scratch_bytes);
             /* Always the whole team: libgomp ends and restarts threads when its size changes. */
             if (j->tasks > 1) b->team = p->threads, b->brief = 0;
+        } else if (s->kernel == K_ONEDNN && s->guarded) {
+            j->params = NULL;
         } else if (s->kernel == K_ONEDNN) {
             int found = choose_primitive(b, s, j);
             if (found <= 0) return found;

@@ -19,17 +19,22 @@ double now(void) {
 }
 
 typedef struct {
-    const binding *binding;
+    binding *binding;
     char *const *arrays;
     char *arena;
     double *seconds;
     atomic_int faulty_step; /* the one that met a bad index, or -1 */
+    atomic_int alarm;       /* the latest that was raised, or -1 */
     int64_t index, length;
 } call;
 
 static void locate(const call *c, int step, char **pointers) {
     for (int i = 0; i < c->binding->plan->steps[step].operand_count; i++)
         pointers[i] = address(c->binding->jobs[step].operands[i], c->arrays, c->arena);
+}
+
+static int is_due(call *c, int step) {
+    return !c->binding->plan->steps[step].guarded || c->alarm == c->binding->jobs[step].alarm;
 }
 
 /* Two cursors, used in turn, so that one is reset while the other is in use. */
@@ -74,12 +79,14 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
     for (int64_t i = first, barriers = 0, shared = 0; i < end; i++) {
         const job *j = &b->jobs[i];
         int alone = team == 1 || j->tasks == 1, none = -1;
-        if (atomic_load_explicit(&c->faulty_step, memory_order_relaxed) < 0 && !(alone && me)) {
+        if (atomic_load_explicit(&c->faulty_step, memory_order_relaxed) < 0 && !(alone && me) &&
+            is_due(c, i)) {
             locate(c, i, pointers);
             if (!alone) share_out(j, pointers, &w, me, team, shares, shared++ & 1);
             else
                 for (int64_t task = 0; task < j->tasks; task++)
                     j->kernel->task(j->params, pointers, task, &w);
+            if (w.alarmed) c->alarm = j->alarm, w.alarmed = 0;
             if (w.faulted && atomic_compare_exchange_strong(&c->faulty_step, &none, i))
                 c->index = w.index, c->length = w.length;
         }
@@ -105,27 +112,48 @@ static void run_kernels(call *c, int first, int end, int team) {
     work(c, first, end, omp_get_thread_num(), omp_get_num_threads(), shares, &arrived);
 }
 
-/* Runs steps up to the next one for Python, or to a failure; returns oneDNN's status. Needs no GIL.
- */
+/* Each of these returns oneDNN's status. They need no GIL. */
+static int run_onednn(call *c, int step, char *scratchpad) {
+    const plan *p = c->binding->plan;
+    const job *j = &c->binding->jobs[step];
+    onednn_params *params = (onednn_params *)j->params;
+    const int watched =
+        !p->steps[step].guarded && step + 1 < p->step_count && p->steps[step + 1].guarded;
+    char *pointers[MAX_OPERANDS];
+    locate(c, step, pointers);
+    pointers[p->steps[step].operand_count] = scratchpad;
+    if (watched) met_invalid(params->threads);
+    int status = run_primitive(params, pointers);
+    if (watched && met_invalid(params->threads)) c->alarm = j->alarm;
+    return status;
+}
+
+static int needs_python(call *c, int number) {
+    const step *s = &c->binding->plan->steps[number];
+    return s->kernel == K_HOST || (s->kernel == K_ONEDNN && s->guarded && is_due(c, number));
+}
+
+/* Runs steps up to the next one that needs Python, or to a failure. */
 static int run_compiled(call *c, int *next) {
     const binding *b = c->binding;
     const plan *p = b->plan;
     int status = 0, first, end;
     for (first = *next; first < p->step_count && !status && c->faulty_step < 0; first = end) {
-        if (p->steps[first].kernel == K_HOST) break;
+        if (needs_python(c, first)) break;
         int team = 1;
         double start = c->seconds ? now() : 0;
         int64_t shared = 0;
         for (end = first; end < p->step_count && b->jobs[end].kernel; end++)
             if (b->jobs[end].tasks > 1) shared += b->jobs[end].grains ?: WORTH_WAKING;
-        if (shared >= (b->calls_python ? WORTH_WAKING : 1)) team = b->team;
-        if (end > first) {
+        int awake = !b->calls_python || (first && p->steps[first - 1].kernel == K_ONEDNN);
+        if (shared >= (awake ? 1 : WORTH_WAKING)) team = b->team;
+        if (!is_due(c, first)) {
+            end = first + 1;
+            if (c->seconds) c->seconds[first] = start;
+        } else if (end > first) {
             run_kernels(c, first, end, team);
         } else {
-            char *pointers[MAX_OPERANDS];
-            locate(c, first, pointers);
-            pointers[p->steps[first].operand_count] = c->arena + b->scratch_offset;
-            status = run_primitive((onednn_params *)b->jobs[end++].params, pointers);
+            status = run_onednn(c, end++, c->arena + b->scratch_offset);
             if (c->seconds) c->seconds[first] = now();
         }
         for (int i = end - 1; c->seconds && i >= first; i--) /* from end times to durations */
@@ -135,19 +163,35 @@ static int run_compiled(call *c, int *next) {
     return status;
 }
 
+/* Most calls never need a guard's primitive, so it is made late, and has no room in the arena. */
+static int run_guarded_primitive(call *c, int step) {
+    job *j = &c->binding->jobs[step];
+    if (!j->params && choose_primitive(c->binding, &c->binding->plan->steps[step], j) <= 0)
+        return j->params = NULL, -1;
+    char *scratchpad = malloc(((const onednn_params *)j->params)->scratchpad_bytes + 64);
+    PyThreadState *state = PyEval_SaveThread();
+    int status = scratchpad ? run_onednn(c, step, (char *)round_up((intptr_t)scratchpad, 64)) : 1;
+    PyEval_RestoreThread(state);
+    free(scratchpad);
+    return status;
+}
+
 static int run_steps(call *c, host *h, char **arrays) {
     const binding *b = c->binding;
     for (int next = 0; next < b->plan->step_count;) {
-        if (b->plan->steps[next].kernel == K_HOST) {
+        int status = 0;
+        if (needs_python(c, next)) {
             double start = c->seconds ? now() : 0;
-            if (run_in_python(h, b, next, arrays, c->arena)) return -1;
+            if (b->plan->steps[next].guarded) status = run_guarded_primitive(c, next);
+            else run_in_python(h, b, next, arrays, c->arena);
             if (c->seconds) c->seconds[next] = now() - start;
+            if (PyErr_Occurred()) return -1;
             next++;
-            continue;
+        } else {
+            PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
+            status = run_compiled(c, &next);
+            if (state) PyEval_RestoreThread(state);
         }
-        PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
-        int status = run_compiled(c, &next);
-        if (state) PyEval_RestoreThread(state);
         if (status == 1) PyErr_SetString(PyExc_MemoryError, "oneDNN ran out of memory");
         else if (status)
             PyErr_SetString(PyExc_RuntimeError,
@@ -158,8 +202,8 @@ static int run_steps(call *c, host *h, char **arrays) {
     return 0;
 }
 
-int execute(const binding *b, char **arrays, PyObject *objects, char *arena, double *seconds) {
-    call c = {b, arrays, (char *)(((uintptr_t)arena + 63) & ~(uintptr_t)63), seconds, -1};
+int execute(binding *b, char **arrays, PyObject *objects, char *arena, double *seconds) {
+    call c = {b, arrays, (char *)(((uintptr_t)arena + 63) & ~(uintptr_t)63), seconds, -1, -1};
     host h = {objects};
     int status = run_steps(&c, &h, arrays);
     Py_XDECREF(h.run);

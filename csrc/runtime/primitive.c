@@ -1,6 +1,8 @@
 /* Runs a oneDNN primitive, through functions that were looked up when the library loaded. */
 #include "runtime.h"
 
+#include <fenv.h>
+
 #include "openmp.h"
 
 typedef struct {
@@ -64,4 +66,11 @@ int run_primitive(onednn_params *p, char *const *pointers) {
     }
     destroy(__atomic_exchange_n(&p->spare, b, __ATOMIC_ACQ_REL));
     return error;
+}
+
+int met_invalid(int threads) {
+    int met = 0;
+#pragma omp parallel num_threads(threads) reduction(| : met)
+    if ((met = fetestexcept(FE_INVALID))) feclearexcept(FE_INVALID);
+    return met;
 }

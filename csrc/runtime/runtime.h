@@ -32,6 +32,7 @@ typedef struct {
     const kernel *kernel; /* null for Python and oneDNN */
     const void *params;
     int64_t tasks, grains;
+    int alarm; /* names the run of guarded steps that it is in, or that comes next */
     location *operands;
     int64_t *sizes;
 } job;
@@ -53,17 +54,22 @@ typedef struct {
 extern const kernel *const *ops_kernels;
 int take_binding(plan *plan, PyObject *inputs, binding **taken);
 void put_back(plan *plan, binding *b);
+/* Gives 1, or 0 if oneDNN refuses these sizes. A guarded step's is not chosen until it is needed.
+ */
+int choose_primitive(binding *b, const step *s, job *j);
 PyObject *sizes_tuple(const step *s, const job *j);
 /* An array like the operand: a view of `data`, or a new one if that is null. */
 PyObject *array_of(const binding *b, const operand *o, char *data);
 
 /* executor.c. `arrays` has each slot's address, and `objects` is a list of what owns them, where
  * the plan calls Python. `seconds`, unless null, receives each step's time. */
-int execute(const binding *b, char **arrays, PyObject *objects, char *arena, double *seconds);
+int execute(binding *b, char **arrays, PyObject *objects, char *arena, double *seconds);
 double now(void);
 
 /* primitive.c. It needs no GIL, and returns oneDNN's status. */
 int run_primitive(onednn_params *p, char *const *pointers);
+/* Whether any thread of the team has met an invalid operation since it was last asked. */
+int met_invalid(int threads);
 
 /* host.c */
 typedef struct {

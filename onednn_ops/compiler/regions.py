@@ -5,6 +5,7 @@ The rest of the chain is one pass of the register machine, so it has one guard a
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from onednn_ops.backends import onednn
 from onednn_ops.base.dtypes import F32, DType
@@ -22,7 +23,8 @@ def in_fp32(node: Node) -> bool:
 
 def _function(node: Node) -> onednn.Function | None:
     fits = node.outputs[0].dtype == F32 and in_fp32(node)
-    return node.op.spelled(**node.attrs) if node.op.spelled and fits else None
+    function = node.op.spelled(**node.attrs) if node.op.spelled and fits else None
+    return function if function and function.spelling else None
 
 
 def _post_ops(
@@ -33,7 +35,7 @@ def _post_ops(
     """For the nodes after the first, while each is the only reader of the result before it."""
     reads = Counter(id(arg) for node in nodes for arg in node.args)
     made = {id(node.outputs[0]) for node in nodes}
-    for before, node in zip(nodes, nodes[1:], strict=False):
+    for before, node in pairwise(nodes):
         y, function = before.outputs[0], _function(node)
         swaps = node.args[0] is not y and function and function.commutes
         first, *others = node.args[::-1] if swaps else node.args
@@ -53,7 +55,7 @@ def with_post_ops(
 ) -> tuple[Tensor, int] | None:
     """The fp32 result of the first nodes and their count, if the first is a binary primitive."""
     head, function = nodes[0], _function(nodes[0])
-    if not function or not isinstance(algorithm := function.spellings[0], str):
+    if not function or not isinstance(algorithm := function.spelling, str):
         return None
     x, y = map(operand, head.args)
     assert x and y

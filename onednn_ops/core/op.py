@@ -36,14 +36,12 @@ class Lowering(Protocol):
 class Sample:
     """A call to check: a shape, an array, a number or None for each operand, and the attributes."""
 
+    spread = 2.0  # of the values that are drawn for a shape
+
     def __init__(
-        self,
-        *operands: Ints | Array | Number | None,
-        positive: bool = False,
-        spread: float = 2,
-        **attrs: Hashable,
+        self, *operands: Ints | Array | Number | None, positive: bool = False, **attrs: Hashable
     ) -> None:
-        self.operands, self.positive, self.spread, self.attrs = operands, positive, spread, attrs
+        self.operands, self.positive, self.attrs = operands, positive, attrs
 
 
 @dataclass(eq=False, repr=False, slots=True)

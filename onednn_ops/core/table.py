@@ -1,7 +1,7 @@
 """The routing table: where `auto` sends each kind of call, by instruction set and oneDNN version.
 
-oneDNN gets every call that it serves correctly within 15% of the fastest route. An operator's `auto`
-says which row a call belongs to. `onednn-ops bench routes` holds the rows against a machine.
+oneDNN gets every call that it serves correctly within 15% of the fastest route. An operator's
+`auto` says which row a call belongs to. `onednn-ops bench routes` holds the rows against a machine.
 """
 
 from collections.abc import Mapping

@@ -27,8 +27,8 @@ def relu(x: Any, *, out: Array | None = None) -> Array:
 RELU = unary(
     "relu",
     lambda x: np.maximum(x, 0),
-    # Where oneDNN's relu drops NaN its elu keeps it, and adding 0 turns that one's -0 into 0.
-    lambda: [(("relu", 0.0, 0.0),), (("elu", 0.0, 0.0), ("linear", 1.0, 0.0))],
+    "relu",
+    auto=when_plain,
     tiny=2048,
     grad=(lambda g, y, x: MASK(g, NOT_EQUAL(y, 0)),),
 )
@@ -55,7 +55,7 @@ def leaky_relu(x: Any, alpha: float = 0.01, *, out: Array | None = None) -> Arra
 LEAKY_RELU = unary(
     "leaky_relu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * x)),
-    lambda alpha: [(("relu", alpha, 0.0),)],
+    lambda alpha: ("relu", alpha, 0.0),
     formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, MULTIPLY(g, alpha)),),
     auto=when_plain,
@@ -72,7 +72,7 @@ def elu(x: Any, alpha: float = 1.0, *, out: Array | None = None) -> Array:
 ELU = unary(
     "elu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
-    lambda alpha: [(("elu", alpha, 0.0),)],
+    lambda alpha: ("elu", alpha, 0.0),
     formula=lambda x, alpha: select(less(0.0, x), x, times(Formula("expm1", x), alpha)),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, product(g, EXP(MINIMUM(x, 0)), alpha)),),
     variants=({"alpha": 1.5},),
@@ -126,7 +126,7 @@ def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
 GELU = unary(
     "gelu",
     in_float64(_gelu),
-    lambda approximate: [(("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),)],
+    lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
     formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
     grad=(_gelu_grad,),
     variants=({"approximate": "none"}, {"approximate": "tanh"}),
@@ -142,7 +142,7 @@ def silu(x: Any, *, out: Array | None = None) -> Array:
 SILU = unary(
     "silu",
     in_float64(lambda x: x / (1 + np.exp(-x))),
-    lambda: [(("swish", 1.0, 0.0),)],
+    lambda: ("swish", 1.0, 0.0),
     grad=(lambda g, y, x: MULTIPLY(g, ADD(SIGMOID(x), MULTIPLY(x, _logistic_slope(x)))),),
     tolerance=TAILED,
 )
@@ -171,7 +171,7 @@ def softplus(x: Any, *, out: Array | None = None) -> Array:
 SOFTPLUS = unary(
     "softplus",
     in_float64(lambda x: np.logaddexp(0, x)),
-    lambda: [(("soft_relu", 1.0, 0.0),)],
+    lambda: ("soft_relu", 1.0, 0.0),
     grad=(lambda g, y, x: MULTIPLY(g, SIGMOID(x)),),
     tolerance=ACCURATE,
 )

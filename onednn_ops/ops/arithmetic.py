@@ -1,12 +1,12 @@
 """Arithmetic with NumPy's broadcasting."""
 
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, times
+from onednn_ops.backends.native.formula import Formula, Term, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
@@ -177,10 +177,20 @@ def _clip_onednn(
     b: Builder, out: Spec, x: Tensor, low: Tensor | None, high: Tensor | None
 ) -> Tensor:
     y = onednn.binary(b, x, low or x, "max", out.shape)[0]
-    mended: Term = onednn.binary(b, y, high, "min", out.shape)[0] if high else y
-    for operand in filter(None, (x, low, high)):
-        mended = keep_nan(operand, mended)
-    return native.evaluate(b, mended, out.shape, out.dtype)
+    y = onednn.binary(b, y, high, "min", out.shape)[0] if high else y
+    operands = [t for t in (x, low, high) if t]
+    native.guard(b, y, operands, native.NOT_NAN, lambda: _clip_formula(x, low, high))
+    return native.convert(b, y, out.shape, out.dtype)
+
+
+@lru_cache(maxsize=64)
+def _clip_between(*bounds: float | None) -> onednn.Function:
+    """It has a spelling where its bounds are numbers, as they are at the end of a product."""
+    low, high = (n if n is None else float(np.float32(n)) for n in bounds or (None, None))
+    spelling = None if low is None or high is None or not low <= high else ("clip", low, high)
+    return onednn.Function(
+        lambda x: _clip_formula(x, low, high), spelling, lambda x: np.clip(x, low, high)
+    )
 
 
 def _clip_grad(
@@ -203,6 +213,7 @@ CLIP = elementwise(
     required=1,
     on_sizes=_clip,
     onednn=_clip_onednn,
+    spelled=_clip_between,
     tiny=2048,
     grad=_clip_grad,
     samples=[

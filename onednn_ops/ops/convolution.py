@@ -188,7 +188,7 @@ def _auto(
         return table.BF16_WINOGRAD_CONV if in_bf16 else table.WINOGRAD_CONV
     # An activation that keeps NaN costs oneDNN as much as a few dozen terms, or a pass.
     if depthwise:
-        cheap = not activation or activation.op is ACTIVATIONS["relu"].op
+        cheap = not activation or activation.op.name in ("relu", "clip")
         return table.DEPTHWISE_CONV if cheap else table.SHALLOW_CONV
     if groups > 1 and w.shape[0] // groups <= 8 and not in_bf16:  # half a panel would idle
         return table.NARROW_CONV

@@ -1,7 +1,7 @@
 """What elementwise operators share: inference, the native lowering, and factories."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native import ufuncs
-from onednn_ops.backends.native.formula import Formula, Term, keep_nan, within
+from onednn_ops.backends.native.formula import Formula, Term, within
 from onednn_ops.base.dtypes import F32, Array, Number, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Undecided, varies
@@ -88,16 +88,14 @@ def when_plain(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
     return table.PLAIN_ARITHMETIC if plain and large else table.FORMULAS
 
 
-def _spelled(op: Op, spellings: Callable[..., Sequence[onednn.Spelling]]) -> None:
+def _spelled(op: Op, spelling: Callable[..., onednn.Spelling]) -> None:
     """Equal calls share a `Function`, which is probed once."""
 
     @lru_cache(maxsize=64)
     def function(**attrs: object) -> onednn.Function:
         assert op.formula and op.reference
         formula, exact = partial(op.formula, **attrs), partial(op.reference, **attrs)
-        return onednn.Function(
-            formula, spellings(**attrs), exact, op.tolerance, op.onednn_tolerance
-        )
+        return onednn.Function(formula, spelling(**attrs), exact, op.tolerance, op.onednn_tolerance)
 
     op.spelled = function
 
@@ -105,23 +103,21 @@ def _spelled(op: Op, spellings: Callable[..., Sequence[onednn.Spelling]]) -> Non
 def unary(
     name: str,
     reference: Callable[..., object],
-    spellings: Callable[..., Sequence[onednn.Spelling]] | str | None = None,
+    spelling: Callable[..., onednn.Spelling] | str | None = None,
     positive: bool = False,
     variants: tuple[Attrs, ...] = ({},),
     **rest: Any,
 ) -> Op:
-    """`spellings` gives oneDNN's for some attributes, or is the name of its algorithm."""
+    """`spelling` gives oneDNN's for some attributes, or is the name of its algorithm."""
 
     def lower(b: Builder, out: Spec, x: Tensor, **attrs: object) -> Tensor:
         assert op.spelled
         return onednn.eltwise(b, x, op.spelled(**attrs), out.dtype)
 
     samples = [Sample(shape, positive=positive, **v) for v in variants for shape in SHAPES]
-    op = elementwise(name, reference, samples=samples, onednn=spellings and lower, **rest)
-    if isinstance(spellings, str):
-        _spelled(op, lambda: [((spellings, 0.0, 0.0),)])
-    elif spellings:
-        _spelled(op, spellings)
+    op = elementwise(name, reference, samples=samples, onednn=spelling and lower, **rest)
+    if spelling:
+        _spelled(op, (lambda: (spelling, 0.0, 0.0)) if isinstance(spelling, str) else spelling)
     return op
 
 
@@ -130,16 +126,16 @@ def binary(
 ) -> Op:
     def lower(b: Builder, out: Spec, x: Tensor, y: Tensor) -> Tensor:
         assert algorithm
-        result: Term = onednn.binary(b, x, y, algorithm, out.shape)[0]
+        result = onednn.binary(b, x, y, algorithm, out.shape)[0]
         if drops_nan:
-            result = keep_nan(x, keep_nan(y, result))
+            native.guard(b, result, [x, y], native.NOT_NAN, lambda: Formula(name, x, y))
         return native.convert(b, result, out.shape, out.dtype)
 
     samples = [Sample(*pair) for pair in PAIRS]
     rest.setdefault("on_sizes", ufunc)
     op = elementwise(name, ufunc, onednn=algorithm and lower, samples=samples, tiny=8192, **rest)
     if algorithm and not drops_nan:
-        _spelled(op, lambda: [algorithm])
+        _spelled(op, lambda: algorithm)
     return op
 
 

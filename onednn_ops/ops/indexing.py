@@ -1,12 +1,14 @@
 """Joining arrays, and picking from them by arrays of indices."""
 
 import math
+from itertools import accumulate
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.backends import native
+from onednn_ops.backends import native, onednn
 from onednn_ops.base.dtypes import INT64, Array, widened
+from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
 from onednn_ops.core import table
@@ -31,6 +33,17 @@ def _concatenate_native(b: Builder, out: Spec, *parts: Tensor, axis: int) -> Ten
     return native.join(b, parts, out.shape, axis % out.ndim)
 
 
+def _concatenate_onednn(b: Builder, out: Spec, *parts: Tensor, axis: int) -> Tensor:
+    if any(part.dtype != out.dtype for part in parts):
+        raise Refusal("the parts have different dtypes")
+    y, axis = b.empty(out.shape, out.dtype, next(t for t in parts if t.size).order), axis % out.ndim
+    ends = accumulate(part.shape[axis] for part in parts)
+    for part, end in zip(parts, ends, strict=True):
+        if part.size:
+            onednn.reorder(b, part, y.narrow(axis, end - part.shape[axis], part.shape[axis]))
+    return y
+
+
 def _concatenate_grad(i: int, g: Array, y: Array, *parts: Array, axis: int) -> Array:
     start = sum(part.shape[axis] for part in parts[:i])
     whole = ((None, None, None),) * (axis % g.ndim)
@@ -42,6 +55,8 @@ CONCATENATE = Op(
     _joined,
     lambda *parts, axis: np.concatenate(parts, axis),
     native=_concatenate_native,
+    onednn=_concatenate_onednn,
+    auto=table.MOVEMENT,
     on_sizes=lambda *parts, axis: np.concatenate(parts, axis),
     tiny=8192,
     grad=_concatenate_grad,

@@ -45,7 +45,11 @@ class Activation(NamedTuple):
 
     def function(self) -> onednn.Function:
         spelled = self.op.spelled
-        return spelled(**dict(self.attrs)) if spelled else onednn.Function(self.formula)
+        return (
+            spelled(*self.constants, **dict(self.attrs))
+            if spelled
+            else onednn.Function(self.formula)
+        )
 
     def spec(self, x: Spec) -> Spec:
         return self.op.spec(x, *map(spec_of, self.constants), **dict(self.attrs))

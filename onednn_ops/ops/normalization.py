@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, keep_nan, less, select, times
 from onednn_ops.base.dtypes import F32, Array, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
@@ -23,6 +23,7 @@ from onednn_ops.base.spec import (
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
+from onednn_ops.ops.activations import EXP
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.reductions import MEAN, SUM
 from onednn_ops.ops.views import RESHAPE
@@ -42,15 +43,6 @@ def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor])
 
 def _working_copy(x: Array) -> Array:
     return np.array(x, np.result_type(floating(x.dtype), F32))
-
-
-def _with_tail(b: Builder, y: Tensor, shifted: Formula) -> Formula:
-    """oneDNN's softmax, with the results that it flushes worked out from each row's largest.
-
-    Down there sigmoid is exp, and it spends no time on masked items.
-    """
-    tail = times(Formula("sigmoid", shifted), native.reduce(b, "maximum", y, (1,)))
-    return select(less(y, 2.0**-120), tail, y)
 
 
 def _softmax(name: str, log: bool, **rest: Any) -> Op:
@@ -78,14 +70,13 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
         def rows(t: Tensor) -> Tensor:
-            # A row with NaN or +inf is all NaN, where oneDNN marks only that item.
-            y, top = (
-                onednn.softmax(b, t, "log" if log else "accurate"),
-                native.reduce(b, "maximum", t, (1,)),
-            )
-            whole = y if log else _with_tail(b, y, Formula("subtract", t, top))
-            mended = keep_nan(Formula("subtract", top, top), whole)
-            return native.evaluate(b, mended, t.shape, out.dtype, (0, 1))
+            # It marks only the item that is NaN or +inf, and its exp is right only so far down.
+            assert EXP.spelled
+            lowest = onednn.probes.alone(EXP.spelled())[1][0]
+            y = onednn.softmax(b, t, "log" if log else "accurate")
+            again = partial(native.by_rows, b, "softmax", t, F32, {"log": log})
+            native.guard(b, y, [t], (lowest / 2, -lowest / 2), again)
+            return native.convert(b, y, t.shape, out.dtype)
 
         return _along(b, x, axis, rows)
 
@@ -198,12 +189,14 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
             weight, bias = (t and native.dense(b, t.broadcast(own), F32) for t in affine)
 
             def rows(t: Tensor) -> Tensor:
+                options = {"eps": eps, "center": center}
+                ours = partial(
+                    native.by_rows, b, "norm", t, options=options, weight=weight, bias=bias
+                )
                 if backend == "native":
-                    options = {"eps": eps, "center": center}
-                    return native.by_rows(
-                        b, "norm", t, out.dtype, options, weight=weight, bias=bias
-                    )
-                y = onednn.layer_norm(b, t, weight, bias, eps)
+                    return ours(out.dtype)
+                y, soundness = onednn.layer_norm(b, t, weight, bias, eps, center)
+                native.guard(b, y, [soundness], (0, native.FINITE[1]), partial(ours, F32))
                 return native.convert(b, y, t.shape, out.dtype)
 
             return _along(b, x, axis, rows)
@@ -240,7 +233,7 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
         infer,
         reference,
         native=lowering("native"),
-        onednn=lowering("onednn") if center else None,
+        onednn=lowering("onednn"),
         auto=table.REDUCTIONS,
         samples=[Sample(*operands, eps=1e-5, axis=-1) for operands in cases],
         grad=grad,

@@ -19,7 +19,7 @@ from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.arithmetic import ADD, DIVIDE
 from onednn_ops.ops.convolution import embedded, inside, transposed_conv
 from onednn_ops.ops.logic import EQUAL, MASK, WHERE
-from onednn_ops.ops.reductions import SUMMED, mend_extreme
+from onednn_ops.ops.reductions import SUMMED
 from onednn_ops.ops.views import INDEX, PERMUTE, UPDATE
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor, constant
@@ -130,12 +130,9 @@ def _max_reference(x: Array, window: Window) -> Array:
 
 def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
     x = onednn.windows.channels_last(b, x, F32)
-
-    def total(flags: Tensor) -> Tensor:
-        return onednn.windows.pool(b, flags, window, "avg_exclude_padding")
-
-    mended = mend_extreme(b, x, onednn.windows.pool(b, x, window, "max"), -math.inf, total)
-    return native.convert(b, mended, out.shape, out.dtype)
+    y = onednn.windows.pool(b, x, window, "max")  # it drops NaN, and never reaches -inf
+    native.guard(b, y, [x], native.FINITE, lambda: native.windows.pool(b, y, x, window))
+    return native.convert(b, y, out.shape, out.dtype)
 
 
 def _max_grad(g: Array, y: Array, x: Array, window: Window) -> Array:

@@ -230,17 +230,10 @@ def _sample(
         (ways, bias, size) if bias else None,
     )
     peepholes = (ways, 3, size) if lstm and backwards else None
-    # Large weights would make the layer chaotic, and no rounding error would stay small.
-    return Sample(
-        x,
-        *weights,
-        lengths,
-        state,
-        state if lstm else None,
-        peepholes,
-        spread=0.25,
-        backwards=backwards,
-    )
+    last = state if lstm else None
+    sample = Sample(x, *weights, lengths, state, last, peepholes, backwards=backwards)
+    sample.spread = 0.25  # large weights make a layer chaotic, and no rounding error stays small
+    return sample
 
 
 def _layer(name: str, gates: int) -> Op:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.backends.native.formula import Formula, Fused, Term, keep_nan, select, within
+from onednn_ops.backends.native.formula import Formula, Fused, Term, within
 from onednn_ops.base.dtypes import INT64, Array, widened
 from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core import table
@@ -32,15 +32,6 @@ CASES: list[tuple[Ints, Axes]] = [
     ((4, 5, 6, 7), (0, 2)),
     ((4, 5, 6, 7), None),
 ]
-
-
-def mend_extreme(
-    b: Builder, x: Tensor, result: Tensor, empty: float, total: Callable[[Tensor], Tensor]
-) -> Term:
-    """oneDNN's maxima drop NaN and never reach infinity. A total of flags shows where they did."""
-    flags = keep_nan(x, Formula("not_equal", x, empty))
-    seen = total(native.evaluate(b, flags, x.shape, x.dtype))
-    return keep_nan(seen, select(seen, result, empty))
 
 
 def _spread(g: Array, x: Array, axis: Axes) -> Array:
@@ -102,11 +93,9 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
         axes = normalize_axes(axis, x.ndim)
         total = onednn.reduce(b, x, "sum" if opcode == "add" else name, axes)
-        if opcode == "add":
-            return finish(b, out, x, total, axes)
-        empty = -math.inf if name == "max" else math.inf
-        mended = mend_extreme(b, x, total, empty, lambda t: onednn.reduce(b, t, "sum", axes))
-        return finish(b, out, x, mended, axes)
+        if opcode != "add":  # oneDNN's extremes drop NaN and never reach infinity
+            native.guard(b, total, [x], native.FINITE, lambda: native.reduce(b, opcode, x, axes))
+        return finish(b, out, x, total, axes)
 
     # Positive terms, because a sum that cancels has no relative accuracy to check.
     samples = [

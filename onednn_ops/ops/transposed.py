@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -53,6 +53,10 @@ def _infer(x: Spec, w: Spec, bias: Spec | None, strides: Ints, dilations: Ints, 
     return Spec((batch, outputs, *size), result_dtype(np.matmul, x, w))
 
 
+def _part(y: Array, places: Sequence[tuple[Dim, Dim, Dim]]) -> Array:
+    return y[tuple(slice(*place) for place in [(None,), (None,), *places])]
+
+
 def _reference(
     x: Array, w: Array, bias: Array | None, strides: Ints, dilations: Ints, cuts: Cuts
 ) -> Array:
@@ -60,16 +64,16 @@ def _reference(
     y = np.zeros((len(x), groups * w.shape[-1], *window.padded), np.result_type(x, w))
     columns = x.reshape(len(x), groups, w.shape[-2], math.prod(window.out))
     for tap, places in zip(np.ndindex(window.kernel), window.taps(), strict=True):
-        target = y[(..., *(slice(*place) for place in places))]
+        target = _part(y, places)
         target += (w[(slice(None), *tap)].mT @ columns).reshape(target.shape)
-    y = y[(..., *(slice(p, p + n) for p, n in zip(window.before, window.size, strict=True)))]
+    y = _part(y, [(p, p + n, 1) for p, n in zip(window.before, window.size, strict=True)])
     return y.copy() if bias is None else y + bias.reshape(-1, *[1] * len(strides))
 
 
 def _overlapped(
     product: Product, b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, window: Window
 ) -> Tensor:
-    """Each pixel times each tap, added up where they land. No item meets a zero that is not there."""
+    """Each pixel times each tap, added up where they land. No infinity meets an added zero."""
     batch, groups, (inputs, outputs), rank = x.shape[0], w.shape[0], w.shape[-2:], x.ndim - 2
     pixels, last = batch * math.prod(window.out), own_axes(x.ndim, True)
     rows = native.reshape(b, x.permute(last), (pixels, groups, inputs)).permute((1, 0, 2))

@@ -1,6 +1,7 @@
 """Collects the steps of a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     avoidable: bool = False
     # How many of its operands a Python function returns.
     results: int = 0
+    guarded: bool = False
 
 
 class Builder:
@@ -43,6 +45,7 @@ class Builder:
         self.steps: list[Step] = []
         self.inputs: list[Tensor | None] = []
         self.only_fast = False  # whether oneDNN's reference implementations are refused
+        self.guarding = False
         self.remarks: list[str] = []  # what lowerings want explain() to say
 
     def input(self, shape: Shape, dtype: DType, strides: Shape) -> Tensor:
@@ -96,7 +99,7 @@ class Builder:
         struct = None if options is None else ffi.new(f"{kernel}_options *", options)
         code, name = (
             getattr(lib, f"K_{prefix}"),
-            f"{kernel}:{_WIDEST if kernel == 'matvec' else ISA}",
+            f"{kernel}:{_WIDEST if kernel in ('matvec', 'lookout') else ISA}",
         )
         self.steps.append(Step(code, name, tensors, struct, sizes, pitched, avoidable))
 
@@ -127,6 +130,16 @@ class Builder:
         )
         return made
 
+    @contextmanager
+    def if_alarmed(self) -> Iterator[None]:
+        """The steps added meanwhile are `guarded`, as `step` in csrc/runtime/api.h describes."""
+        first, self.guarding = len(self.steps), True
+        try:
+            yield
+        finally:
+            self.guarding = False
+        self.steps[first:] = [step._replace(guarded=True) for step in self.steps[first:]]
+
     def attempt(self, lower: Callable[..., Result], *args: object, **attrs: object) -> Result:
         """Run a lowering, and take its steps back if it refuses."""
         steps, remarks = len(self.steps), len(self.remarks)
@@ -138,7 +151,7 @@ class Builder:
 
     def kernel_name(self, since: int = 0) -> str:
         """oneDNN's names for the primitives among these steps, or else ours for the kernels."""
-        steps = self.steps[since:]
+        steps = [step for step in self.steps[since:] if not step.guarded]
         if len(steps) == 1:
             return steps[0].name
         primitives = [step for step in steps if step.kernel == lib.K_ONEDNN]

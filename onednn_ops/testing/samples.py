@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onednn_ops.backends.onednn.library import LIBRARY
 from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, device, record
@@ -18,14 +17,6 @@ from onednn_ops.runtime.packed import Packed
 from onednn_ops.testing import forms
 
 STATUSES = ("passed", "failed", "unsupported")
-
-# Without FMA, oneDNN's exp loses bits as it reduces its argument, and so does what is built on it;
-# its log does too. This applies to the forced `onednn` device only.
-PRE_FMA = LIBRARY is not None and LIBRARY.isa in ("sse41", "avx")
-PRE_FMA_TOLERANCES: dict[str, dict[str, Any]] = {
-    **{name: {"ulps": 68} for name in ("exp", "sigmoid", "softmax")},
-    **{name: {"absolute": 8e-6} for name in ("log", "log_softmax")},
-}
 
 
 class Outcome(NamedTuple):
@@ -119,13 +110,6 @@ def _overflowed(bound: Array, rounded: Array) -> Array:
     return np.where(np.isinf(rounded), rounded, bound)
 
 
-def tolerance_of(op: Op, device_name: str, backends: set[str]) -> Tolerance:
-    tolerance = ("onednn" in backends and op.onednn_tolerance) or op.tolerance
-    if PRE_FMA and device_name == "onednn":
-        return tolerance._replace(**PRE_FMA_TOLERANCES.get(op.name, {}))
-    return tolerance
-
-
 def digest(result: Array) -> str:
     """Any NaN may stand for a NaN, so all count as one."""
     bits = result.copy()
@@ -161,7 +145,8 @@ def verdict(
     elif any(np.shares_memory(actual, array) for array in arrays):
         problem = "the result shares memory with an input"
     else:
-        problem = mismatch(actual, exact, tolerance_of(op, name, backends), scale)
+        tolerance = (name == "onednn" and op.onednn_tolerance) or op.tolerance
+        problem = mismatch(actual, exact, tolerance, scale)
     if problem:
         return "failed", problem, digest(actual)
     return "passed", f"{calls[-1].backend} {calls[-1].kernel}", digest(actual)

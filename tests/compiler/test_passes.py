@@ -329,12 +329,12 @@ def test_a_run_is_one_c_call():
 
 
 def test_a_weight_is_packed_once_for_all_its_uses_and_shapes(monkeypatch):
-    packs, form = [], Packed.form
+    packs, form = [], Packed.layout
 
     def counted(self, key, make, undo=None):
         return form(self, key, lambda w: packs.append(w.shape) or make(w), undo)
 
-    monkeypatch.setattr(Packed, "form", counted)
+    monkeypatch.setattr(Packed, "layout", counted)
     program = compiled(network, [X], shapes_known=False, device="native")
     for rows in (1, 6, 50, 400):
         with dnn.device("numpy"):

@@ -115,12 +115,12 @@ def test_four_threads_share_a_session(device):
 
 
 def test_a_new_length_packs_no_weight(monkeypatch):
-    packings, form = [], Packed.form
+    packings, form = [], Packed.layout
 
     def counting(self, key, make, *rest, **options):
         return form(self, key, lambda w: packings.append(key) or make(w), *rest, **options)
 
-    monkeypatch.setattr(Packed, "form", counting)
+    monkeypatch.setattr(Packed, "layout", counting)
     session = InferenceSession(layers(), device="native")
     for rows in (16, 1, 2, 7, 33, 128, 500):
         session.run(None, {"x": floats(rows, 64)})

@@ -13,6 +13,7 @@ from onednn_ops.backends.native.copies import (
     reshape_in_order,
     zero_into,
 )
+from onednn_ops.backends.native.guards import FINITE, NOT_NAN, guard
 from onednn_ops.backends.native.indexing import flat_index, scatter, take
 from onednn_ops.backends.native.maps import (
     arange,
@@ -21,7 +22,6 @@ from onednn_ops.backends.native.maps import (
     dense,
     evaluate,
     evaluate_into,
-    mend,
     result_order,
     sizes,
 )
@@ -31,7 +31,8 @@ __all__ = [
     "products", "recurrent", "windows",
     "assign", "copy", "copy_into", "in_native_byte_order", "join", "reshape", "reshape_in_order",
     "require_dtype", "require_plain_data", "zero_into",
-    "as_term", "convert", "dense", "evaluate", "evaluate_into", "mend", "result_order", "sizes",
+    "as_term", "convert", "dense", "evaluate", "evaluate_into", "result_order", "sizes",
     "by_rows", "contract", "cross", "cumsum", "reduce", "search",
+    "FINITE", "NOT_NAN", "guard",
     "arange", "flat_index", "scatter", "take",
 ]  # fmt: skip

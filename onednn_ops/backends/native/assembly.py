@@ -70,13 +70,8 @@ def _identity(reduction: str, dtype: DType) -> np.generic:
     return dtype.type(limits[reduction == "minimum"])
 
 
-def assemble(
-    term: Term, dtype: DType, reduction: str = "none", unless: tuple[float, float] | None = None
-) -> Assembled:
-    """The program that gives the term as `dtype`, and may then reduce it by an opcode.
-
-    It need not run where its first input is within the bounds `unless`.
-    """
+def assemble(term: Term, dtype: DType, reduction: str = "none") -> Assembled:
+    """The program that gives the term as `dtype`, and may then reduce it by an opcode."""
     result = Typist().as_dtype(term, F32 if isinstance(term, Formula) else dtype, dtype)
     _pair(operations := _in_order(result, {}))
     inputs = {each: x for each in operations if isinstance(x := each.value, Tensor | Slot)}
@@ -104,8 +99,6 @@ def assemble(
         "identity": 0 if reduction == "none" else _words(_identity(reduction, dtype))[0],
         "code": [_instruction(each, register) for each in (*constants, *steps)],
     }
-    if unless:
-        options |= {"mends": 1, "low": unless[0], "high": unless[1]}
     return Assembled([*inputs.values()], ffi.new("map_options *", options))
 
 

@@ -78,11 +78,6 @@ def clamp(x: Term, low: Term, high: Term) -> Formula:
     return Formula("minimum", Formula("maximum", x, low), high)
 
 
-def keep_nan(source: Term, result: Term) -> Formula:
-    """`result`, but NaN wherever `source` is: the guard for primitives that drop NaN."""
-    return select(Formula("equal", source, source), result, source)
-
-
 def unless_between(x: Term, bounds: tuple[float, float], outside: Term, inside: Term) -> Formula:
     """NaN is between no bounds."""
     return select(

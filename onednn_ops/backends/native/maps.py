@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onednn_ops.backends.native.assembly import assemble, assemble_once
 from onednn_ops.backends.native.copies import aligned, copy
-from onednn_ops.backends.native.formula import Fused, Slot, Term, unless_between
+from onednn_ops.backends.native.formula import Fused, Slot, Term
 from onednn_ops.base.dtypes import INT64, DType
 from onednn_ops.base.layouts import collapse
 from onednn_ops.base.sizes import Dim, at_most, is_fixed, same
@@ -56,13 +56,6 @@ def evaluate(
 def evaluate_into(b: Builder, out: Tensor, x: Term | Fused) -> Tensor:
     """Any input that shares memory with `out` must be the very same view of it."""
     return _emit(b, out, out.order, *program(x, out.dtype))
-
-
-def mend(b: Builder, y: Tensor, x: Tensor, bounds: tuple[float, float], formula: Term) -> None:
-    """Give `y` the formula's values wherever `x` is out of bounds. Both are dense fp32 vectors."""
-    tensors, options = assemble(unless_between(x, bounds, formula, y), y.dtype, unless=bounds)
-    assert tensors[0] is x
-    _emit(b, y, (0,), [tensor for tensor in tensors if isinstance(tensor, Tensor)], options)
 
 
 def _emit(

@@ -1,6 +1,6 @@
 """Steps for oneDNN's primitives."""
 
-from onednn_ops.backends.onednn import recurrent, windows
+from onednn_ops.backends.onednn import probes, recurrent, windows
 from onednn_ops.backends.onednn.functions import Function, PostOp, Spelling
 from onednn_ops.backends.onednn.lowerings import (
     binary,
@@ -15,6 +15,6 @@ from onednn_ops.backends.onednn.lowerings import (
 from onednn_ops.backends.onednn.products import matmul
 
 __all__ = [
-    "recurrent", "windows", "Function", "PostOp", "Spelling", "widening_pieces",
+    "probes", "recurrent", "windows", "Function", "PostOp", "Spelling", "widening_pieces",
     "binary", "cast", "eltwise", "layer_norm", "matmul", "reduce", "reorder", "softmax",
 ]  # fmt: skip

@@ -1,6 +1,6 @@
 """Elementwise functions as oneDNN spells them, and how their results are judged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,8 +13,7 @@ from onednn_ops.base.tolerance import Tolerance
 from onednn_ops.runtime.tensor import Tensor
 
 Eltwise = tuple[str, float, float]  # an algorithm, its alpha and its beta
-# A binary algorithm; or eltwise ones, each applied to the result of the one before.
-Spelling = str | tuple[Eltwise, ...]
+Spelling = Eltwise | str  # a binary algorithm has only its name
 COMMUTING = ("add", "mul")
 
 _LARGEST = np.finfo(F32).max
@@ -31,7 +30,7 @@ class Function:
     """Of a result, and for a binary one of an operand too."""
 
     formula: Callable[..., Term]
-    spellings: Sequence[Spelling] = ()  # the quickest first
+    spelling: Spelling | None = None
     exact: Callable[..., object] = np.positive  # on float64
     tolerance: Tolerance = Tolerance()  # noqa: RUF009
     # What the primitive by itself is allowed, on the device that forces it.
@@ -39,12 +38,12 @@ class Function:
 
     @property
     def commutes(self) -> bool:
-        return self.spellings[0] in COMMUTING
+        return self.spelling in COMMUTING
 
     @cached_property
     def expected(self) -> Array:
         """At `VALUES`; or for a binary one, in a row for each of `OTHERS`."""
-        binary = isinstance(self.spellings[0], str)
+        binary = isinstance(self.spelling, str)
         with np.errstate(all="ignore"):
             others = [OTHERS[:, None].astype(F64)] if binary else []
             return np.asarray(self.exact(VALUES.astype(F64), *others))

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from onednn_ops.backends import native
-from onednn_ops.backends.native.formula import Formula
+from onednn_ops.backends.native.formula import Formula, Fused, Slot, times, unless_between
 from onednn_ops.backends.onednn import library, probes
 from onednn_ops.backends.onednn.functions import COMMUTING, Function, PostOp
-from onednn_ops.backends.onednn.memory import memory
+from onednn_ops.backends.onednn.memory import api, memory
 from onednn_ops.backends.onednn.post_ops import emit_fused
-from onednn_ops.backends.onednn.probes import INFERENCE
+from onednn_ops.backends.onednn.probes import INFERENCE, Verdict
 from onednn_ops.backends.onednn.steps import Call, Operands
 from onednn_ops.base.dtypes import BF16, F32, U8, DType
 from onednn_ops.base.errors import Refusal
@@ -23,6 +23,8 @@ from onednn_ops.base.sizes import Dim, all_same, ceil_div, varies
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
+
+_SQUARE = times(Slot(0, F32), Slot(0, F32))
 
 
 def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Tensor]) -> Tensor:
@@ -62,13 +64,13 @@ def _result(b: Builder, src: Tensor, original: Tensor) -> Tensor:
     return b.empty(src.shape, src.dtype) if src.buffer is original.buffer else src
 
 
-def reorder(b: Builder, x: Tensor) -> Tensor:
-    """A bit-exact, C-contiguous copy."""
+def reorder(b: Builder, x: Tensor, place: Tensor | None = None) -> Tensor:
+    """A bit-exact copy, which is C-contiguous unless it has a `place`."""
     native.require_plain_data(x)
-    out = b.empty(x.shape, x.dtype)
+    out = place or b.empty(x.shape, x.dtype)
 
     def move(src: Tensor, unit: DType) -> Tensor:
-        src, dst = src.as_units(unit), out.as_units(unit)
+        src, dst = (t.permute(out.order).as_units(unit) for t in (src, out))
         shape, src_strides, dst_strides = collapse(src.shape, src.strides, dst.strides)
         if any(n * abs(s) >> 29 for n, s in zip(shape * 2, src_strides + dst_strides, strict=True)):
             raise Refusal("oneDNN's reorders are not exact, or not finite, at spans this long")
@@ -93,12 +95,13 @@ def cast(b: Builder, x: Tensor, dtype: DType) -> Tensor:
 
 
 def eltwise(b: Builder, x: Tensor, function: Function, dtype: DType) -> Tensor:
-    """Where the primitive is not to be trusted, a guard looks for such items and mends them."""
-    src, bounds = plain(b, x.permute(x.order), F32, (x.size,)), probes.sound_range(function)
-    dst = b.empty(src.shape, F32) if bounds else _result(b, src, x)
-    probes.eltwise_call(function.spellings[0], src, dst).emit(b)
-    if bounds:
-        native.mend(b, dst, src, bounds, function.formula(src))
+    """A guard mends the items for which the primitive is not to be trusted, if there are any."""
+    src, (verdict, bounds) = plain(b, x.permute(x.order), F32, (x.size,)), probes.alone(function)
+    dst = _result(b, src, x) if verdict is Verdict.RIGHT else b.empty(src.shape, F32)
+    probes.eltwise_call(function, src, dst).emit(b)
+    if verdict is not Verdict.RIGHT:
+        mended = unless_between(src, bounds, function.formula(src), dst)
+        native.guard(b, dst, [] if verdict is Verdict.ALARMS else [src], bounds, lambda: mended)
     return native.convert(b, dst.view(x.shape, dense_strides(x.shape, x.order)), x.shape, dtype)
 
 
@@ -133,7 +136,7 @@ def binary(
     kept = (tuple(n if step else 1 for n, step in zip(sizes, own, strict=True)) for own in steps)
     right, *rest = (t.dense_as(*own) for t, own in zip(others, kept, strict=True))
     left = plain(b, x.broadcast(shape).permute(order), F32, sizes)
-    dst = _result(b, left, x)
+    dst = b.empty(sizes, F32) if taken else _result(b, left, x)
     args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
     ending = [
         PostOp(f, given.operand and rest.pop(0)) for f, given in zip(taken, post_ops, strict=False)
@@ -178,7 +181,7 @@ def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:
 
     def build(dtype: DType) -> Tensor:
         src = plain(b, x, dtype, x.shape)
-        dst = _result(b, src, x) if dtype == F32 else b.empty(x.shape, F32)
+        dst = b.empty(x.shape, F32)
         args = INFERENCE, f"softmax_{algorithm}", memory(src), memory(dst), 1
         Call("softmax_forward", args, {"SRC": src, "DST": dst}).emit(b)
         return dst
@@ -187,14 +190,30 @@ def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:
 
 
 def layer_norm(
-    b: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    """Along the rows of a matrix, with a dense fp32 weight and bias."""
-    flags = (2 if weight else 0) | (4 if bias else 0)  # dnnl_use_scale, dnnl_use_shift
-    # oneDNN centres once, so the rounding of its mean can be large beside the spread.
-    mean = Formula("divide", native.reduce(b, "add", x, (1,)), native.as_term(b, x.shape[1]))
-    y = native.evaluate(b, Formula("subtract", x, mean), x.shape, F32, (0, 1))
-    args = INFERENCE, memory(y), memory(y), None, eps, flags
-    operands: Operands = {"SRC": y, "DST": y, "SCALE": weight, "SHIFT": bias}
+    b: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
+) -> tuple[Tensor, Tensor]:
+    """Along the rows of a matrix, with a dense fp32 weight and bias.
+
+    Also gives a number for each row, which is finite and not negative where the row is sound.
+    oneDNN centres once, so the rounding of a mean that is large beside the spread shows.
+    """
+    flags = api.dnnl_use_scale * bool(weight) | api.dnnl_use_shift * bool(bias)
+    src, y = plain(b, x, F32, x.shape), b.empty(x.shape, F32)
+    mean, variance = (b.empty(x.shape[:1], F32) for _ in range(2))
+    if not center:
+        squares = native.reduce(b, "add", Fused(x.shape, F32, _SQUARE, [src]), (1,))
+        count = native.as_term(b, x.shape[1])
+        native.evaluate_into(b, variance, Formula("divide", squares.dense_as(x.shape[0]), count))
+        native.zero_into(b, mean)
+        flags |= api.dnnl_use_global_stats
+    args = "forward_training", memory(src), memory(y), memory(mean), eps, flags
+    operands: Operands = {
+        "SRC": src,
+        "DST": y,
+        "SCALE": weight,
+        "SHIFT": bias,
+        "MEAN": mean,
+        "VARIANCE": variance,
+    }
     Call("layer_normalization_forward", args, operands).emit(b)
-    return y
+    return y, native.evaluate(b, Formula("subtract", variance, times(mean, mean)), mean.shape, F32)

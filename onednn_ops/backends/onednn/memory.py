@@ -1,6 +1,5 @@
 """oneDNN's objects, and its descriptions of memory."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,19 +86,20 @@ class Layout:
         if not self.is_blocked:
             raise Refusal("oneDNN wants the weights in a layout that it does not describe")
         count = self._query("inner_nblks_s32", "int")
-        padded, strides, sizes, axes = (
-            [*self._query(what, "int64_t *")[0:length]]
-            for what, length in [
-                ("padded_dims", ndim), ("strides", ndim), ("inner_blks", count), ("inner_idxs", count)
-            ]
-        )  # fmt: skip
-        parts: list[list[tuple[int, int]]] = [[] for _ in padded]
-        left, step = [*padded], 1
+        padded, strides = (self._listed(what, ndim) for what in ("padded_dims", "strides"))
+        sizes, axes = (self._listed(what, count) for what in ("inner_blks", "inner_idxs"))
+        # Each axis is split into its number of blocks, and then the sizes of its blocks.
+        parts, step = [[*pair] for pair in zip(padded, strides, strict=True)], 1
+        inner: list[list[list[int]]] = [[] for _ in padded]
         for axis, size in zip(axes[::-1], sizes[::-1], strict=True):
-            parts[axis].insert(0, (size, step))
-            left[axis], step = left[axis] // size, step * size
-        split = [p for i, own in enumerate(parts) for p in [(left[i], strides[i]), *own]]
-        return Blocks(tuple(padded), *zip(*split, strict=True), self.nbytes)  # type: ignore[call-arg, arg-type]
+            inner[axis].insert(0, [size, step])
+            parts[axis][0], step = parts[axis][0] // size, step * size
+        split = [part for outer, own in zip(parts, inner, strict=True) for part in (outer, *own)]
+        shape, steps = zip(*split, strict=True)
+        return Blocks(padded, shape, steps, self.nbytes)
+
+    def _listed(self, what: str, length: int) -> Ints:
+        return tuple(self._query(what, "int64_t *")[0:length])
 
 
 class Blocks(NamedTuple):
@@ -132,6 +132,8 @@ def _bits(x: Array) -> Array:
     return x.view(f"u{x.itemsize}")
 
 
-def strided(x: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+def strided(x: Array, shape: Shape, strides: Shape) -> Array:
     """A view of the bits of a dense array, with strides that count items."""
-    return as_strided(_bits(x), shape, [stride * x.itemsize for stride in strides])
+    return as_strided(
+        _bits(x), [*map(int, shape)], [int(stride) * x.itemsize for stride in strides]
+    )

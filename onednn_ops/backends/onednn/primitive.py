@@ -97,7 +97,9 @@ class Request(NamedTuple):
     def _bound(self, handle: object, memories: Sequence[Memory]) -> Primitive:
         layouts = self.offer().layouts
         scratchpad = layouts[api.DNNL_ARG_SCRATCHPAD]
-        kept = [each.create() for each in (*memories, *[*layouts.values()][len(memories) :])]
+        own: list[Memory | Layout] = [*layouts.values()]
+        own[: len(memories)] = memories
+        kept = [each.create() for each in own]
         descriptors = [ffi.cast("void *", descriptor) for descriptor in kept]
         count = len(self.ids) + bool(scratchpad.nbytes)
         fields = ffi.cast("void *", handle), count, [*layouts], descriptors, scratchpad.nbytes

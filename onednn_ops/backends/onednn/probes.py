@@ -4,16 +4,18 @@ Each implementation applies post-ops with code of its own, so a post-op counts a
 that was seen to get it right. To see that, a small problem of zeros has the values as its bias.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from enum import Enum, auto
+from functools import lru_cache, partial
 
 import numpy as np
 
-from onednn_ops.backends.onednn.functions import OTHERS, VALUES, Function, Spelling
+from onednn_ops.backends import native
+from onednn_ops.backends.native.formula import Formula
+from onednn_ops.backends.onednn.functions import OTHERS, VALUES, Function, PostOp
 from onednn_ops.backends.onednn.memory import Memory, memory
-from onednn_ops.backends.onednn.primitive import Appended
-from onednn_ops.backends.onednn.steps import Call, Relaid
+from onednn_ops.backends.onednn.steps import Call, Operands, Relaid
 from onednn_ops.base.dtypes import F32, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Ints
@@ -25,6 +27,7 @@ INFERENCE = "forward_inference"
 # A problem's result has a row for each of OTHERS, and this many of the values in each.
 ROWS, COLUMNS = len(OTHERS), 256
 Problem = Callable[[Builder, DType, Tensor], Call]  # given the values, as a vector
+_ADD = Function(partial(Formula, "add"), "add")
 
 
 def _zeros(shape: Ints, dtype: DType) -> Tensor:
@@ -43,9 +46,8 @@ def _product(depth: int, relaid: bool) -> Problem:
         src, w = _zeros((ROWS, depth), dtype), _zeros((depth, COLUMNS), dtype)
         bias, dst = values.dense_as(1, COLUMNS), b.empty((ROWS, COLUMNS), F32)
         wanted = Memory(w.shape, dtype, None) if relaid else memory(w)
-        operands = {"SRC": src, "BIAS": bias, "DST": dst}
-        args = memory(src), wanted, memory(bias), memory(dst)
-        return Call("matmul", args, {**operands, "WEIGHTS": Relaid(w) if relaid else w})
+        args, weights = (memory(src), wanted, memory(bias), memory(dst)), Relaid(w) if relaid else w
+        return Call("matmul", args, {"SRC": src, "WEIGHTS": weights, "BIAS": bias, "DST": dst})
 
     return problem
 
@@ -57,8 +59,8 @@ def _convolution(groups: int, inputs: int, side: int) -> Problem:
         dst = b.empty((1, COLUMNS, 1, ROWS), F32, (0, 2, 3, 1))
         memories = memory(src), Memory(w.shape, dtype, None), memory(values), memory(dst)
         args = INFERENCE, "convolution_direct", *memories, (1, 1), *[(0, 0)] * 3
-        operands = {"SRC": src, "BIAS": values, "DST": dst}
-        return Call("convolution_forward", args, {**operands, "WEIGHTS": Relaid(w)})
+        operands: Operands = {"SRC": src, "WEIGHTS": Relaid(w), "BIAS": values, "DST": dst}
+        return Call("convolution_forward", args, operands)
 
     return problem
 
@@ -73,22 +75,64 @@ PROBLEMS: dict[str, list[Problem]] = {
 }
 
 
-def appended(call: Call, spelling: Spelling, operand: Tensor | None = None) -> Call:
-    added: list[Appended]
-    if isinstance(spelling, str):
-        assert operand
-        call = call._replace(operands={**call.operands, len(call.post_ops): operand})
-        added = [("binary", spelling, memory(operand))]
-    else:
-        added = [("eltwise", *each) for each in spelling]
-    return call._replace(post_ops=(*call.post_ops, *added))
+class Verdict(Enum):
+    RIGHT = auto()
+    # It is wrong for a few special values, and the CPU flags each of those as an invalid operation.
+    ALARMS = auto()
+    WRONG = auto()
 
 
-def _outcomes(
-    kind: str, dtype: DType, name: str, spelling: Spelling, mixed: bool
-) -> Iterator[Array]:
-    """The results for `VALUES` of each problem that gets that implementation."""
-    for problem in PROBLEMS.get(kind, ()):
+def ended(call: Call, post_ops: Sequence[PostOp]) -> Call:
+    operands: Operands = {i: each.operand for i, each in enumerate(post_ops)}
+    appended = tuple(
+        ("binary", function.spelling, memory(operand))
+        if operand
+        else ("eltwise", *(function.spelling or ()))
+        for function, operand in post_ops
+    )
+    return call._replace(operands={**call.operands, **operands}, post_ops=appended)
+
+
+def eltwise_call(function: Function, src: Tensor, dst: Tensor) -> Call:
+    assert isinstance(function.spelling, tuple)
+    algorithm, alpha, beta = function.spelling
+    args = INFERENCE, f"eltwise_{algorithm}", memory(src), memory(dst), alpha, beta
+    return Call("eltwise_forward", args, {"SRC": src, "DST": dst})
+
+
+class _Trial:
+    """Runs a call on `COLUMNS` values at a time. They are the builder's only input."""
+
+    def __init__(self, b: Builder, call: Call) -> None:
+        dst, alarm = call.operands["DST"], b.empty((), F32)
+        assert isinstance(dst, Tensor)
+        native.evaluate_into(b, alarm, 0.0)
+        call.emit(b)
+        with b.if_alarmed():
+            native.evaluate_into(b, alarm, 1.0)
+        self._shape = dst.size // COLUMNS, COLUMNS
+        self._plan = Plan(b, [dst.dense_as(*self._shape), alarm])
+
+    def _run(self, values: Array) -> tuple[Array, bool]:
+        self._plan.run(values, found := np.empty(self._shape, F32), alarm := np.empty((), F32))
+        return found, bool(alarm)
+
+    def results(self) -> Array:
+        return np.concatenate([self._run(piece)[0] for piece in VALUES.reshape(-1, COLUMNS)], 1)
+
+    def verdict(self, right: Array) -> Verdict:
+        """`right` tells which of the values gave the right results."""
+        if right.all():
+            return Verdict.RIGHT
+        wrong, lone = VALUES[~right], np.arange(COLUMNS) == COLUMNS // 3
+        seen = len(wrong) <= 8 and all(self._run(np.where(lone, x, F32.type(1)))[1] for x in wrong)
+        return Verdict.ALARMS if seen else Verdict.WRONG
+
+
+@lru_cache(maxsize=512)
+def verdict(kind: str, dtype: DType, name: str, function: Function, mixed: bool) -> Verdict:
+    """On a post-op of the implementation with that name. `mixed` is whether any is binary."""
+    for problem in PROBLEMS.get(kind, ()) if function.spelling else ():
         b = Builder()
         call = problem(b, dtype, b.input((COLUMNS,), F32, (1,)))
         dst = call.operands["DST"]
@@ -97,48 +141,25 @@ def _outcomes(
             constant(np.repeat(column, COLUMNS)).view(dst.shape, dst.strides)
             for column in (np.zeros_like(OTHERS), OTHERS)
         )
-        call = appended(appended(call, "add", zeros) if mixed else call, spelling, others)
+        own = PostOp(function, others if isinstance(function.spelling, str) else None)
+        call = ended(call, [PostOp(_ADD, zeros), own] if mixed else [own])
         with suppress(Refusal):
-            call._replace(accepts=name.__eq__).emit(b)
-            plan, pieces = Plan(b, [dst.dense_as(ROWS, COLUMNS)]), VALUES.reshape(-1, COLUMNS)
-            found = np.empty((len(pieces), ROWS, COLUMNS), F32)
-            for piece, out in zip(pieces, found, strict=True):
-                plan.run(piece, out)
-            yield np.concatenate(found, axis=1)
-
-
-@lru_cache(maxsize=512)
-def spelling_for(
-    kind: str, dtype: DType, name: str, function: Function, mixed: bool
-) -> Spelling | None:
-    """The first that the implementation gets right. `mixed` is whether any post-op is binary."""
-    # Zeros are added to the values, which loses the sign of -0; and bf16 units flush denormals.
-    judged = ~(abs(VALUES) < 2.0**-126) | ((VALUES == 0) & ~np.signbit(VALUES))
-    for spelling in function.spellings:
-        found = next(_outcomes(kind, dtype, name, spelling, mixed), None)
-        if found is not None and function.is_right(found)[:, judged].all():
-            return spelling
-    return None
-
-
-def eltwise_call(spelling: Spelling, src: Tensor, dst: Tensor) -> Call:
-    algorithm, alpha, beta = spelling[0]
-    args = INFERENCE, f"eltwise_{algorithm}", memory(src), memory(dst), alpha, beta
-    return Call("eltwise_forward", args, {"SRC": src, "DST": dst})
+            trial = _Trial(b, call._replace(accepts=name.__eq__))
+            right = function.is_right(trial.results()).all(axis=0)
+            # Zeros are added to the values, which loses the sign of -0.
+            return trial.verdict(right | ((VALUES == 0) & np.signbit(VALUES)))
+    return Verdict.WRONG
 
 
 @lru_cache(maxsize=256)
-def sound_range(function: Function) -> tuple[float, float] | None:
-    """The bounds between which the eltwise primitive is right; None if it is for NaN too."""
+def alone(function: Function) -> tuple[Verdict, tuple[float, float]]:
+    """On the eltwise primitive; and the bounds between which that is right."""
     b = Builder()
-    dst = b.empty(VALUES.shape, F32)
-    eltwise_call(function.spellings[0], b.array(VALUES), dst).emit(b)
-    Plan(b, [dst]).run(VALUES, found := np.empty_like(VALUES))
-    right = function.is_right(found, forced=True)
-    if right.all():
-        return None
+    src = b.input((COLUMNS,), F32, (1,))
+    trial = _Trial(b, eltwise_call(function, src, b.empty(src.shape, F32)))
+    right = function.is_right(trial.results()[0], forced=True)
     wrong, one = np.flatnonzero(~right | np.isnan(VALUES)), np.searchsorted(VALUES, 1)
     first, last = wrong[wrong <= one].max(initial=-1) + 1, wrong[wrong >= one].min() - 1
     low, high = VALUES[[first, last]].tolist()
     # Errors that come and go were only sampled, and they grow towards the ends.
-    return low * (0.75 if low < 0 else 1.5), high * 0.75
+    return trial.verdict(right), (low * (0.75 if low < 0 else 1.5), high * 0.75)

@@ -10,7 +10,7 @@ from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, 
 from onednn_ops.backends.onednn.post_ops import emit_fused, finished
 from onednn_ops.backends.onednn.primitive import Offer, Request
 from onednn_ops.backends.onednn.probes import INFERENCE
-from onednn_ops.backends.onednn.steps import Call, Relaid
+from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Relaid
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
@@ -37,9 +37,7 @@ def _offer(b: Builder, rows: int, w: Memory | Layout, like: Tensor) -> Offer:
 def _frozen_layout(b: Builder, w: Tensor) -> Layout | None:
     """None where the weights are best left as they are."""
     offer = _offer(b, USUAL_ROWS, Memory(w.shape, w.dtype, None), w)
-    layout = offer.layouts[api.DNNL_ARG_WEIGHTS]
-    tight = layout.nbytes <= MOST_PADDING * w.size * w.dtype.itemsize
-    return layout if offer.name.startswith("brg") and tight else None
+    return offer.layouts[api.DNNL_ARG_WEIGHTS] if _packs(offer, w) else None
 
 
 def _takes_any_rows(b: Builder, w: Memory | Layout, like: Tensor) -> bool:
@@ -60,8 +58,23 @@ def _pointwise(src: Tensor, w: Tensor, bias: Tensor | None, dst: Tensor, work: D
     filters = w.view((*w.shape[::-1], 1), (*w.strides[::-1], 1))
     memories = memory(src), Memory(filters.shape, w.dtype, None), bias and memory(bias), memory(dst)
     args = INFERENCE, "convolution_direct", *memories, (1,), (0,), (0,), (0,)
-    operands = {"SRC": src, "BIAS": bias, "DST": dst}
-    return Call("convolution_forward", args, {**operands, "WEIGHTS": Relaid(filters)}, work)
+    operands: Operands = {"SRC": src, "WEIGHTS": Relaid(filters), "BIAS": bias, "DST": dst}
+    return Call("convolution_forward", args, operands, work)
+
+
+def _packs(offer: Offer, w: Tensor) -> bool:
+    """Whether it reads weights that were laid out beforehand, with little padding."""
+    tight = (
+        offer.layouts[api.DNNL_ARG_WEIGHTS].nbytes <= MOST_PADDING * int(w.size) * w.dtype.itemsize
+    )
+    return offer.name.startswith("brg") and tight
+
+
+def _convolution_packs(b: Builder, w: Tensor) -> bool:
+    src, dst = (b.empty((USUAL_ROWS, n), F32) for n in w.shape)
+    with suppress(Refusal):
+        return _packs(_pointwise(src, w, None, dst, PARALLEL_WORK).offer(b), w)
+    return False
 
 
 def matmul(
@@ -108,28 +121,21 @@ def _choose(
     """The primitive, and the post-ops that it may take."""
     work, is_matrix = dst.size * src.shape[-1] // 16 + 1, w.ndim == 2 and is_fixed(*w.shape)
     layout = _frozen_layout(b, w) if is_matrix and w.frozen else None
-    if is_matrix and w.frozen and not layout and w.dtype == F32 and src.is_dense():
-        # Without a matmul that reads packed weights, there may be a convolution that does.
-        call = _pointwise(src, w, bias, dst, work)
-        usual = _pointwise(
-            *(
-                t.view((USUAL_ROWS, t.shape[1]), t.strides) if t is not w and t is not bias else t
-                for t in (src, w, bias, dst)
-            ),
-            USUAL_ROWS << 14,
-        )
-        with suppress(Refusal):
-            offer = usual.offer(b)
-            if (
-                offer.name.startswith("brg")
-                and offer.layouts[api.DNNL_ARG_WEIGHTS].nbytes <= MOST_PADDING * 4 * w.size
-            ):
-                return call, [PostOp(f, t and _as_pixels(t)) for f, t in ending]
+    unpacked = is_matrix and w.frozen and not layout
+    # 3.2 has no matmul for AVX2 that reads packed weights, but it has such a convolution.
+    if unpacked and w.dtype == F32 and src.is_dense() and _convolution_packs(b, w):
+        as_images = [PostOp(function, t and _as_pixels(t)) for function, t in ending]
+        return _pointwise(src, w, bias, dst, work), as_images
     wanted, source, target = layout or memory(w), memory(src), memory(dst)
     changes = is_matrix and varies(src.shape[0]) and src.is_dense()
     if changes and _takes_any_rows(b, map_sizes(int, wanted), w):
         source, target = (_rows(AT_RUN_TIME, t.shape[1], t.dtype) for t in (src, dst))
         ending = [] if any(each.operand for each in ending) else ending
-    operands = {"SRC": src, "BIAS": bias, "DST": dst}
+    operands: Operands = {
+        "SRC": src,
+        "WEIGHTS": Relaid(w) if layout else w,
+        "BIAS": bias,
+        "DST": dst,
+    }
     args = source, wanted, bias and memory(bias), target
-    return Call("matmul", args, {**operands, "WEIGHTS": Relaid(w) if layout else w}, work), ending
+    return Call("matmul", args, operands, work), ending

@@ -1,5 +1,6 @@
 """oneDNN's recurrent layers, on operands laid out as ops/recurrent.py describes."""
 
+from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
@@ -39,7 +40,7 @@ def layer(
     last = [b.empty(state, F32) for _ in range(1 + (cell == "lstm"))]
 
     def described(*tensors: Tensor | None) -> list[Memory | None]:
-        return [t and memory(t) for t in tensors]
+        return [memory(t) if t else None for t in tensors]
 
     way = (
         "bidirectional_concat"
@@ -50,6 +51,7 @@ def layer(
     weights = [
         Memory(t.shape, F32, dense_strides(t.shape) if "gru" in cell else None) for t in (w, r)
     ]
+    args: tuple[Hashable, ...]
     if cell == "lstm":
         ends = described(peepholes, None, bias, y, *last)
         args = INFERENCE, way, *described(x, h, c), *weights, *ends, 0

@@ -1,6 +1,6 @@
 """Adds primitives to a plan, and supplies their weights in the layouts that they choose."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -78,9 +78,10 @@ class Call(NamedTuple):
                 _relay(b, w, offer.layouts[argument]) for argument, (w, _) in relaid.items()
             ]
         sizes = sizes_in(recipe)
-        first = map_sizes(hint, recipe).primitive()
         # With fixed sizes the plan keeps its primitive, whatever becomes of the cache.
-        choose = partial(_choose, recipe, None if sizes else first, frozen)
+        choose = partial(
+            _choose, recipe, None if sizes or b.guarding else recipe.primitive(), frozen
+        )
         b.steps.append(Step(extension.lib.K_ONEDNN, offer.name, tensors, choose, sizes))
 
     def _sorted(self) -> tuple[dict[int, Tensor], dict[int, Relaid]]:
@@ -130,7 +131,7 @@ def _checked(recipe: _Recipe) -> Offer:
 def _choose(
     recipe: _Recipe,
     primitive: Primitive | None,
-    frozen: list[Callable[[Offer], Array]],
+    frozen: Sequence[Callable[[Offer], Array]],
     sizes: Ints,
 ) -> tuple[int, list[int], object] | None:
     recipe = with_values(recipe, sizes)
