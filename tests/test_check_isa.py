@@ -10,7 +10,6 @@ from support import BF16, needs_onednn, python
 import onednn_ops as dnn
 from onednn_ops.cli import isa
 from onednn_ops.cli.main import main
-from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import samples
 
 needs_avx2 = pytest.mark.skipif("avx2" not in dnn.info()["cpu_features"], reason="needs AVX2")
@@ -102,35 +101,15 @@ def test_the_digest_sees_one_bit_but_not_memory_order_or_the_kind_of_nan(dtype):
     assert len({samples.digest(y) for y in (x, last_bit, minus_zero)}) == 3
 
 
-def test_only_forced_exponentials_and_logarithms_are_allowed_more_without_fma(monkeypatch):
-    def tolerances(pre_fma):
-        monkeypatch.setattr(samples, "PRE_FMA", pre_fma)
-        return {
-            (name, device, samples.tolerance_of(op, device, {"onednn"}))
-            for name, op in OPERATORS.items()
-            for device in ("auto", "onednn")
-        }
-
-    changed = tolerances(True) - tolerances(False)
-    assert {device for _, device, _ in changed} == {"onednn"}
-    assert {name: t.ulps for name, _, t in changed} == {
-        **dict.fromkeys(["exp", "sigmoid", "softmax"], 68),
-        **dict.fromkeys(["log", "log_softmax"], 8),
-    }
-    assert {t.absolute for name, _, t in changed if "log" in name} == {8e-6}
-
-
 @needs_avx2
 @needs_onednn
-def test_the_allowance_without_fma_is_needed_and_enough():
+def test_the_tolerances_hold_without_fma():
+    """There oneDNN's own exp is 68 ULP out."""
     code = """
         import numpy as np, onednn_ops as dnn
-        from onednn_ops.core.op import OPERATORS
-        from onednn_ops.testing import samples
-        x, op = np.linspace(-87, 88, 200001, dtype=np.float32), OPERATORS["exp"]
+        x = np.linspace(-87, 88, 200001, dtype=np.float32)
         with dnn.device("onednn", strict=True):
             y, exact = dnn.exp(x), np.exp(x.astype(np.float64))
-        for tolerance in (op.tolerance, samples.tolerance_of(op, "onednn", {"onednn"})):
-            print(samples.mismatch(y, exact, tolerance) is None)
+        print((abs(y - exact) / np.spacing(exact.astype(np.float32))).max())
     """
-    assert python(code, ONEDNN_MAX_CPU_ISA="AVX").split() == ["False", "True"]
+    assert float(python(code, ONEDNN_MAX_CPU_ISA="AVX")) <= 8

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Call = Callable[[], Any]
+Ran = Sequence[tuple[str, str]]  # the backends and kernels of a call
 Setup = Callable[..., Call]  # takes the inputs, is not timed, and returns the call to time
 
 
@@ -68,6 +69,8 @@ class Case:
     # All sides in our process, on the same arrays. Between processes, where pages happen to lie
     # moves the time of one and the same NumPy call by more than a small overhead would.
     shared: bool = False
+    # What to say of the row, given what each side ran and its time.
+    remark: Callable[[Mapping[str, Ran], Mapping[str, float]], str | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onednn_ops.base.distance import relative_error
-from onednn_ops.bench.case import OURS, Case, Side, Suite
+from onednn_ops.bench.case import OURS, Case, Ran, Side, Suite
 from onednn_ops.bench.processes import SideError, Workers
 from onednn_ops.bench.worker import evidence
 
@@ -36,6 +36,7 @@ class Row:
     share_of_limit: float | None = None
     unit: str | None = None  # what a time is for one of, such as tokens
     counts: bool = True  # towards the suite's targets
+    remark: str | None = None
 
     def set_limit(self, limit: float | None) -> None:
         if limit and (seconds := self.seconds.get(OURS.name)):
@@ -90,9 +91,11 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
     address = suite.name, suite.own, case.name
     times: dict[Side, list[float]] = {}
     peaks: dict[Side, list[int]] = {}
+    ran: dict[str, Ran] = {}
     for side in (side for side in case.sides if side.installed):
         try:
             actual, routes = workers.ask(side, "load", *address)
+            ran[side.name] = routes
             if side == OURS:
                 row.routes = [{"backend": backend, "kernel": kernel} for backend, kernel in routes]
             if expected is not None and (side == OURS or actual is not None):
@@ -129,6 +132,7 @@ def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
                 del times[side]
 
     row.seconds = {side.name: statistics.median(values) for side, values in times.items()}
+    row.remark = case.remark(ran, row.seconds) if case.remark else None
     row.peak_bytes = {side.name: statistics.median(v) for side, v in peaks.items() if all(v)}
     theirs = [row.peak_bytes[side.name] for side in suite.against if side.name in row.peak_bytes]
     if theirs and OURS.name in row.peak_bytes:

@@ -49,6 +49,7 @@ def _cells(row: Row, sides: Sequence[str]) -> dict[str, str | None]:
         },
         "backend": ", ".join(dict.fromkeys(route["backend"] for route in row.routes)) or None,
         "kernel": ", ".join(kernels) if 0 < len(kernels) <= _MOST_KERNELS else None,
+        "note": row.remark,
         "not installed": ", ".join(row.missing) or None,
     }
 

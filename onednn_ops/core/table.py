@@ -50,6 +50,13 @@ class Row(NamedTuple):
 ROWS: list[Row] = []
 
 
+def here() -> list[dict[str, str]]:
+    """Where each row's single calls go on this machine."""
+    return [
+        {"family": row.family, "kind": row.kind, "backend": row.backends(False)[0]} for row in ROWS
+    ]
+
+
 def _row(family: str, kind: str, onednn: Levels = NOWHERE, *numpy: bool) -> Row:
     ROWS.append(Row(family, kind, onednn, *numpy))
     return ROWS[-1]
@@ -96,6 +103,7 @@ FORMULAS = _row("elementwise", "other functions, broadcasts, bf16, and chains")
 REDUCTIONS = _row("reduction", "sums, extremes, softmax and norms")
 ATTENTION = _row("attention", "all")
 MOVEMENT = _row("movement", "layouts, casts and resampling")
+STRIDED_FLATTEN = _row("movement", "flatten of a strided array", EVERYWHERE)
 NUMPY_FIRST = _row("other", "NumPy's own loops; small float64 and integer arrays", NOWHERE, True)
 # What a new operator gets, until it has been measured.
 UNMEASURED = Row("other", "not measured", EVERYWHERE)

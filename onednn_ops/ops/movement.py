@@ -91,7 +91,7 @@ FLATTEN = Op(
     lambda x, axis: x.copy().reshape(_flattened(x, axis).shape),
     native=lambda b, out, x, axis: native.copy(b, x).dense_as(*out.shape),
     onednn=lambda b, out, x, axis: onednn.reorder(b, x).dense_as(*out.shape),
-    auto=table.MOVEMENT,
+    auto=lambda b, x, axis: table.MOVEMENT if x.is_dense() else table.STRIDED_FLATTEN,
     moves=True,
     grad=(lambda g, y, x, axis: RESHAPE(g, shape=x.shape),),
     samples=[Sample((), axis=0), Sample((3, 4, 5), axis=3), Sample((2, 3, 1, 4, 2, 3, 5), axis=2)],

@@ -54,8 +54,6 @@ def check(device, f, *inputs, step, plain=None, rtol=2e-5):
             actual, steps = jitted(*inputs), jitted.explain(*inputs)
     assert_close(actual, expected, 2.0**-7 if inputs[0].dtype == BF16 else rtol)
     ran = {each.op: each.backend for each in steps}
-    if (device, step) == ("onednn", "attention"):
-        step = "softmax"  # oneDNN runs its parts
     assert step in ran if step else "attention" not in ran, ran
     assert not step or device != "native" or ran[step] == "native"
 
@@ -159,7 +157,7 @@ def test_a_model_keeps_its_range(device, rows, body, kind, size, value):
     q, v = full(size, kind), full(value, kind)
     y, steps = run_model(device, body, rows, q=q, k=q, v=v)
     assert_close(y, softmax((q / 7) @ q) @ v)
-    assert (steps == ["attention"]) == (kind == F32 and device != "onednn")
+    assert (steps == ["attention"]) == (kind == F32)
 
 
 @pytest.mark.parametrize("rows", [64, "N"])
@@ -186,19 +184,12 @@ TAILS = {
     "softplus": (dnn.softplus, lambda x: np.logaddexp(0, x), TAIL),
     "silu": (lambda x: x * dnn.sigmoid(x), lambda x: x * cast(special.expit(x), F32), TAIL),
 }
-FLUSHED = {
-    ("onednn", "silu", False),
-    ("onednn", "silu", True),
-    ("auto", "silu", True),
-}
 
 
 @pytest.mark.parametrize("product", [False, True], ids=["alone", "after a product"])
 @pytest.mark.parametrize("name", TAILS)
-def test_activations_reach_the_denormals(request, device, name, product):
+def test_activations_reach_the_denormals(device, name, product):
     f, wide, x = TAILS[name]
-    if (device, name, product) in FLUSHED:
-        request.applymarker(pytest.mark.xfail(reason="oneDNN's form has no guard", strict=False))
     eye = np.eye(8, dtype=F32)
     check(
         device,

@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import torch
 from building import assert_near, floats, model, peer
-from support import assert_same_bits, needs_onednn
+from support import assert_same_bits
 
 from onednn_ops.backends.native import panels
-from onednn_ops.backends.onednn import library
 from onednn_ops.compiler import stage
 from onednn_ops.onnx import InferenceSession
-from onednn_ops.runtime import extension
 
 WORDS, WIDTH, HEADS, GROUPS, DEPTH = 300, 96, 6, 2, 16
 
@@ -126,18 +124,6 @@ def test_weights_that_are_bf16_values_are_stored_so_with_the_same_results(rows, 
     assert halved._latest.weight_bytes < 0.55 * w.nbytes
     monkeypatch.setattr(panels, "FEWEST_HALVED", w.size + 1)
     assert_same_bits(y, InferenceSession(made, device="native").run(None, feeds)[0])
-
-
-@needs_onednn
-@pytest.mark.skipif(extension.ISA != "avx2", reason="our portable kernels never come first")
-@pytest.mark.parametrize("rows, backend", [(1, "native"), (2, "native"), (40, "onednn")])
-def test_a_token_reads_our_panels_where_onednn_has_wider_vectors(rows, backend, monkeypatch):
-    monkeypatch.setattr(library, "WIDE_VECTORS", True)
-    w, x = floats(256, 200), floats(rows, 256)
-    made = model(f"g (float[{rows}, 256] x) => (float[{rows}, 200] y) {{ y = MatMul(x, w) }}", w=w)
-    session = InferenceSession(made, device="auto")
-    assert_near(session.run(None, {"x": x})[0], x @ w)
-    assert [step.backend for step in session.explain()] == [backend]
 
 
 def test_one_weight_that_bf16_cannot_hold_keeps_them_all_in_fp32():

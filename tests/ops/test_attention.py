@@ -15,7 +15,7 @@ def attend(device, q, k, v, mask=None, scale=0.25, zero_nan=False, axis=-1, back
         y = ATTENTION(q, k.swapaxes(-1, -2), v, mask, scale=scale, axis=axis, zero_nan=zero_nan)
     (call,) = calls
     if device != "auto":
-        assert call.backend == (backend or ("native" if device == "native" else "numpy")), call
+        assert call.backend == (backend or device), call
     return y
 
 

@@ -96,12 +96,14 @@ def cast(b: Builder, x: Tensor, dtype: DType) -> Tensor:
 
 def eltwise(b: Builder, x: Tensor, function: Function, dtype: DType) -> Tensor:
     """A guard mends the items for which the primitive is not to be trusted, if there are any."""
-    src, (verdict, bounds) = plain(b, x.permute(x.order), F32, (x.size,)), probes.alone(function)
-    dst = _result(b, src, x) if verdict is Verdict.RIGHT else b.empty(src.shape, F32)
+    verdict, bounds = probes.alone(function)
+    own = plain(b, x.permute(x.order), x.dtype, (x.size,))
+    src = native.dense(b, own, F32)
+    dst = _result(b, src, x if verdict is Verdict.RIGHT else own)
     probes.eltwise_call(function, src, dst).emit(b)
     if verdict is not Verdict.RIGHT:
-        mended = unless_between(src, bounds, function.formula(src), dst)
-        native.guard(b, dst, [] if verdict is Verdict.ALARMS else [src], bounds, lambda: mended)
+        mended = unless_between(own, bounds, function.formula(own), dst)
+        native.guard(b, dst, [] if verdict is Verdict.ALARMS else [own], bounds, lambda: mended)
     return native.convert(b, dst.view(x.shape, dense_strides(x.shape, x.order)), x.shape, dtype)
 
 
@@ -181,7 +183,7 @@ def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:
 
     def build(dtype: DType) -> Tensor:
         src = plain(b, x, dtype, x.shape)
-        dst = b.empty(x.shape, F32)
+        dst = _result(b, src, x) if dtype == F32 else b.empty(x.shape, F32)
         args = INFERENCE, f"softmax_{algorithm}", memory(src), memory(dst), 1
         Call("softmax_forward", args, {"SRC": src, "DST": dst}).emit(b)
         return dst
@@ -198,7 +200,7 @@ def layer_norm(
     oneDNN centres once, so the rounding of a mean that is large beside the spread shows.
     """
     flags = api.dnnl_use_scale * bool(weight) | api.dnnl_use_shift * bool(bias)
-    src, y = plain(b, x, F32, x.shape), b.empty(x.shape, F32)
+    y = _result(b, src := plain(b, x, F32, x.shape), x)
     mean, variance = (b.empty(x.shape[:1], F32) for _ in range(2))
     if not center:
         squares = native.reduce(b, "add", Fused(x.shape, F32, _SQUARE, [src]), (1,))

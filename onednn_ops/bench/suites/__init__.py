@@ -14,6 +14,8 @@ from onednn_ops.bench.suites import (
     npbench,
     operators,
     overheads,
+    recurrent,
+    routes,
     whole_models,
 )
 
@@ -29,5 +31,7 @@ _MODULES = (
     whole_models,
     new_sizes,
     decoding,
+    recurrent,
+    routes,
 )
 SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}
