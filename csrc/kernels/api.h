@@ -251,11 +251,15 @@ typedef struct {
 /* All are dense, and but for the panels and the int64 lengths, fp32. y is (steps, batch, ways,
  * size), and states are (ways, batch, size). The input's `shares` of the gates are (ways, steps,
  * batch, gates * size), and the state's weights are panels of (ways, gates, size, size). One gate
- * makes a plain layer, three a GRU and four an LSTM. A GRU that has a bias resets last. */
+ * makes a plain layer, three a GRU and four an LSTM. A GRU that has a bias resets last.
+ * The kernel works in zeroed `states` of (3 * ways * batch, size or more, in whole panels), and
+ * counts its `meetings` in (ways, 8) int64 zeros. */
 enum {
     RECURRENCE_Y,
     RECURRENCE_H,
     RECURRENCE_C,
+    RECURRENCE_STATES,
+    RECURRENCE_MEETINGS,
     RECURRENCE_SHARES,
     RECURRENCE_PANELS,
     RECURRENCE_BIAS,

@@ -1,5 +1,7 @@
 /* The contract between the runtime and the kernels. */
 #pragma once
+#include <sched.h>
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -21,14 +23,32 @@ typedef struct {
 typedef struct {
     int64_t tasks, scratch_bytes; /* the scratch is for each thread */
     int64_t grains; /* if the work may be light: roughly how many times GRAIN items' worth it is */
+    int together;   /* each task would like a thread to itself, so that they can wait for each other
+                     */
 } effort;
 
 typedef struct {
     char *scratch;
-    int alarmed; /* a task sets this to have the next guarded steps run */
-    int faulted; /* a task sets these three for an index that is out of range */
+    int together; /* whether they have got that */
+    int alarmed;  /* a task sets this to have the next guarded steps run */
+    int faulted;  /* a task sets these three for an index that is out of range */
     int64_t index, length;
 } worker;
+
+/* Arrives, and waits until there have been `count` arrivals. Returns whether it was the last.
+ * OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take. */
+static inline int wait_for(atomic_llong *arrived, int64_t count) {
+    if (atomic_fetch_add(arrived, 1) == count - 1) return 1;
+    for (int spins = 0; atomic_load_explicit(arrived, memory_order_acquire) < count; spins++) {
+        if (spins > 2000) sched_yield();
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
+#endif
+    }
+    return 0;
+}
 
 /* `prepare` fills in zeroed parameters whenever sizes change, and sees no data. `task` does one
  * numbered part of the work. Tasks write disjoint memory and do not depend on the thread that runs

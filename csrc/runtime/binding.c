@@ -164,7 +164,7 @@ static int bind(binding *b) {
         }
         if (j->kernel) {
             effort needed = prepare_kernel(b, s, j);
-            j->tasks = needed.tasks, j->grains = needed.grains,
+            j->tasks = needed.tasks, j->grains = needed.grains, j->together = needed.together;
             scratch = most(scratch, needed.scratch_bytes);
             /* Always the whole team: libgomp ends and restarts threads when its size changes. */
             if (j->tasks > 1) b->team = p->threads, b->brief = 0;

@@ -2,8 +2,6 @@
 #include "runtime.h"
 
 #include <math.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <time.h>
 
 #include "openmp.h"
@@ -42,20 +40,6 @@ typedef struct {
     _Alignas(64) atomic_llong taken[2];
 } share;
 
-/* OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take.
- * The last thread to arrive notes the time, since another may have lost its core by then. */
-static void wait_for(atomic_llong *arrived, int64_t count, double *time) {
-    if (atomic_fetch_add(arrived, 1) == count - 1 && time) *time = now();
-    for (int spins = 0; atomic_load_explicit(arrived, memory_order_acquire) < count; spins++) {
-        if (spins > 2000) sched_yield();
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("yield");
-#endif
-    }
-}
-
 /* Each thread works through its own share of a step's tasks, then helps the others. */
 static void share_out(const job *j, char *const *pointers, worker *w, int me, int team,
                       share *shares, int cursor) {
@@ -82,7 +66,9 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
         if (atomic_load_explicit(&c->faulty_step, memory_order_relaxed) < 0 && !(alone && me) &&
             is_due(c, i)) {
             locate(c, i, pointers);
-            if (!alone) share_out(j, pointers, &w, me, team, shares, shared++ & 1);
+            if ((w.together = j->together && j->tasks <= team)) {
+                if (me < j->tasks) j->kernel->task(j->params, pointers, me, &w);
+            } else if (!alone) share_out(j, pointers, &w, me, team, shares, shared++ & 1);
             else
                 for (int64_t task = 0; task < j->tasks; task++)
                     j->kernel->task(j->params, pointers, task, &w);
@@ -91,9 +77,9 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
                 c->index = w.index, c->length = w.length;
         }
         double *time = c->seconds ? c->seconds + i : NULL;
-        if (!alone || (team > 1 && i + 1 < end && j[1].tasks > 1))
-            wait_for(arrived, ++barriers * team, time);
-        else if (time && !me) *time = now();
+        /* The last to arrive notes the time, since another may have lost its core by then. */
+        int meets = !alone || (team > 1 && i + 1 < end && j[1].tasks > 1);
+        if ((meets ? wait_for(arrived, ++barriers * team) : !me) && time) *time = now();
     }
 }
 

@@ -32,6 +32,7 @@ typedef struct {
     const kernel *kernel; /* null for Python and oneDNN */
     const void *params;
     int64_t tasks, grains;
+    int together;
     int alarm; /* names the run of guarded steps that it is in, or that comes next */
     location *operands;
     int64_t *sizes;

@@ -5,7 +5,7 @@ oneDNN gets every call that it serves correctly within 15% of the fastest route.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from onednn_ops.backends.onednn import library
 from onednn_ops.runtime import extension
@@ -14,6 +14,8 @@ MARGIN = 1.15
 # For each of `library.LEVELS`, the oldest version from which oneDNN comes first. "portable" is
 # any CPU on which our kernels run as plain C.
 Levels = Mapping[str, tuple[int, int]]
+# When NumPy takes the place of our kernel. Inside a program it would put Python between steps.
+Numpy = Literal["never", "alone", "always"]
 
 
 def _since(version: tuple[int, int], *levels: str) -> Levels:
@@ -22,8 +24,7 @@ def _since(version: tuple[int, int], *levels: str) -> Levels:
 
 NOWHERE: Levels = {}
 PORTABLE = _since((3, 2), "portable")
-AMX = _since((3, 2), "amx", "portable")
-BF16 = {**AMX, **_since((3, 2), "avx512_bf16")}
+BF16 = _since((3, 2), "portable", "avx512_bf16", "amx")
 AVX512 = {**BF16, **_since((3, 2), "avx512")}
 WIDE = {**AVX512, **_since((3, 2), "sve")}
 ALL_BUT_NEON = {**WIDE, **_since((3, 2), "avx2")}
@@ -34,13 +35,11 @@ class Row(NamedTuple):
     family: str
     kind: str
     onednn: Levels = NOWHERE
-    # Elsewhere, whether NumPy comes before our kernel in a single call, and inside a program.
-    numpy_alone: bool = False
-    numpy_planned: bool = False
+    numpy: Numpy = "never"
 
     def backends(self, planned: bool) -> tuple[str, ...]:
         """In the order that they are tried on this machine."""
-        in_numpy = self.numpy_planned if planned else self.numpy_alone
+        in_numpy = self.numpy == "always" or (self.numpy == "alone" and not planned)
         others = ("numpy",) if in_numpy else ("native",)
         level = "portable" if extension.ISA == "portable" else library.LEVEL
         first = level in self.onednn and self.onednn[level] <= library.VERSION
@@ -57,53 +56,49 @@ def here() -> list[dict[str, str]]:
     ]
 
 
-def _row(family: str, kind: str, onednn: Levels = NOWHERE, *numpy: bool) -> Row:
-    ROWS.append(Row(family, kind, onednn, *numpy))
+def _row(family: str, kind: str, onednn: Levels = NOWHERE, numpy: Numpy = "never") -> Row:
+    ROWS.append(Row(family, kind, onednn, numpy))
     return ROWS[-1]
 
 
 # A weight holds one layout, so the rows for frozen ones do not look at the other operand's size,
-# unless it has only the one.
-FIXED_PRODUCT = _row("product", "a model's weights, at its one size", ALL_BUT_NEON)
-PACKED_PRODUCT = _row("product", "weights from pack", WIDE)
-FRESH_PRODUCT = _row("product", "plain matrices", WIDE)
-BLAS_PRODUCT = _row("product", "large or thin plain matrices", WIDE, True)
-FEW_ROWS = _row(
-    "product", "a few rows times a plain matrix", _since((3, 2), "avx512_bf16"), True, True
-)
-BF16_PRODUCT = _row("product", "bf16 times bf16", BF16)
-HALF_PRODUCT = _row("product", "fp32 times weights stored as bf16", PORTABLE)
-CHANGING_PRODUCT = _row("product", "small, or sizes that change", PORTABLE)
-VECTOR_PRODUCT = _row("product", "a plain matrix and a vector; float64", NOWHERE, True)
+# unless it has only the one. And oneDNN generates code for each size, which ours need not.
+FIXED_PRODUCT = _row("product", "a fixed-size model's weights, 64 rows or more", ALL_BUT_NEON)
+PACKED_PRODUCT = _row("product", "other frozen weights", WIDE)
+FRESH_PRODUCT = _row("product", "plain matrices", ALL_BUT_NEON)
+BLAS_PRODUCT = _row("product", "large or thin plain matrices", ALL_BUT_NEON, "alone")
+FEW_ROWS = _row("product", "a few rows by a plain matrix", _since((3, 2), "avx512_bf16"), "always")
+BF16_PRODUCT = _row("product", "bf16 by bf16", BF16)
+HALF_PRODUCT = _row("product", "fp32 by weights stored as bf16", PORTABLE)
+CHANGING_PRODUCT = _row("product", "sizes that change, or small under jit", PORTABLE)
+VECTOR_PRODUCT = _row("product", "with a vector, or in float64", numpy="alone")
 
-DEEP_CONV = _row("convolution", "most", ALL_BUT_NEON)
-WINOGRAD_CONV = _row("convolution", "frozen 3x3 with stride 1", PORTABLE)
-SHALLOW_CONV = _row("convolution", "short sums and an activation", PORTABLE)
-DEPTHWISE_CONV = _row("convolution", "depthwise", WIDE)
+MOST_CONVS = _row("convolution", "most, and depthwise", ALL_BUT_NEON)
 NARROW_CONV = _row("convolution", "narrow groups", {**WIDE, **_since((3, 13), "avx2")})
-BF16_CONV = _row("convolution", "bf16 with bf16", BF16)
-BF16_WINOGRAD_CONV = _row("convolution", "bf16, frozen 3x3 with stride 1", AMX)
-CHANGING_CONV = _row("convolution", "bf16 weights alone, or image sizes that change", PORTABLE)
-EVEN_TRANSPOSED = _row(
-    "transposed convolution", "frozen, kernel a multiple of the stride", ALL_BUT_NEON
-)
-OTHER_TRANSPOSED = _row("transposed convolution", "others")
+BF16_CONV = _row("convolution", "bf16 by bf16", BF16)
+WINOGRAD_CONV = _row("convolution", "frozen 3x3 with stride 1", PORTABLE)
+SHALLOW_CONV = _row("convolution", "short sums before a guarded activation", PORTABLE)
+CHANGING_CONV = _row("convolution", "image sizes that change, or bf16 weights alone", PORTABLE)
+EVEN_TRANSPOSED = _row("convolution", "transposed, kernel a multiple of the stride", ALL_BUT_NEON)
+OTHER_TRANSPOSED = _row("convolution", "other transposed")
 
-AVERAGES = _row("pooling", "fp32 averages at a fixed size", EVERYWHERE)
-OTHER_POOLING = _row("pooling", "maxima, and others")
+AVERAGES = _row("pooling", "fp32 averages", EVERYWHERE)
+SMALL_MAXIMA = _row("pooling", "fp32 maxima, within the cache", AVX512)
+OTHER_POOLING = _row("pooling", "others, and image sizes that change")
 
-FIXED_LSTM = _row("recurrent", "LSTM at one size", AVX512)
-WIDE_LSTM = _row("recurrent", "LSTM of 512 units or more", ALL_BUT_NEON)
-OTHER_RECURRENT = _row("recurrent", "GRU, RNN, lengths, sizes that change")
+FIXED_LSTM = _row("recurrent", "a fixed-size model's LSTM, wide or batched", AVX512)
+OTHER_RECURRENT = _row("recurrent", "GRU, RNN, lengths, and sizes that change")
 
-PLAIN_ARITHMETIC = _row(
-    "elementwise", "+ - * /, abs, sqrt, leaky_relu on large dense fp32", EVERYWHERE
-)
-FORMULAS = _row("elementwise", "other functions, broadcasts, bf16, and chains")
-REDUCTIONS = _row("reduction", "sums, extremes, softmax and norms")
+PLAIN_ARITHMETIC = _row("elementwise", "large fp32 + - * /, abs, sqrt and relus", EVERYWHERE)
+FORMULAS = _row("elementwise", "other functions, broadcasts, bf16 and chains")
+
+LAYER_NORM = _row("reduction", "large fp32 layer norm", ALL_BUT_NEON)
+SOFTMAX = _row("reduction", "large fp32 softmax", _since((3, 13), "avx512", "avx512_bf16", "amx"))
+REDUCTIONS = _row("reduction", "sums, extremes, other norms and softmaxes")
 ATTENTION = _row("attention", "all")
-MOVEMENT = _row("movement", "layouts, casts and resampling")
+
 STRIDED_FLATTEN = _row("movement", "flatten of a strided array", EVERYWHERE)
-NUMPY_FIRST = _row("other", "NumPy's own loops; small float64 and integer arrays", NOWHERE, True)
+MOVEMENT = _row("movement", "layouts, casts, concatenation and resampling")
+NUMPY_FIRST = _row("other", "small arrays of other dtypes, and NumPy's own loops", numpy="alone")
 # What a new operator gets, until it has been measured.
 UNMEASURED = Row("other", "not measured", EVERYWHERE)

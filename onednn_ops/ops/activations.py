@@ -9,9 +9,10 @@ import numpy as np
 from onednn_ops.backends.native.formula import Formula, less, select, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
+from onednn_ops.core import table
 from onednn_ops.core.op import Op, Tolerance
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MINIMUM, MULTIPLY, product
-from onednn_ops.ops.elementwise import COSTLY, in_float64, unary, when_plain
+from onednn_ops.ops.elementwise import COSTLY, in_float64, is_plain, unary, when_plain
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ACCURATE = Tolerance(ulps=8, absolute=1e-35)
@@ -58,7 +59,9 @@ LEAKY_RELU = unary(
     lambda alpha: ("relu", alpha, 0.0),
     formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, MULTIPLY(g, alpha)),),
-    auto=when_plain,
+    auto=lambda b, x, alpha: (
+        table.PLAIN_ARITHMETIC if is_plain(x, least=COSTLY) else table.FORMULAS
+    ),
     variants=({"alpha": 0.1},),
     tolerance=Tolerance(ulps=1.5),
 )

@@ -10,7 +10,6 @@ from onednn_ops.backends.native.formula import Formula, Term, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
-from onednn_ops.core import table
 from onednn_ops.core.op import Op, Pullback, Sample, Tolerance
 from onednn_ops.ops.elementwise import (
     COSTLY,
@@ -18,6 +17,7 @@ from onednn_ops.ops.elementwise import (
     by_numpys_loop,
     elementwise,
     unary,
+    when_large,
     when_plain,
 )
 from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, NOT_EQUAL
@@ -239,7 +239,7 @@ def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
     return unary(
         ufunc.__name__,
         ufunc,
-        auto=table.NUMPY_FIRST,
+        auto=when_large,
         tiny=8192,
         others_from=COSTLY,
         angles=(0,),
@@ -272,7 +272,7 @@ POWER: Op = elementwise(
     np.power,
     _power_formula,
     others_from=COSTLY,
-    auto=table.NUMPY_FIRST,
+    auto=when_large,
     tiny=8192,
     grad=(
         lambda g, y, x, p: MASK(product(g, p, POWER(x, p - 1)), NOT_EQUAL(p, 0)),

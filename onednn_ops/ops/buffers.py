@@ -5,7 +5,6 @@ import numpy as np
 from onednn_ops.backends import native
 from onednn_ops.base.dtypes import BOOL, Array, DType
 from onednn_ops.base.spec import Ints, Shape, Spec
-from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.indexing import CONCATENATE
@@ -82,7 +81,6 @@ WRAP = Op(
     _wrapped_spec,
     expand=_wrap,
     native=_wrap_native,
-    auto=table.NUMPY_FIRST,
     moves=True,
     samples=[Sample((9,), margins=(2,)), Sample((5, 1, 40), margins=(1, 0, 2))],
 )

@@ -180,21 +180,17 @@ def _auto(
     **geometry: Any,
 ) -> table.Row:
     size = windows.split_shape(x.shape, channels_last)[2]
-    depthwise, in_bf16 = w.shape[:2] == (groups, 1), x.dtype == w.dtype == BF16
-    # Batches come in few sizes.
-    if varies(*size) or (stored_as_bf16(w) and (depthwise or not in_bf16)):
+    if varies(*size):  # batches come in few sizes
         return table.CHANGING_CONV
+    if stored_as_bf16(w):
+        return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
     if native.windows.suits_winograd(w, windows.resolve(size, w.shape[2:], **geometry), groups):
-        return table.BF16_WINOGRAD_CONV if in_bf16 else table.WINOGRAD_CONV
-    # An activation that keeps NaN costs oneDNN as much as a few dozen terms, or a pass.
-    if depthwise:
-        cheap = not activation or activation.op.name in ("relu", "clip")
-        return table.DEPTHWISE_CONV if cheap else table.SHALLOW_CONV
-    if groups > 1 and w.shape[0] // groups <= 8 and not in_bf16:  # half a panel would idle
+        return table.WINOGRAD_CONV
+    if groups > 1 and w.shape[:2] != (groups, 1) and w.shape[0] // groups <= 8:
         return table.NARROW_CONV
-    if activation and w.shape[2:] == (1,) * len(size) and w.shape[1] < (64 if in_bf16 else 256):
-        return table.SHALLOW_CONV
-    return table.BF16_CONV if in_bf16 else table.DEEP_CONV
+    # oneDNN would leave the activation to a pass of its own, which only long sums dwarf.
+    guarded = activation and activation.op.name not in ("relu", "clip", "leaky_relu")
+    return table.SHALLOW_CONV if guarded and math.prod(w.shape[1:]) < 256 else table.MOST_CONVS
 
 
 def inside(window: Window) -> Key:

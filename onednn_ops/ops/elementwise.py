@@ -12,7 +12,7 @@ from onednn_ops.backends.native import ufuncs
 from onednn_ops.backends.native.formula import Formula, Term, within
 from onednn_ops.base.dtypes import F32, Array, Number, floating
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.sizes import Dim, Undecided, varies
+from onednn_ops.base.sizes import Dim, Undecided, at_most, varies
 from onednn_ops.base.spec import Ints, Spec, broadcast_shapes
 from onednn_ops.core import table
 from onednn_ops.core.op import Attrs, Op, Pullback, Sample
@@ -66,26 +66,35 @@ def elementwise(
     return Op(name, infer, reference, native=lower, formula=terms, arithmetic=None, **rest)
 
 
+def when_large(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
+    """For ops whose kernel gains on NumPy's loop only once it has been planned and has threads."""
+    large = any(at_most(STREAMED, t.size) for t in tensors) and b.threads > 1
+    return table.FORMULAS if large else table.NUMPY_FIRST
+
+
 def by_numpys_loop(ufunc: np.ufunc, *grad: Pullback) -> Op:
     """An elementwise op that has a gradient, and no opcode of its own."""
     return elementwise(
         ufunc.__name__,
         ufunc,
         partial(Formula, ufunc),
-        auto=table.NUMPY_FIRST,
+        auto=when_large,
         tiny=8192,
         others_from=COSTLY,
         grad=grad,
     )
 
 
-def when_plain(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
-    """For ops that oneDNN gets right: it is as fast as we are, unless it needs copies or casts."""
+def is_plain(*tensors: Tensor, least: int = STREAMED) -> bool:
+    """Whether oneDNN needs no copies, no casts and no new primitive for each size, and has work."""
     shape = tensors[0].shape
     plain = all(t.dtype == F32 and t.shape == shape and t.is_dense() for t in tensors)
-    # With changing sizes it would need a new primitive for each.
-    large = not varies(*shape) and tensors[0].size >= (STREAMED if b.sizes == "traced" else 1 << 16)
-    return table.PLAIN_ARITHMETIC if plain and large else table.FORMULAS
+    return plain and not varies(*shape) and tensors[0].size >= least
+
+
+def when_plain(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
+    """For ops that oneDNN gets right, and is as fast at as we are."""
+    return table.PLAIN_ARITHMETIC if is_plain(*tensors) else table.FORMULAS
 
 
 def _spelled(op: Op, spelling: Callable[..., onednn.Spelling]) -> None:
@@ -189,7 +198,7 @@ UFUNC = elementwise(
     "ufunc",
     lambda *args, ufunc: ufunc(*args),
     _ufunc_formula,
-    auto=table.NUMPY_FIRST,
+    auto=when_large,
     tiny=8192,
     on_sizes=_ufunc_on_sizes,
     samples=[

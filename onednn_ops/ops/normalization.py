@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.activations import EXP
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.elementwise import is_plain
 from onednn_ops.ops.reductions import MEAN, SUM
 from onednn_ops.ops.views import RESHAPE
 from onednn_ops.runtime.builder import Builder
@@ -39,6 +39,19 @@ def _along(b: Builder, x: Tensor, axis: Axes, lower: Callable[[Tensor], Tensor])
     length = math.prod(x.shape[a] for a in axes)
     rows = lower(moved.view((x.size // length, length), (length, 1)))
     return rows.view(moved.shape, dense_strides(moved.shape)).permute(inverse(order))
+
+
+def _when_plain(row: table.Row) -> Callable[..., table.Row]:
+    def auto(
+        b: Builder, x: Tensor, *affine: Tensor | None, axis: Axes, **attrs: object
+    ) -> table.Row:
+        along_rows = normalize_axes(axis, x.ndim) == (x.ndim - 1,)
+        plain = (
+            along_rows and is_plain(x, least=1 << 16) and 64 <= x.shape[-1] <= onednn.rows.LONGEST
+        )
+        return row if plain else table.REDUCTIONS
+
+    return auto
 
 
 def _working_copy(x: Array) -> Array:
@@ -70,13 +83,10 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
         def rows(t: Tensor) -> Tensor:
-            # It marks only the item that is NaN or +inf, and its exp is right only so far down.
             assert EXP.spelled
-            lowest = onednn.probes.alone(EXP.spelled())[1][0]
-            y = onednn.softmax(b, t, "log" if log else "accurate")
-            again = partial(native.by_rows, b, "softmax", t, F32, {"log": log})
-            native.guard(b, y, [t], (lowest / 2, -lowest / 2), again)
-            return native.convert(b, y, t.shape, out.dtype)
+            return native.convert(
+                b, onednn.rows.softmax(b, t, log, EXP.spelled()), t.shape, out.dtype
+            )
 
         return _along(b, x, axis, rows)
 
@@ -88,7 +98,6 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
         reference,
         native=lower_native,
         onednn=lower_onednn,
-        auto=table.REDUCTIONS,
         samples=samples,
         **rest,
     )
@@ -104,7 +113,11 @@ def _softmax_grad(g: Array, y: Array, x: Array, axis: Axes) -> Array:
 
 
 SOFTMAX = _softmax(
-    "softmax", False, grad=(_softmax_grad,), tolerance=Tolerance(ulps=32, absolute=1e-35)
+    "softmax",
+    False,
+    auto=_when_plain(table.SOFTMAX),
+    grad=(_softmax_grad,),
+    tolerance=Tolerance(ulps=32, absolute=1e-35),
 )
 
 
@@ -120,6 +133,7 @@ def _log_softmax_grad(g: Array, y: Array, x: Array, axis: Axes) -> Array:
 LOG_SOFTMAX = _softmax(
     "log_softmax",
     True,
+    auto=table.REDUCTIONS,
     grad=(_log_softmax_grad,),
     tolerance=Tolerance(ulps=8, absolute=1e-6),
     onednn_tolerance=Tolerance(ulps=8, absolute=5e-6),
@@ -189,15 +203,11 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
             weight, bias = (t and native.dense(b, t.broadcast(own), F32) for t in affine)
 
             def rows(t: Tensor) -> Tensor:
+                if backend == "onednn":
+                    y = onednn.rows.norm(b, t, weight, bias, eps, center)
+                    return native.convert(b, y, t.shape, out.dtype)
                 options = {"eps": eps, "center": center}
-                ours = partial(
-                    native.by_rows, b, "norm", t, options=options, weight=weight, bias=bias
-                )
-                if backend == "native":
-                    return ours(out.dtype)
-                y, soundness = onednn.layer_norm(b, t, weight, bias, eps, center)
-                native.guard(b, y, [soundness], (0, native.FINITE[1]), partial(ours, F32))
-                return native.convert(b, y, t.shape, out.dtype)
+                return native.by_rows(b, "norm", t, out.dtype, options, weight=weight, bias=bias)
 
             return _along(b, x, axis, rows)
 
@@ -234,7 +244,6 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
         reference,
         native=lowering("native"),
         onednn=lowering("onednn"),
-        auto=table.REDUCTIONS,
         samples=[Sample(*operands, eps=1e-5, axis=-1) for operands in cases],
         grad=grad,
         tolerance=Tolerance(ulps=8, scaled=True),
@@ -242,7 +251,7 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
     )
 
 
-LAYER_NORM = _norm("layer_norm", center=True)
+LAYER_NORM = _norm("layer_norm", center=True, auto=_when_plain(table.LAYER_NORM))
 
 
 def _per_channel(x: Array, scale: Array, shift: Array) -> Array:
@@ -258,4 +267,4 @@ def _affine_spec(x: Spec, scale: Spec, shift: Spec) -> Spec:
 
 # x * scale + shift along axis 1: batch norm, as inference sees it.
 CHANNEL_AFFINE = Op("channel_affine", _affine_spec, expand=_per_channel)
-RMS_NORM = _norm("rms_norm", center=False)
+RMS_NORM = _norm("rms_norm", center=False, auto=table.REDUCTIONS)

@@ -10,7 +10,7 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import times
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
-from onednn_ops.base.sizes import varies
+from onednn_ops.base.sizes import at_most, varies
 from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
 from onednn_ops.core import table
@@ -135,6 +135,13 @@ def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
     return native.convert(b, y, out.shape, out.dtype)
 
 
+def _max_auto(b: Builder, x: Tensor, **attrs: object) -> table.Row:
+    """The guard reads x again."""
+    return (
+        table.SMALL_MAXIMA if x.dtype == F32 and at_most(x.size, 1 << 20) else table.OTHER_POOLING
+    )
+
+
 def _max_grad(g: Array, y: Array, x: Array, window: Window) -> Array:
     """The first of a window's largest items takes it all, as in PyTorch."""
     x = embedded(x, window.padded, inside(window), math.nan)  # so that padding equals nothing
@@ -154,7 +161,7 @@ MAX_POOL = _pooling(
     _max_grad,
     _max_onednn,
     native.windows.pool,
-    auto=table.OTHER_POOLING,
+    auto=_max_auto,
     samples=_samples(),
 )
 

@@ -205,12 +205,10 @@ def _auto(
     *rest: Tensor | None,
     backwards: bool,
 ) -> table.Row:
-    """oneDNN makes a primitive for each length, which only a wide layer's time dwarfs."""
-    if r.shape[1] != 4 or lengths or not (r.packed and r.dtype == F32):
+    frozen = r.packed and r.dtype == F32 and b.sizes != "open" and not varies(x.size)
+    if r.shape[1] != 4 or lengths or not frozen:
         return table.OTHER_RECURRENT
-    if r.shape[-1] >= 512:
-        return table.WIDE_LSTM
-    return table.OTHER_RECURRENT if b.sizes == "open" or varies(x.size) else table.FIXED_LSTM
+    return table.FIXED_LSTM if x.shape[1] >= 8 or r.shape[-1] >= 512 else table.OTHER_RECURRENT
 
 
 def _sample(

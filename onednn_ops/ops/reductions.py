@@ -15,7 +15,7 @@ from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
-from onednn_ops.ops.elementwise import STREAMED
+from onednn_ops.ops.elementwise import STREAMED, when_large
 from onednn_ops.ops.logic import EQUAL, MASK
 from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE
 from onednn_ops.runtime.builder import Builder
@@ -207,7 +207,7 @@ CUMSUM: Op = Op(
     _cumsum_spec,
     lambda x, axis: np.add.accumulate(x, axis, x.dtype.newbyteorder("=")),
     native=lambda b, out, x, axis: native.cumsum(b, x, axis % x.ndim, out.dtype),
-    auto=table.NUMPY_FIRST,
+    auto=when_large,
     arithmetic=None,
     grad=(_cumsum_grad,),
     samples=[

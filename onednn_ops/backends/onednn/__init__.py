@@ -1,20 +1,18 @@
 """Steps for oneDNN's primitives."""
 
-from onednn_ops.backends.onednn import probes, recurrent, windows
+from onednn_ops.backends.onednn import recurrent, rows, windows
 from onednn_ops.backends.onednn.functions import Function, PostOp, Spelling
 from onednn_ops.backends.onednn.lowerings import (
     binary,
     cast,
     eltwise,
-    layer_norm,
     reduce,
     reorder,
-    softmax,
     widening_pieces,
 )
 from onednn_ops.backends.onednn.products import matmul
 
 __all__ = [
-    "probes", "recurrent", "windows", "Function", "PostOp", "Spelling", "widening_pieces",
-    "binary", "cast", "eltwise", "layer_norm", "matmul", "reduce", "reorder", "softmax",
+    "recurrent", "rows", "windows", "Function", "PostOp", "Spelling", "widening_pieces",
+    "binary", "cast", "eltwise", "matmul", "reduce", "reorder",
 ]  # fmt: skip

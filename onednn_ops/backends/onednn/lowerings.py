@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from onednn_ops.backends import native
-from onednn_ops.backends.native.formula import Formula, Fused, Slot, times, unless_between
+from onednn_ops.backends.native.formula import unless_between
 from onednn_ops.backends.onednn import library, probes
 from onednn_ops.backends.onednn.functions import COMMUTING, Function, PostOp
-from onednn_ops.backends.onednn.memory import api, memory
+from onednn_ops.backends.onednn.memory import memory
 from onednn_ops.backends.onednn.post_ops import emit_fused
-from onednn_ops.backends.onednn.probes import INFERENCE, Verdict
-from onednn_ops.backends.onednn.steps import Call, Operands
+from onednn_ops.backends.onednn.probes import Verdict
+from onednn_ops.backends.onednn.steps import Call
 from onednn_ops.base.dtypes import BF16, F32, U8, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import collapse, dense_strides
@@ -23,8 +23,6 @@ from onednn_ops.base.sizes import Dim, all_same, ceil_div, varies
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
-
-_SQUARE = times(Slot(0, F32), Slot(0, F32))
 
 
 def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Tensor]) -> Tensor:
@@ -59,7 +57,7 @@ def in_whole_blocks(b: Builder, x: Tensor, axis: int, order: Ints | None = None)
     return out
 
 
-def _result(b: Builder, src: Tensor, original: Tensor) -> Tensor:
+def result_place(b: Builder, src: Tensor, original: Tensor) -> Tensor:
     """Where to write an elementwise result: over `src`, if that is a copy made for the call."""
     return b.empty(src.shape, src.dtype) if src.buffer is original.buffer else src
 
@@ -99,7 +97,7 @@ def eltwise(b: Builder, x: Tensor, function: Function, dtype: DType) -> Tensor:
     verdict, bounds = probes.alone(function)
     own = plain(b, x.permute(x.order), x.dtype, (x.size,))
     src = native.dense(b, own, F32)
-    dst = _result(b, src, x if verdict is Verdict.RIGHT else own)
+    dst = result_place(b, src, x if verdict is Verdict.RIGHT else own)
     probes.eltwise_call(function, src, dst).emit(b)
     if verdict is not Verdict.RIGHT:
         mended = unless_between(own, bounds, function.formula(own), dst)
@@ -138,7 +136,7 @@ def binary(
     kept = (tuple(n if step else 1 for n, step in zip(sizes, own, strict=True)) for own in steps)
     right, *rest = (t.dense_as(*own) for t, own in zip(others, kept, strict=True))
     left = plain(b, x.broadcast(shape).permute(order), F32, sizes)
-    dst = b.empty(sizes, F32) if taken else _result(b, left, x)
+    dst = b.empty(sizes, F32) if taken else result_place(b, left, x)
     args = f"binary_{algorithm}", memory(left), memory(right), memory(dst)
     ending = [
         PostOp(f, given.operand and rest.pop(0)) for f, given in zip(taken, post_ops, strict=False)
@@ -176,46 +174,3 @@ def reduce(b: Builder, x: Tensor, algorithm: str, axes: Ints) -> Tensor:
         parts += [native.dense(b, src.narrow(1, blocks * 256, rest), F32)] if rest else []
         src = native.join(b, parts, (rows, blocks + rest), 1)
     return once(src).view(kept, dense_strides(kept))
-
-
-def softmax(b: Builder, x: Tensor, algorithm: str) -> Tensor:
-    """Along the rows of a matrix."""
-
-    def build(dtype: DType) -> Tensor:
-        src = plain(b, x, dtype, x.shape)
-        dst = _result(b, src, x) if dtype == F32 else b.empty(x.shape, F32)
-        args = INFERENCE, f"softmax_{algorithm}", memory(src), memory(dst), 1
-        Call("softmax_forward", args, {"SRC": src, "DST": dst}).emit(b)
-        return dst
-
-    return in_best_dtype(b, [x], build)
-
-
-def layer_norm(
-    b: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
-) -> tuple[Tensor, Tensor]:
-    """Along the rows of a matrix, with a dense fp32 weight and bias.
-
-    Also gives a number for each row, which is finite and not negative where the row is sound.
-    oneDNN centres once, so the rounding of a mean that is large beside the spread shows.
-    """
-    flags = api.dnnl_use_scale * bool(weight) | api.dnnl_use_shift * bool(bias)
-    y = _result(b, src := plain(b, x, F32, x.shape), x)
-    mean, variance = (b.empty(x.shape[:1], F32) for _ in range(2))
-    if not center:
-        squares = native.reduce(b, "add", Fused(x.shape, F32, _SQUARE, [src]), (1,))
-        count = native.as_term(b, x.shape[1])
-        native.evaluate_into(b, variance, Formula("divide", squares.dense_as(x.shape[0]), count))
-        native.zero_into(b, mean)
-        flags |= api.dnnl_use_global_stats
-    args = "forward_training", memory(src), memory(y), memory(mean), eps, flags
-    operands: Operands = {
-        "SRC": src,
-        "DST": y,
-        "SCALE": weight,
-        "SHIFT": bias,
-        "MEAN": mean,
-        "VARIANCE": variance,
-    }
-    Call("layer_normalization_forward", args, operands).emit(b)
-    return y, native.evaluate(b, Formula("subtract", variance, times(mean, mean)), mean.shape, F32)

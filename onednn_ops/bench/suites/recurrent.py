@@ -12,7 +12,7 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 def _layer(
-    op: str, steps: int, batch: int, size: int, ways: int, ragged: bool
+    op: str, steps: int, batch: int, size: int, ways: int, ragged: int
 ) -> tuple[bytes, Feeds]:
     """The number of steps is left open, unless there is only one."""
     from onnx import TensorProto, helper, numpy_helper
@@ -49,7 +49,7 @@ def _warm(load: Load, model: bytes, feeds: Feeds) -> Call:
     return partial(load(model), feeds)
 
 
-def _case(op: str, steps: int, batch: int, size: int, ways: int = 1, ragged: bool = False) -> Case:
+def _case(op: str, steps: int, batch: int, size: int, ways: int = 1, ragged: int = 0) -> Case:
     return Case(
         f"{op} {steps} steps, batch {batch}, {size} units"
         + ", both ways" * (ways - 1)
@@ -75,7 +75,7 @@ SUITES = [
                 (100, 1, 256, 2),
                 (100, 1, 512),
                 (50, 32, 256),
-                (50, 16, 128, 2, True),
+                (50, 16, 128, 2, 1),
             ]
         ],
         against=[ONNXRUNTIME],

@@ -14,6 +14,7 @@ from onednn_ops.base.spec import Ints
 from onednn_ops.bench.case import OURS, Call, Case, Ran, Side, Suite, normal, shape_name
 from onednn_ops.core.op import OPERATORS, Op, Sample
 from onednn_ops.core.table import MARGIN
+from onednn_ops.ops import rounding  # noqa: F401  (every process must know the same operators)
 from onednn_ops.ops.matmul import ACTIVATIONS
 from onednn_ops.runtime.packed import Packed
 
@@ -86,8 +87,8 @@ def _products() -> Iterator[Case]:
         yield _case("linear", layer, name)
     gated = Sample((128, 384), (384, 1024), None, (128, 1024), activation=ACTIVATIONS["silu"])
     yield _case("gated_linear", gated, packed=True)
-    heads = (12, 128, 64), (12, 64, 128), (12, 128, 64), None
-    yield _case("attention", Sample(*heads, scale=0.125, axis=-1, zero_nan=False))
+    q = normal((128, 12, 32)).swapaxes(0, 1)  # interleaved, as in a model
+    yield _case("attention", Sample(q, q.mT, q, (128,), scale=0.125, axis=-1, zero_nan=False))
 
 
 def _convolutions() -> Iterator[Case]:
@@ -153,7 +154,7 @@ def _cases() -> list[Case]:
     covered = {case.name.split()[0] for case in cases}
     for name, op in OPERATORS.items():
         if op.samples and (op.native or op.onednn) and name not in covered:
-            sample = op.samples[0]
+            sample = op.samples[0 if op.formula else -1]
             grows = op.formula and not any(type(x) is np.ndarray for x in sample.operands)
             cases.append(_case(name, _grown(sample, SQUARE) if grows else sample))
     return cases
