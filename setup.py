@@ -15,6 +15,7 @@ CSRC = Path("csrc")
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 # Without contraction a * b + c rounds twice, as in NumPy; kernels ask for FMA where they want it.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+FLAGS += ["-fno-schedule-insns"]  # on Arm, GCC would load so far ahead that a tile's sums spill
 QUICK = ["-O1", "-g1"] if "-DQUICK_BUILD" in os.environ.get("CFLAGS", "") else []  # see simd.h
 
 

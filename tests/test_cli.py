@@ -28,6 +28,7 @@ from onednn_ops.bench.report import describe
 from onednn_ops.bench.suites import SUITES
 from onednn_ops.bench.worker import Runner
 from onednn_ops.cli.main import main
+from onednn_ops.core.op import OPERATORS
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing import samples
 
@@ -371,3 +372,44 @@ def test_check_exits_with_1_on_a_failure(monkeypatch, capsys):
 def test_check_refuses_an_unknown_operator(capsys):
     assert main(["check", "nonsense"]) == 2
     assert "'nonsense'" in capsys.readouterr().err
+
+
+def test_info_shows_where_each_family_goes(capsys):
+    assert main(["info", "--json"]) == 0
+    routes = json.loads(capsys.readouterr().out)["routes"]
+    assert {"product", "convolution", "recurrent", "elementwise"} < {r["family"] for r in routes}
+    with dnn.record() as calls:
+        dnn.avg_pool(np.ones((1, 8, 64, 64), np.float32), 2)
+    assert {"family": "pooling", "kind": "fp32 averages", "backend": calls[0].backend} in routes
+    assert main(["info"]) == 0
+    assert f"{calls[0].backend:<7}  fp32 averages" in capsys.readouterr().out
+
+
+def test_the_routes_suite_has_every_operator_with_a_kernel():
+    named = {case.name.split()[0] for case in SUITES["routes"].cases}
+    ours = [op for op in OPERATORS.values() if op.samples and (op.native or op.onednn)]
+    assert named >= {op.name for op in ours}
+
+
+@pytest.mark.parametrize(
+    ("taken", "kernel", "onednn", "remark"),
+    [
+        ("native", "jit", 1.1, "OFF: onednn takes 1.10x the fastest"),
+        ("native", "ref:any", 1.1, None),
+        ("native", "jit", 1.2, None),
+        ("onednn", "jit", 1.1, None),
+        ("onednn", "jit", 1.2, "OFF: onednn takes 1.20x as long as native"),
+    ],
+)
+def test_the_routes_suite_marks_where_the_table_is_off(taken, kernel, onednn, remark):
+    case = next(case for case in SUITES["routes"].cases if case.name.startswith("tanh"))
+    ran = {OURS.name: [(taken, kernel)], "onednn": [("onednn", kernel)]}
+    assert case.remark(ran, {"onednn": onednn, "native": 1.0, "numpy": 3.0}) == remark
+
+
+def test_bench_routes_times_each_route():
+    done = run("bench", "routes", "-k", "sqrt", "--json", command=WITH_KNOWN_PEAK)
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads(done.stdout)["suites"][0]["rows"]
+    assert {*row["seconds"]} - {"onednn"} == {"onednn_ops", "native", "numpy"}
+    assert ("onednn" in row["seconds"]) == bool(dnn.info()["onednn"])

@@ -11,6 +11,7 @@ import pytest
 from support import needs_onednn, python
 
 import onednn_ops as dnn
+from onednn_ops.backends.onednn import library
 
 REPORT = """
     import json, warnings, numpy as np
@@ -164,3 +165,24 @@ def test_the_import_brings_in_nothing_heavy():
     heavy = "torch jax scipy onnx onnxruntime openvino transformers dask hypothesis pytest"
     assert "onednn_ops" in imported
     assert not imported & {*heavy.split(), "pycparser", "setuptools"}
+
+
+@needs_onednn
+def test_a_library_with_only_its_minor_version_in_its_name_is_found(tmp_path):
+    """Debian's is so."""
+    (tmp_path / "libdnnl.so.3.6").symlink_to(dnn.info()["onednn"]["path"])
+    code = """
+        from onednn_ops.backends.onednn import library
+        print(*library.candidates(), sep="\\n")
+    """
+    assert str(tmp_path / "libdnnl.so.3.6") in python(code, LD_LIBRARY_PATH=tmp_path).split("\n")
+
+
+@pytest.mark.parametrize(("machine", "warns"), [("x86_64", True), ("aarch64", False)])
+def test_no_library_warns_only_where_pip_has_one(machine, warns, monkeypatch, recwarn):
+    monkeypatch.delenv("ONEDNN_OPS_LIBRARY", raising=False)
+    monkeypatch.setattr(library, "candidates", lambda: ["/nowhere/libdnnl.so.3"])
+    monkeypatch.setattr(library.platform, "machine", lambda: machine)
+    found, reason = library.load()
+    assert (found, "/nowhere" in reason) == (None, True)
+    assert len(recwarn) == (warns and sys.platform == "linux")

@@ -96,7 +96,7 @@ static int tell(journey *t, const char *event, PyObject *owner, PyObject *values
 }
 
 /* Runs the plan, and appends its outputs to `arrays`. A watcher gets the steps' `seconds`. */
-static int run_plan(journey *t, const binding *b, PyObject *arrays, PyObject **seconds) {
+static int run_plan(journey *t, binding *b, PyObject *arrays, PyObject **seconds) {
     const plan *p = b->plan;
     const int kept = p->inputs + p->outputs;
     for (int i = p->inputs; i < p->slots; i++) {

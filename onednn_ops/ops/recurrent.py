@@ -147,17 +147,22 @@ def _onednn_product(b: Builder, x: Tensor, w: Tensor, shape: Shape, bias: Tensor
 
 @cache
 def _keeps_special_values(cell: onednn.recurrent.Cell, gates: int) -> bool:
-    """Some of oneDNN's kernels for tanh and the sigmoid turn NaN into a number."""
-    x = np.array([np.nan, np.inf, -np.inf, 1e30, -1e30, 90, -90, 0.5, 0], F32).reshape(1, -1, 1)
-    w, r = np.ones((1, 1, gates * 17), F32), np.zeros((1, gates, 17, 17), F32)
-    bias = np.zeros((1, gates + (cell == "lbr_gru"), 17), F32)
+    """Some of oneDNN's forms of tanh and the sigmoid lose NaN. Each unit tries one in one gate."""
+    values = [np.nan, np.inf, -np.inf, 1e30, -1e30, 90, -90, 0]
+    size = gates * len(values)
+    bias = np.full((1, gates + (cell == "lbr_gru"), size), 0.5, F32)
+    bias[0, np.arange(size) // len(values), np.arange(size)] = values * gates
+    x, state = np.zeros((1, 1, 1), F32), np.ones((1, 1, size), F32)
+    w, r = np.zeros((1, 1, gates * size), F32), np.zeros((1, gates, size, size), F32)
 
     def lower(b: Builder, *operands: Tensor) -> Tensor:
-        x, w, r, bias = operands
-        return onednn.recurrent.layer(b, cell, x, w, r, bias, None, (None, None), False)[0]
+        x, w, r, bias, state = operands
+        first = state, state if gates == 4 else None
+        return onednn.recurrent.layer(b, cell, x, w, r, bias, None, first, False)[0]
 
-    expected = _reference(x.astype(F64), w, r, bias, None, None, None, None, False)[0]
-    return np.allclose(compute(lower, x, w, r, bias).ravel(), expected.ravel(), 0, 1e-6, True)
+    expected = _reference(x.astype(F64), w, r, bias, None, state, state, None, False)[0]
+    found = compute(lower, x, w, r, bias, state)
+    return np.allclose(found.ravel(), expected.ravel(), rtol=0, atol=1e-6, equal_nan=True)
 
 
 def _onednn(

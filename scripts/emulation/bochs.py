@@ -16,7 +16,7 @@ PACKAGES = [
 ]
 PORTS = ("console", "stdout", "stderr", "statuses")  # see init.sh
 LOGS = {"screen": 6, "log": 6, "console": 40}  # and how many of their lines explain a crash
-BOOT_SECONDS = 600
+BOOTS, BOOT_SECONDS = 5, 600
 WITHOUT_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
 FAULT = (
     "Bochs scales the displacement of vdpbf16ps wrongly, so oneDNN 3.13's bf16 products with one "
@@ -24,10 +24,10 @@ FAULT = (
 )
 
 
-def configuration(tools: Path) -> str:
+def configuration(tools: Path, speed: int) -> str:
     ports = (f"com{n}: enabled=1, mode=file, dev={name}\n" for n, name in enumerate(PORTS, 1))
     return f"""\
-cpu: model=sapphire_rapids, count=1, ips={image.INSTRUCTIONS_PER_SECOND}, reset_on_triple_fault=0
+cpu: model=sapphire_rapids, count=1, ips={speed}, reset_on_triple_fault=0
 memory: guest=1536, host=1536
 clock: sync=none, time0=utc
 romimage: file="{tools}/usr/share/bochs/BIOS-bochs-latest", options=fastboot
@@ -44,8 +44,10 @@ error: action=ignore
 
 
 @contextmanager
-def started(tools: Path, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    write(folder / "bochsrc", configuration(tools))
+def started(tools: Path, folder: Path, speed: int) -> Iterator[subprocess.Popen[bytes]]:
+    write(folder / "bochsrc", configuration(tools, speed))
+    for name in {*PORTS, *LOGS}:
+        write(folder / name, "")
     variables = {
         "LTDL_LIBRARY_PATH": f"{tools}/usr/lib/x86_64-linux-gnu/bochs/plugins",
         "BXSHARE": f"{tools}/usr/share/bochs",
@@ -97,6 +99,27 @@ def last_words(folder: Path) -> str:
     )
 
 
+@contextmanager
+def booted(tools: Path, folder: Path) -> Iterator[Iterator[int]]:
+    """The statuses of the runs.
+
+    Bochs can miss the kernel's patches to its own code, and a tick at the wrong moment then makes
+    it panic. Another speed moves the ticks.
+    """
+    for left in reversed(range(BOOTS)):
+        say("booting")
+        with started(tools, folder, image.INSTRUCTIONS_PER_SECOND + 300_007 * left) as process:
+            statuses = follow(process, folder)
+            try:
+                next(statuses)
+            except EmulationError:
+                if left:
+                    continue
+                raise
+            yield statuses
+            return
+
+
 def run(level: str | None, versions: Sequence[str], command: Sequence[str]) -> int:
     """Run the command with each version of oneDNN, in one boot. The first failure is returned."""
     tools = debian.root("bochs", PACKAGES)
@@ -104,12 +127,7 @@ def run(level: str | None, versions: Sequence[str], command: Sequence[str]) -> i
     failure = 0
     with scratch() as folder:
         image.build(folder, tools, versions, variables, command)
-        for name in {*PORTS, *LOGS}:
-            (folder / name).touch()
-        say("booting")
-        with started(tools, folder) as process:
-            statuses = follow(process, folder)
-            next(statuses)  # the boot's
+        with booted(tools, folder) as statuses:
             for version in versions:
                 say(f"with oneDNN {version}")
                 start, status = time.monotonic(), next(statuses)

@@ -22,13 +22,16 @@ def copy_checkout(arch: str, tree: Path) -> None:
     python.precompile(tree / "onednn_ops")
 
 
-def write_environment(folder: Path, root: Path, imports: Iterable[Path], library: Path) -> None:
+def write_environment(
+    folder: Path, root: Path, imports: Iterable[Path], library: Path | None = None
+) -> None:
     """A virtual environment but for bin/python. The other paths are as the guest sees them."""
     project = python.project()
     site = folder / "lib" / python.NAME / "site-packages"
     write(folder / "pyvenv.cfg", f"home = {root / 'usr/bin'}\n")
     write(site / "guest.pth", "".join(f"{path}\n" for path in imports))
-    (folder / "lib" / library.name).symlink_to(library)  # where the package looks first
+    if library:  # else the package has to find the system's
+        (folder / "lib" / library.name).symlink_to(library)
 
     # pytest finds the package's plugin through its metadata.
     metadata = site / f"{project['name']}-{project['version']}.dist-info"

@@ -12,11 +12,10 @@ from emulation.host import scratch, write
 def run(model: str, command: Sequence[str]) -> int:
     qemu = debian.root("qemu", ["qemu-user"]) / "usr/bin/qemu-aarch64"  # linked statically
     root, site = python.interpreter("arm64"), python.site("arm64")
-    library = root / "usr/lib/aarch64-linux-gnu/libdnnl.so.3.6"
     with scratch() as folder:
         tree, environment = folder / "checkout", folder / "environment"
         guest.copy_checkout("arm64", tree)
-        guest.write_environment(environment, root, [tree, site], library)
+        guest.write_environment(environment, root, [tree, site])
         # -0 makes this script sys.executable, so that Python's children are emulated too.
         wrapper = environment / "bin/python"
         words = [qemu, "-cpu", model, "-L", root, "-0", wrapper, root / "usr/bin" / python.NAME]

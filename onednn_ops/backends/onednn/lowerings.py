@@ -21,8 +21,12 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import collapse, dense_strides
 from onednn_ops.base.sizes import Dim, all_same, ceil_div, varies
 from onednn_ops.base.spec import Ints, Shape
+from onednn_ops.runtime import extension
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
+
+# On Arm its reductions add one item after another, and so drift sooner.
+SUMMED_AT_ONCE = 32 if extension.ON_ARM else 256
 
 
 def in_best_dtype(b: Builder, inputs: list[Tensor], build: Callable[[DType], Tensor]) -> Tensor:
@@ -167,10 +171,11 @@ def reduce(b: Builder, x: Tensor, algorithm: str, axes: Ints) -> Tensor:
     src = plain(b, x.permute(order), x.dtype, (rows, x.size // rows))
     if src.shape[1] == 1:  # oneDNN calls this reduction invalid
         return reorder(b, src).view(kept, dense_strides(kept))
-    while src.shape[1] > 512:
-        blocks, rest = divmod(src.shape[1], 256)
-        head = plain(b, src.narrow(1, 0, blocks * 256), src.dtype, (rows * blocks, 256))
+    while src.shape[1] > 2 * SUMMED_AT_ONCE:
+        blocks, rest = divmod(src.shape[1], SUMMED_AT_ONCE)
+        whole = blocks * SUMMED_AT_ONCE
+        head = plain(b, src.narrow(1, 0, whole), src.dtype, (rows * blocks, SUMMED_AT_ONCE))
         parts = [plain(b, once(head), F32, (rows, blocks))]
-        parts += [native.dense(b, src.narrow(1, blocks * 256, rest), F32)] if rest else []
+        parts += [native.dense(b, src.narrow(1, whole, rest), F32)] if rest else []
         src = native.join(b, parts, (rows, blocks + rest), 1)
     return once(src).view(kept, dense_strides(kept))
