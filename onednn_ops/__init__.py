@@ -2,12 +2,12 @@
 
 from onednn_ops import _released  # noqa: F401  (old pickles need it)
 from onednn_ops.autodiff import grad, vjp
+from onednn_ops.backends.machine import VERSION as __version__  # noqa: F401
+from onednn_ops.backends.machine import info
 from onednn_ops.base.dtypes import bfloat16
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.layouts import convert_shape
 from onednn_ops.base.settings import device, record
-from onednn_ops.core.info import VERSION as __version__  # noqa: F401
-from onednn_ops.core.info import info
 from onednn_ops.jitting import jit
 from onednn_ops.ops import attention as _attention  # noqa: F401  (only graphs call these five)
 from onednn_ops.ops import recurrent as _recurrent  # noqa: F401

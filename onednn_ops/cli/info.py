@@ -5,6 +5,7 @@ from typing import Any
 
 import onednn_ops as dnn
 from onednn_ops.base import output
+from onednn_ops.core import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def machine() -> dict[str, Any]:
 def run(args: argparse.Namespace) -> int:
     facts = machine()
     if args.json:
-        output.print_json(facts)
+        output.print_json(facts | {"routes": table.here()})
         return 0
     if library := facts["onednn"]:
         onednn = {"oneDNN": f"{library['version']}, {library['isa']}", "library": library["path"]}
@@ -38,6 +39,6 @@ def run(args: argparse.Namespace) -> int:
     }
     for name, value in lines.items():
         print(f"{name:<12}{value}")
-    rows = [[row["family"], row["backend"], row["kind"]] for row in facts["routes"]]
+    rows = [[row["family"], row["backend"], row["kind"]] for row in table.here()]
     print(f"\n{output.table(['family', 'on auto', 'kind of call'], rows)}")
     return 0

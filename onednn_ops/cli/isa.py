@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from onednn_ops.backends.machine import info
 from onednn_ops.base import output
-from onednn_ops.core.info import info
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import samples
 from onednn_ops.testing.samples import STATUSES, Outcome

@@ -71,7 +71,7 @@ def _onednn(
     if term is not scores:
         native.evaluate_into(b, scores, term)
     rows = scores.dense_as(scores.size // scores.shape[-1], scores.shape[-1])
-    b.emit("softmax", {"out": rows, "x": rows}, {"zero_nan": zero_nan})
+    native.by_rows(b, "softmax", rows, rows, {"zero_nan": zero_nan})
     return onednn.matmul(b, scores, v, out.shape, out.dtype)
 
 

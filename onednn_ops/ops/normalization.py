@@ -78,7 +78,10 @@ def _softmax(name: str, log: bool, **rest: Any) -> Op:
 
     def lower_native(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
         return _along(
-            b, x, axis, lambda t: native.by_rows(b, "softmax", t, out.dtype, {"log": log})
+            b,
+            x,
+            axis,
+            lambda t: native.by_rows(b, "softmax", t, b.empty(t.shape, out.dtype), {"log": log}),
         )
 
     def lower_onednn(b: Builder, out: Spec, x: Tensor, axis: Axes) -> Tensor:
@@ -207,7 +210,8 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
                     y = onednn.rows.norm(b, t, weight, bias, eps, center)
                     return native.convert(b, y, t.shape, out.dtype)
                 options = {"eps": eps, "center": center}
-                return native.by_rows(b, "norm", t, out.dtype, options, weight=weight, bias=bias)
+                y = b.empty(t.shape, out.dtype)
+                return native.by_rows(b, "norm", t, y, options, weight=weight, bias=bias)
 
             return _along(b, x, axis, rows)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from onednn_ops.backends.machine import info
 from onednn_ops.base.dtypes import BF16, FLOATS, Array, is_float
 from onednn_ops.base.settings import DEVICES
-from onednn_ops.core.info import info
 from onednn_ops.testing.cases import LAYOUTS
 
 try:

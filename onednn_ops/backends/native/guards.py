@@ -20,5 +20,6 @@ def guard(
     for x in [dense(b, x, x.dtype if x.dtype in FLOATS else F32, x.order) for x in watched]:
         b.emit("lookout", {"x": x.dense_as(x.size)}, {"low": bounds[0], "high": bounds[1]})
     with b.if_alarmed():
-        evaluate_into(b, y, again())
+        if (made := again()) is not y:
+            evaluate_into(b, y, made)
     return y

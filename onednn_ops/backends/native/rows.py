@@ -140,12 +140,11 @@ def by_rows(
     b: Builder,
     kernel: str,
     x: Tensor,
-    dtype: DType,
+    out: Tensor,
     options: Mapping[str, object],
     **rows: Tensor | None,
 ) -> Tensor:
     """Run "softmax" or "norm" on each row of a dense matrix."""
-    out = b.empty(x.shape, dtype)
     vectors = {name: row and row.dense_as(row.size) for name, row in rows.items()}
     b.emit(kernel, {"out": out, "x": x, **vectors}, options)
     return out

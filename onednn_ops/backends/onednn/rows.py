@@ -40,7 +40,7 @@ def softmax(b: Builder, x: Tensor, log: bool, exp: Function) -> Tensor:
         native.evaluate_into(b, y, Formula("divide", y, _sums(b, _ITEM, y)))
     # It marks only the item that is NaN or +inf, and its exp is right only so far down.
     reach = min(16, -probes.alone(exp)[1][0] / 2)
-    again = partial(native.by_rows, b, "softmax", x, F32, {"log": log})
+    again = partial(native.by_rows, b, "softmax", x, y, {"log": log})
     return native.guard(b, y, [x], (-reach, reach), again)
 
 
@@ -67,5 +67,5 @@ def norm(
     # It centres once, so the rounding of a mean that is large beside the spread would show.
     room = native.evaluate(b, Formula("subtract", variance, times(mean, mean)), (rows,), F32)
     options = {"eps": eps, "center": center}
-    again = partial(native.by_rows, b, "norm", x, F32, options, weight=weight, bias=bias)
+    again = partial(native.by_rows, b, "norm", x, y, options, weight=weight, bias=bias)
     return native.guard(b, y, [room], (0, native.FINITE[1]), again)
