@@ -25,6 +25,7 @@ enum {
     dnnl_f32 = 3,
     dnnl_u8 = 6,
     dnnl_format_tag_any = 1,
+    dnnl_OIhw8i8o = 107,
     dnnl_forward_training = 64,
     dnnl_forward_inference = 96,
     dnnl_scratchpad_mode_user = 1,

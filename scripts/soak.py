@@ -64,6 +64,8 @@ def resized(sample: Sample, pick: random.Random) -> Sample:
     operands = (tuple(map(new.get, x)) if type(x) is tuple else x for x in sample.operands)
     drawn = copy.copy(sample)
     drawn.operands = tuple(operands)
+    if sample.spread < 1:  # a recurrent layer's weights must shrink as it grows
+        drawn.spread = min(sample.spread, max(new.values()) ** -0.5)
     return drawn
 
 

@@ -28,7 +28,7 @@ from onednn_ops.bench.report import describe
 from onednn_ops.bench.suites import SUITES
 from onednn_ops.bench.worker import Runner
 from onednn_ops.cli.main import main
-from onednn_ops.core import table
+from onednn_ops.core import table as routing_table
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing import samples
@@ -74,7 +74,12 @@ def test_json_is_versioned_and_strict(capsys):
 def test_info_shows_what_the_package_found(capsys):
     facts = dnn.info()
     assert main(["info", "--json"]) == 0
-    expected = {**facts, "version": 1, "package_version": facts["version"], "routes": table.here()}
+    expected = {
+        **facts,
+        "version": 1,
+        "package_version": facts["version"],
+        "routes": routing_table.here(),
+    }
     assert json.loads(capsys.readouterr().out) == expected
     assert main(["info"]) == 0
     text = capsys.readouterr().out

@@ -44,9 +44,12 @@ typedef struct {
  * for an array of any shape.
  *
  * A run of `guarded` steps is skipped unless the alarm was raised since the run before: by a
- * kernel, or by an invalid operation in a primitive that comes just before it. */
+ * kernel, or by an invalid operation in a primitive that comes just before it.
+ *
+ * A primitive runs once for each place along the first axis of the operands whose bits are set in
+ * `batched`. The first operand is among those, if any is. */
 typedef struct {
-    int kernel, operand_count, operands, size_count, sizes, results, guarded;
+    int kernel, operand_count, operands, size_count, sizes, results, guarded, batched;
     uintptr_t options;
 } step;
 

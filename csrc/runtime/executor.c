@@ -99,18 +99,25 @@ static void run_kernels(call *c, int first, int end, int team) {
 }
 
 /* Each of these returns oneDNN's status. They need no GIL. */
-static int run_onednn(call *c, int step, char *scratchpad) {
-    const plan *p = c->binding->plan;
-    const job *j = &c->binding->jobs[step];
-    onednn_params *params = (onednn_params *)j->params;
-    const int watched =
-        !p->steps[step].guarded && step + 1 < p->step_count && p->steps[step + 1].guarded;
+static int run_onednn(call *c, int number, char *scratchpad) {
+    const binding *b = c->binding;
+    const plan *p = b->plan;
+    const step *s = &p->steps[number];
+    const operand *o = &p->operands[s->operands];
+    onednn_params *params = (onednn_params *)b->jobs[number].params;
+    const int watched = !s->guarded && number + 1 < p->step_count && s[1].guarded;
     char *pointers[MAX_OPERANDS];
-    locate(c, step, pointers);
-    pointers[p->steps[step].operand_count] = scratchpad;
+    int status = 0;
+    locate(c, number, pointers);
+    pointers[s->operand_count] = scratchpad;
     if (watched) met_invalid(params->threads);
-    int status = run_primitive(params, pointers);
-    if (watched && met_invalid(params->threads)) c->alarm = j->alarm;
+    for (int64_t left = s->batched ? b->numbers[p->lists[o->axes]] : 1; left && !status; left--) {
+        status = run_primitive(params, pointers);
+        for (int i = 0; s->batched >> i; i++)
+            if (s->batched >> i & 1)
+                pointers[i] += b->numbers[p->lists[o[i].axes + o[i].ndim]] * o[i].itemsize;
+    }
+    if (watched && met_invalid(params->threads)) c->alarm = b->jobs[number].alarm;
     return status;
 }
 

@@ -78,7 +78,7 @@ NARROW_CONV = _row("convolution", "narrow groups", {**WIDE, **_since((3, 13), "a
 BF16_CONV = _row("convolution", "bf16 by bf16", BF16)
 WINOGRAD_CONV = _row("convolution", "frozen 3x3 with stride 1", PORTABLE)
 SHALLOW_CONV = _row("convolution", "short sums before a guarded activation", PORTABLE)
-CHANGING_CONV = _row("convolution", "image sizes that change, or bf16 weights alone", PORTABLE)
+CHANGING_CONV = _row("convolution", "sizes that change, or bf16 weights alone", PORTABLE)
 EVEN_TRANSPOSED = _row("convolution", "transposed, kernel a multiple of the stride", ALL_BUT_NEON)
 OTHER_TRANSPOSED = _row("convolution", "other transposed")
 

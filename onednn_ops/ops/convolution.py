@@ -180,11 +180,15 @@ def _auto(
     **geometry: Any,
 ) -> table.Row:
     size = windows.split_shape(x.shape, channels_last)[2]
-    if varies(*size):  # batches come in few sizes
+    if varies(*size):
+        return table.CHANGING_CONV
+    window = windows.resolve(size, w.shape[2:], **geometry)
+    # A heavy one takes any batch an image at a time, but a light one needs a primitive for each.
+    if b.sizes == "open" and not onednn.windows.is_heavy(b, math.prod(window.out), w):
         return table.CHANGING_CONV
     if stored_as_bf16(w):
         return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
-    if native.windows.suits_winograd(w, windows.resolve(size, w.shape[2:], **geometry), groups):
+    if native.windows.suits_winograd(w, window, groups):
         return table.WINOGRAD_CONV
     if groups > 1 and w.shape[:2] != (groups, 1) and w.shape[0] // groups <= 8:
         return table.NARROW_CONV

@@ -152,6 +152,7 @@ def _auto(
         k % s for k, s in zip(w.shape[1:], strides, strict=False)
     )
     frozen = w.packed and x.dtype == w.dtype == F32 and not varies(*x.shape[1:])
+    frozen = frozen and (b.sizes != "open" or onednn.windows.is_heavy(b, math.prod(x.shape[2:]), w))
     return table.EVEN_TRANSPOSED if even and frozen and w.shape[0] == 1 else table.OTHER_TRANSPOSED
 
 

@@ -37,6 +37,7 @@ class Step(NamedTuple):
     # How many of its operands a Python function returns.
     results: int = 0
     guarded: bool = False
+    batched: int = 0
 
 
 class Builder:

@@ -70,7 +70,7 @@ class _Tables:
         is_function = step.kernel in (lib.K_HOST, lib.K_ONEDNN)
         address = id(options) if is_function else address_of(options or ffi.NULL)
         sizes = len(step.sizes), self.listed((*step.sizes,))
-        return step.kernel, *operands, *sizes, step.results, step.guarded, address
+        return step.kernel, *operands, *sizes, step.results, step.guarded, step.batched, address
 
     def buffer_row(self, buffer: Buffer, end: int) -> tuple[int, ...]:
         """No buffer's space is used again before step `end`."""

@@ -71,7 +71,9 @@ def add_environment(version: str, memory: Path) -> dict[str, str]:
         "PATH": f"/{name}/bin:/bin",
         "HOME": "/tmp",
         "LD_LIBRARY_PATH": str(CDROM / name),  # conda-forge's build needs its own C++ runtime
-        "OPENBLAS_CORETYPE": "Haswell",  # keeps the reference off the instructions under test
+        # These keep the reference off the instructions under test. Bochs faults in NumPy's log too.
+        "OPENBLAS_CORETYPE": "Haswell",
+        "NPY_ENABLE_CPU_FEATURES": "X86_V3",
     }
 
 

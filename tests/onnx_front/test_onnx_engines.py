@@ -123,3 +123,20 @@ def test_one_primitive_with_run_time_rows_serves_every_length():
     """
     log = python(code, ONEDNN_MAX_CPU_ISA="AVX", ONEDNN_VERBOSE=2).splitlines()
     assert sum(",create:" in line and ",matmul," in line for line in log) == 1
+
+
+@pytest.mark.parametrize(
+    "layer", ["Conv<pads=[1,1,1,1], strides=[2,2]>", "ConvTranspose<strides=[2,2]>"]
+)
+def test_heavy_convolutions_take_any_batch_with_one_layout(layer, device):
+    body = f"a = {layer}(x, w, b) c = Conv(a, v) d = Add(c, a) y = Relu(d)"
+    weights = {"w": floats(128, 128, 4, 4) / 32, "b": floats(128), "v": floats(128, 128, 1, 1) / 8}
+    made = model(f"g (float[N, 128, 36, 36] x) => (float[N, 128, H, W] y) {{ {body} }}", **weights)
+    session, theirs = InferenceSession(made, device=device), peer(made)
+    for batch in 3, 1, 2:
+        x = floats(batch, 128, 36, 36)
+        assert_near(session.run(None, {"x": x}), theirs.run(None, {"x": x}))
+    x[1, 7, 20, 20] = np.nan
+    spoilt = np.isnan(session.run(None, {"x": x})[0])
+    assert spoilt[1].any() and not spoilt[0].any()
+    assert session._latest.weight_bytes <= 1.2 * sum(w.nbytes for w in weights.values())

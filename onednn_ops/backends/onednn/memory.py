@@ -34,18 +34,19 @@ def new(ctype: str, kind: str, function: str, *args: Any) -> Any:
 
 
 class Memory(NamedTuple):
-    """Describes an argument. Without strides, the primitive chooses its layout."""
+    """Describes an argument. Without strides it has a tag, which may let the primitive choose."""
 
     shape: Shape
     dtype: DType
     strides: Shape | None
+    tag: str = "format_tag_any"
 
     def create(self) -> Any:
         common = len(self.shape), self.shape, getattr(api, TYPE_NAMES[self.dtype])
         if len(self.shape) > 12 or max(self.shape) >> 31 > 0:
             raise Refusal(f"shape {self.shape} is beyond oneDNN's limits")
         if self.strides is None:
-            how, layout = "tag", api.dnnl_format_tag_any
+            how, layout = "tag", getattr(api, f"dnnl_{self.tag}")
         else:
             how, layout = "strides", self.strides
         return new("md_t", "memory_desc", f"memory_desc_create_with_{how}", *common, layout)

@@ -24,6 +24,8 @@ from onednn_ops.runtime.plan import Plan
 from onednn_ops.runtime.tensor import Tensor, constant
 
 INFERENCE = "forward_inference"
+# AVX2's 1x1 convolution takes this at every size. Left to choose, it changes with the size.
+STEADY_FILTERS = "OIhw8i8o"
 # A problem's result has a row for each of OTHERS, and this many of the values in each.
 ROWS, COLUMNS = len(OTHERS), 256
 Problem = Callable[[Builder, DType, Tensor], Call]  # given the values, as a vector
@@ -52,12 +54,12 @@ def _product(depth: int, relaid: bool) -> Problem:
     return problem
 
 
-def _convolution(groups: int, inputs: int, side: int) -> Problem:
+def _convolution(groups: int, inputs: int, side: int, *tag: str) -> Problem:
     def problem(b: Builder, dtype: DType, values: Tensor) -> Call:
         src = _zeros((1, side, ROWS + side - 1, groups * inputs), dtype).permute((0, 3, 1, 2))
         w = _zeros((groups,) * (groups > 1) + (COLUMNS // groups, inputs, side, side), dtype)
         dst = b.empty((1, COLUMNS, 1, ROWS), F32, (0, 2, 3, 1))
-        memories = memory(src), Memory(w.shape, dtype, None), memory(values), memory(dst)
+        memories = memory(src), Memory(w.shape, dtype, None, *tag), memory(values), memory(dst)
         args = INFERENCE, "convolution_direct", *memories, (1, 1), *[(0, 0)] * 3
         operands: Operands = {"SRC": src, "WEIGHTS": Relaid(w), "BIAS": values, "DST": dst}
         return Call("convolution_forward", args, operands)
@@ -69,8 +71,9 @@ PROBLEMS: dict[str, list[Problem]] = {
     "binary": [_binary],
     "matmul": [_product(64, True), _product(64, False)],
     "convolution_forward": [
-        _convolution(*shape)
-        for shape in [(1, 32, 1), (1, 32, 3), (1, 3, 3), (256, 1, 3), (8, 32, 3), (128, 2, 3)]
+        *(_convolution(1, inputs, side) for inputs, side in [(32, 1), (32, 3), (3, 3)]),
+        *(_convolution(groups, inputs, 3) for groups, inputs in [(256, 1), (8, 32), (128, 2)]),
+        _convolution(1, 32, 1, STEADY_FILTERS),
     ],
 }
 
@@ -85,7 +88,7 @@ class Verdict(Enum):
 def ended(call: Call, post_ops: Sequence[PostOp]) -> Call:
     operands: Operands = {i: each.operand for i, each in enumerate(post_ops)}
     appended = tuple(
-        ("binary", function.spelling, memory(operand))
+        ("binary", function.spelling, call.describe(operand))
         if operand
         else ("eltwise", *(function.spelling or ()))
         for function, operand in post_ops

@@ -9,7 +9,7 @@ from onednn_ops.backends.onednn.lowerings import in_best_dtype, in_whole_blocks,
 from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, memory
 from onednn_ops.backends.onednn.post_ops import emit_fused, finished
 from onednn_ops.backends.onednn.primitive import Offer, Request
-from onednn_ops.backends.onednn.probes import INFERENCE
+from onednn_ops.backends.onednn.probes import INFERENCE, STEADY_FILTERS
 from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Relaid
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
@@ -37,7 +37,7 @@ def _offer(b: Builder, rows: int, w: Memory | Layout, like: Tensor) -> Offer:
 def _frozen_layout(b: Builder, w: Tensor) -> Layout | None:
     """None where the weights are best left as they are."""
     offer = _offer(b, USUAL_ROWS, Memory(w.shape, w.dtype, None), w)
-    return offer.layouts[api.DNNL_ARG_WEIGHTS] if _packs(offer, w) else None
+    return offer.layouts[api.DNNL_ARG_WEIGHTS] if _packs(offer, w, "brg") else None
 
 
 def _takes_any_rows(b: Builder, w: Memory | Layout, like: Tensor) -> bool:
@@ -50,30 +50,37 @@ def _takes_any_rows(b: Builder, w: Memory | Layout, like: Tensor) -> bool:
 def _as_pixels(t: Tensor) -> Tensor:
     """Rows as an image that is one pixel high, with its channels last."""
     (rows, length), whole = t.shape, t.size
-    return t.view((1, length, rows), (whole, 1, length))
+    return t.view((1, length, 1, rows), (whole, 1, whole, length))
 
 
 def _pointwise(src: Tensor, w: Tensor, bias: Tensor | None, dst: Tensor, work: Dim) -> Call:
     src, dst, bias = _as_pixels(src), _as_pixels(dst), bias and bias.dense_as(bias.size)
-    filters = w.view((*w.shape[::-1], 1), (*w.strides[::-1], 1))
-    memories = memory(src), Memory(filters.shape, w.dtype, None), bias and memory(bias), memory(dst)
-    args = INFERENCE, "convolution_direct", *memories, (1,), (0,), (0,), (0,)
+    filters = w.view((*w.shape[::-1], 1, 1), (*w.strides[::-1], 1, 1))
+    memories = (
+        memory(src),
+        Memory(filters.shape, w.dtype, None, STEADY_FILTERS),
+        bias and memory(bias),
+        memory(dst),
+    )
+    args = INFERENCE, "convolution_direct", *memories, (1, 1), *[(0, 0)] * 3
     operands: Operands = {"SRC": src, "WEIGHTS": Relaid(filters), "BIAS": bias, "DST": dst}
     return Call("convolution_forward", args, operands, work)
 
 
-def _packs(offer: Offer, w: Tensor) -> bool:
-    """Whether it reads weights that were laid out beforehand, with little padding."""
+def _packs(offer: Offer, w: Tensor, family: str) -> bool:
+    """Whether it is of a family that reads packed weights, and adds little padding to them."""
     tight = (
         offer.layouts[api.DNNL_ARG_WEIGHTS].nbytes <= MOST_PADDING * int(w.size) * w.dtype.itemsize
     )
-    return offer.name.startswith("brg") and tight
+    return offer.name.startswith(family) and tight
 
 
 def _convolution_packs(b: Builder, w: Tensor) -> bool:
     src, dst = (b.empty((USUAL_ROWS, n), F32) for n in w.shape)
     with suppress(Refusal):
-        return _packs(_pointwise(src, w, None, dst, PARALLEL_WORK).offer(b), w)
+        return library.LEVEL == "avx2" and _packs(
+            _pointwise(src, w, None, dst, PARALLEL_WORK).offer(b), w, "jit_1x1:avx2"
+        )
     return False
 
 

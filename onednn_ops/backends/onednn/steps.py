@@ -50,7 +50,8 @@ def _any_name(name: str) -> bool:
 class Call(NamedTuple):
     """A primitive and its operands. Its sizes may be symbolic.
 
-    `args` are as in `Request`. `accepts` is asked about the implementation, by its name.
+    `args` are as in `Request`. `accepts` is asked about the implementation, by its name. A call
+    that goes `by_image` describes one image in its `args`, and is run on each in turn.
     """
 
     kind: str
@@ -59,6 +60,7 @@ class Call(NamedTuple):
     work: Dim = 0
     accepts: Callable[[str], bool] = _any_name
     post_ops: tuple[Appended, ...] = ()
+    by_image: bool = False
 
     def offer(self, b: Builder) -> Offer:
         """For the sizes of the call being planned."""
@@ -77,12 +79,21 @@ class Call(NamedTuple):
             tensors += [
                 _relay(b, w, offer.layouts[argument]) for argument, (w, _) in relaid.items()
             ]
+        for supply in () if b.guarding else frozen:
+            supply(offer)
         sizes = sizes_in(recipe)
         # With fixed sizes the plan keeps its primitive, whatever becomes of the cache.
         choose = partial(
             _choose, recipe, None if sizes or b.guarding else recipe.primitive(), frozen
         )
-        b.steps.append(Step(extension.lib.K_ONEDNN, offer.name, tensors, choose, sizes))
+        # Only the bias is a vector.
+        batched = sum(1 << i for i, t in enumerate(given.values()) if self.by_image and t.ndim > 1)
+        b.steps.append(
+            Step(extension.lib.K_ONEDNN, offer.name, tensors, choose, sizes, batched=batched)
+        )
+
+    def describe(self, t: Tensor) -> Memory:
+        return memory(t.narrow(0, 0, 1) if self.by_image else t)
 
     def _sorted(self) -> tuple[dict[int, Tensor], dict[int, Relaid]]:
         items = [(_argument_id(role), t) for role, t in self.operands.items() if t]

@@ -13,6 +13,7 @@ from onednn_ops.backends.onednn.probes import INFERENCE
 from onednn_ops.backends.onednn.steps import Call, Operands, Relaid
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.sizes import Dim, at_most, varies
 from onednn_ops.base.spec import Shape
 from onednn_ops.base.windows import Window, own_axes
 from onednn_ops.runtime.builder import Builder
@@ -28,6 +29,33 @@ def _geometry(window: Window) -> tuple[Shape, Shape, Shape]:
     if any(n >= 1 << 15 for n in window.strides + window.spans + window.before + window.beyond):
         raise Refusal("oneDNN's 32-bit offsets may overflow for windows this far apart or wide")
     return tuple(d - 1 for d in window.dilations), window.before, window.beyond
+
+
+def is_heavy(b: Builder, pixels: Dim, w: Tensor) -> bool:
+    """Whether one image, with so many places for the weights, keeps every thread busy."""
+    return at_most(b.threads << 21, pixels * w.size)
+
+
+def _sliding(
+    b: Builder,
+    kind: str,
+    operands: tuple[Tensor, Relaid, Tensor | None, Tensor],
+    shape: Shape,
+    geometry: tuple[Shape, ...],
+) -> Call:
+    """A "convolution" or a "deconvolution", with weights that it takes to have that shape.
+
+    Where the batch varies, one primitive and one layout of the weights then serve every size of it.
+    """
+    src, w, bias, dst = operands
+    pixels = math.prod((dst if kind == "convolution" else src).shape[2:])
+    by_image = varies(src.shape[0]) and is_heavy(b, pixels, w.tensor)
+    work = (1 if by_image else src.shape[0]) * pixels * (w.tensor.size // 16 + dst.shape[1])
+    named: Operands = {"SRC": src, "WEIGHTS": w, "BIAS": bias, "DST": dst}
+    call = Call(f"{kind}_forward", (), named, work, by_image=by_image)
+    wanted = Memory(shape, src.dtype, None)
+    memories = call.describe(src), wanted, bias and memory(bias), call.describe(dst)
+    return call._replace(args=(INFERENCE, f"{kind}_direct", *memories, *geometry))
 
 
 def _with_whole_channels(b: Builder, x: Tensor, w: Tensor, groups: int) -> tuple[Tensor, Tensor]:
@@ -65,15 +93,16 @@ def conv(
         outputs = (w.shape[0],) if groups == 1 else (groups, w.shape[0] // groups)
         src, dst = channels_last(b, image, working), b.empty(shape, F32, own_axes(x.ndim, True))
         weights = plain(b, filters, working, outputs + filters.shape[1:])
-        wanted = Memory((*outputs, src.shape[1] // groups, *window.kernel), working, None)
-        shift = bias and plain(b, bias, F32, bias.shape)
+        wanted = *outputs, src.shape[1] // groups, *window.kernel
+        relaid, shift = (
+            Relaid(weights, wanted != weights.shape),
+            bias and plain(b, bias, F32, bias.shape),
+        )
+        call = _sliding(
+            b, "convolution", (src, relaid, shift, dst), wanted, (window.strides, *geometry)
+        )
         ending = [PostOp(f, t and channels_last(b, t, F32)) for f, t in post_ops]
-        memories = memory(src), wanted, shift and memory(shift), memory(dst)
-        args = INFERENCE, "convolution_direct", *memories, window.strides, *geometry
-        relaid = Relaid(weights, padded=wanted.shape != weights.shape)
-        operands: Operands = {"SRC": src, "WEIGHTS": relaid, "BIAS": shift, "DST": dst}
-        work = dst.size * (math.prod(w.shape[1:]) // 16 + 1)
-        count = emit_fused(b, Call("convolution_forward", args, operands, work), ending)
+        count = emit_fused(b, call, ending)
         return finished(b, dst, ending[count:], dtype)
 
     return in_best_dtype(b, [x, w], build)
@@ -112,18 +141,8 @@ def transposed_conv(
     filters = filters if groups > 1 else filters.view(filters.shape[1:], filters.strides[1:])
     src, shift = channels_last(b, x, F32), bias and plain(b, bias, F32, bias.shape)
     dst = b.empty((x.shape[0], groups * w.shape[-1], *window.size), F32, own_axes(x.ndim, True))
-    memories = memory(src), Memory(filters.shape, F32, None), shift and memory(shift), memory(dst)
-    args = (
-        INFERENCE,
-        "deconvolution_direct",
-        *memories,
-        window.strides,
-        dilations,
-        before,
-        window.after,
-    )
-    operands: Operands = {"SRC": src, "WEIGHTS": Relaid(filters), "BIAS": shift, "DST": dst}
-    Call("deconvolution_forward", args, operands, src.size * (w.size // x.shape[1] // 16 + 1)).emit(
+    geometry = window.strides, dilations, before, window.after
+    _sliding(b, "deconvolution", (src, Relaid(filters), shift, dst), filters.shape, geometry).emit(
         b
     )
     return dst
