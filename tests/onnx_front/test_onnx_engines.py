@@ -105,7 +105,7 @@ def test_frozen_weights_are_read_packed_on_avx2_in_any_version():
         print(dnn.info()["onednn"]["isa"], calls[0].kernel)
     """
     isa, kernel = python(code, ONEDNN_MAX_CPU_ISA="AVX2").split()
-    assert kernel.startswith("brg") or isa != "avx2"
+    assert kernel.startswith(("brg", "jit_1x1")) or isa != "avx2"
 
 
 @needs_onednn

@@ -149,7 +149,7 @@ def test_packed_filters_hold_one_layout(shape, groups, device, dtype):
         wide = cast(x, float), cast(w, float), None, None
         expected = CONV.reference(*wide, groups=groups, channels_last=False, **attrs)
         assert_within(y, expected, 1e-5 * np.abs(expected).max())
-        assert packed.nbytes <= 2 * w.nbytes
+        assert packed.nbytes <= 1.34 * w.nbytes
 
 
 @pytest.mark.parametrize("shape", [(128, 192), (32, 34, 1, 1), (16, 1, 3, 3), (16, 4, 2, 2)])

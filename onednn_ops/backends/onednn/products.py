@@ -10,7 +10,7 @@ from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, 
 from onednn_ops.backends.onednn.post_ops import emit_fused, finished
 from onednn_ops.backends.onednn.primitive import Offer, Request
 from onednn_ops.backends.onednn.probes import INFERENCE, STEADY_FILTERS
-from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Relaid
+from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Relaid, can_hold
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
@@ -21,7 +21,6 @@ from onednn_ops.runtime.tensor import Tensor
 
 # What oneDNN chooses for this many rows is used for any number, so that weights keep one layout.
 USUAL_ROWS = 128
-MOST_PADDING = 1.25
 
 
 def _rows(count: Dim, length: Dim, dtype: DType) -> Memory:
@@ -69,10 +68,7 @@ def _pointwise(src: Tensor, w: Tensor, bias: Tensor | None, dst: Tensor, work: D
 
 def _packs(offer: Offer, w: Tensor, family: str) -> bool:
     """Whether it is of a family that reads packed weights, and adds little padding to them."""
-    tight = (
-        offer.layouts[api.DNNL_ARG_WEIGHTS].nbytes <= MOST_PADDING * int(w.size) * w.dtype.itemsize
-    )
-    return offer.name.startswith(family) and tight
+    return offer.name.startswith(family) and can_hold(w, offer.layouts[api.DNNL_ARG_WEIGHTS])
 
 
 def _convolution_packs(b: Builder, w: Tensor) -> bool:

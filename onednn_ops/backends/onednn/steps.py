@@ -20,17 +20,13 @@ from onednn_ops.runtime.tensor import Tensor
 # Items of work below which starting a team costs more than it saves.
 PARALLEL_WORK = 1 << 14
 # Frozen weights that a layout pads to more than this many times their size are not held in it.
-MOST_GROWTH = 2
+MOST_GROWTH = 1.25
 
 
 class Relaid(NamedTuple):
-    """Weights, for a primitive that chooses their layout. Frozen ones are laid out once.
-
-    Those may be shorter along an axis than the primitive was told, and are then padded with zeros.
-    """
+    """Weights, for a primitive that chooses their layout. Frozen ones are laid out once."""
 
     tensor: Tensor
-    padded: bool = False
 
 
 # By oneDNN's names for them, or for a post-op by its number.
@@ -70,15 +66,13 @@ class Call(NamedTuple):
         """The primitive is chosen again whenever a call brings new sizes."""
         recipe, (given, relaid) = self._recipe(b), self._sorted()
         offer, tensors, frozen = _checked(recipe), list[Tensor | None](given.values()), []
-        if all(_can_hold(w, offer.layouts[argument]) for argument, w in relaid.items()):
-            for argument, (w, _) in relaid.items():
+        if all(can_hold(w, offer.layouts[argument]) for argument, w in relaid.items()):
+            for argument, w in relaid.items():
                 frozen.append(partial(_in_layout, w.frozen, map_sizes(int, memory(w)), argument))
                 tensors.append(None)
         else:  # the step before has to know the layout, and that may change with the sizes
             recipe = map_sizes(int, recipe)
-            tensors += [
-                _relay(b, w, offer.layouts[argument]) for argument, (w, _) in relaid.items()
-            ]
+            tensors += [_relay(b, w, offer.layouts[argument]) for argument, w in relaid.items()]
         for supply in () if b.guarding else frozen:
             supply(offer)
         sizes = sizes_in(recipe)
@@ -95,10 +89,10 @@ class Call(NamedTuple):
     def describe(self, t: Tensor) -> Memory:
         return memory(t.narrow(0, 0, 1) if self.by_image else t)
 
-    def _sorted(self) -> tuple[dict[int, Tensor], dict[int, Relaid]]:
+    def _sorted(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         items = [(_argument_id(role), t) for role, t in self.operands.items() if t]
         given = {i: t for i, t in items if isinstance(t, Tensor)}
-        return given, {i: t for i, t in items if isinstance(t, Relaid)}
+        return given, {i: t.tensor for i, t in items if isinstance(t, Relaid)}
 
     def _recipe(self, b: Builder) -> "_Recipe":
         given, relaid = self._sorted()
@@ -156,9 +150,10 @@ def _choose(
     return extension.address_of(primitive.params), addresses, (primitive, weights)
 
 
-def _can_hold(w: Relaid, layout: Layout) -> bool:
-    light = w.padded or layout.nbytes <= MOST_GROWTH * w.tensor.size * w.tensor.dtype.itemsize
-    return bool(w.tensor.frozen and light and layout.is_blocked)
+def can_hold(w: Tensor, layout: Layout) -> bool:
+    if not (w.frozen and layout.is_blocked):
+        return False
+    return layout.nbytes <= MOST_GROWTH * int(w.size) * w.dtype.itemsize
 
 
 def _relay(b: Builder, w: Tensor, layout: Layout) -> Tensor:

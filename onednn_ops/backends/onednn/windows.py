@@ -39,36 +39,31 @@ def is_heavy(b: Builder, pixels: Dim, w: Tensor) -> bool:
 def _sliding(
     b: Builder,
     kind: str,
-    operands: tuple[Tensor, Relaid, Tensor | None, Tensor],
-    shape: Shape,
+    operands: tuple[Tensor, Tensor, Tensor | None, Tensor],
     geometry: tuple[Shape, ...],
 ) -> Call:
-    """A "convolution" or a "deconvolution", with weights that it takes to have that shape.
+    """A "convolution" or a "deconvolution".
 
     Where the batch varies, one primitive and one layout of the weights then serve every size of it.
     """
     src, w, bias, dst = operands
     pixels = math.prod((dst if kind == "convolution" else src).shape[2:])
-    by_image = varies(src.shape[0]) and is_heavy(b, pixels, w.tensor)
-    work = (1 if by_image else src.shape[0]) * pixels * (w.tensor.size // 16 + dst.shape[1])
-    named: Operands = {"SRC": src, "WEIGHTS": w, "BIAS": bias, "DST": dst}
+    by_image = varies(src.shape[0]) and is_heavy(b, pixels, w)
+    work = (1 if by_image else src.shape[0]) * pixels * (w.size // 16 + dst.shape[1])
+    named: Operands = {"SRC": src, "WEIGHTS": Relaid(w), "BIAS": bias, "DST": dst}
     call = Call(f"{kind}_forward", (), named, work, by_image=by_image)
-    wanted = Memory(shape, src.dtype, None)
+    wanted = Memory(w.shape, src.dtype, None)
     memories = call.describe(src), wanted, bias and memory(bias), call.describe(dst)
     return call._replace(args=(INFERENCE, f"{kind}_direct", *memories, *geometry))
 
 
 def _with_whole_channels(b: Builder, x: Tensor, w: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """The operands with their channels in whole blocks, as bf16 kernels need.
-
-    Frozen weights get their zeros as they are laid out.
-    """
+    """The operands with their channels in whole blocks, as bf16 kernels need."""
     if not w.shape[1] % library.BF16_BLOCK:
         return x, w
     if groups > 1 or w.shape[1] < 16:  # under 16, the zeros cost more than fp32 does
         raise Refusal("the channels do not fill bf16's blocks")
-    x = in_whole_blocks(b, x, 1, own_axes(x.ndim, True))
-    return x, w if w.packed else in_whole_blocks(b, w, 1)
+    return in_whole_blocks(b, x, 1, own_axes(x.ndim, True)), in_whole_blocks(b, w, 1)
 
 
 def conv(
@@ -93,14 +88,8 @@ def conv(
         outputs = (w.shape[0],) if groups == 1 else (groups, w.shape[0] // groups)
         src, dst = channels_last(b, image, working), b.empty(shape, F32, own_axes(x.ndim, True))
         weights = plain(b, filters, working, outputs + filters.shape[1:])
-        wanted = *outputs, src.shape[1] // groups, *window.kernel
-        relaid, shift = (
-            Relaid(weights, wanted != weights.shape),
-            bias and plain(b, bias, F32, bias.shape),
-        )
-        call = _sliding(
-            b, "convolution", (src, relaid, shift, dst), wanted, (window.strides, *geometry)
-        )
+        operands = src, weights, bias and plain(b, bias, F32, bias.shape), dst
+        call = _sliding(b, "convolution", operands, (window.strides, *geometry))
         ending = [PostOp(f, t and channels_last(b, t, F32)) for f, t in post_ops]
         count = emit_fused(b, call, ending)
         return finished(b, dst, ending[count:], dtype)
@@ -142,9 +131,7 @@ def transposed_conv(
     src, shift = channels_last(b, x, F32), bias and plain(b, bias, F32, bias.shape)
     dst = b.empty((x.shape[0], groups * w.shape[-1], *window.size), F32, own_axes(x.ndim, True))
     geometry = window.strides, dilations, before, window.after
-    _sliding(b, "deconvolution", (src, Relaid(filters), shift, dst), filters.shape, geometry).emit(
-        b
-    )
+    _sliding(b, "deconvolution", (src, filters, shift, dst), geometry).emit(b)
     return dst
 
 
