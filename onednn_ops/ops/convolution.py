@@ -173,7 +173,8 @@ def _auto(
     b: Builder,
     x: Tensor,
     w: Tensor,
-    *addends: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
     groups: int,
     channels_last: bool,
     activation: Activation | None,
@@ -190,11 +191,12 @@ def _auto(
         return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
     if native.windows.suits_winograd(w, window, groups):
         return table.WINOGRAD_CONV
-    if groups > 1 and w.shape[:2] != (groups, 1) and w.shape[0] // groups <= 8:
-        return table.NARROW_CONV
-    # oneDNN would leave the activation to a pass of its own, which only long sums dwarf.
+    if groups > 1 and w.shape[:2] != (groups, 1):
+        return table.GROUPED_CONV
+    # oneDNN leaves most activations to a pass of their own, and waits for a residual to be fetched.
     guarded = activation and activation.op.name not in ("relu", "clip", "leaky_relu")
-    return table.SHALLOW_CONV if guarded and math.prod(w.shape[1:]) < 256 else table.MOST_CONVS
+    shallow = (guarded or residual) and math.prod(w.shape[1:]) <= 256
+    return table.SHALLOW_CONV if shallow else table.MOST_CONVS
 
 
 def inside(window: Window) -> Key:

@@ -203,9 +203,11 @@ def _auto(
     work = rows * w.size
     if b.sizes == "traced" and work < 1 << 24:  # a primitive for a new size would cost far more
         return table.CHANGING_PRODUCT
+    if fused or b.sizes != "call":
+        return table.FUSED_PRODUCT
     thin = w.ndim == 1 or w.shape[-1] < 12 or rows < 32
     large = w.size > 1 << 18 or work >= 1 << 26  # past the caches BLAS is as fast as any
-    return table.BLAS_PRODUCT if (thin or large) and not fused else table.FRESH_PRODUCT
+    return table.BLAS_PRODUCT if thin or large else table.FRESH_PRODUCT
 
 
 def _matrix(x: Spec, w: Spec) -> int | None:

@@ -57,9 +57,9 @@ def test_onednns_own_log_shows_its_primitives_on_the_default_device():
 @pytest.mark.parametrize(
     ("row", "kernels", "level", "version", "first"),
     [
-        (table.NARROW_CONV, "avx2", "avx2", (3, 2), "native"),
-        (table.NARROW_CONV, "avx2", "avx2", (3, 13), "onednn"),
-        (table.NARROW_CONV, "avx2", "avx512", (3, 2), "onednn"),
+        (table.GROUPED_CONV, "avx2", "avx2", (3, 2), "native"),
+        (table.GROUPED_CONV, "avx2", "avx2", (3, 13), "onednn"),
+        (table.GROUPED_CONV, "avx2", "avx512", (3, 2), "onednn"),
         (table.BF16_PRODUCT, "avx2", "avx512", (3, 13), "native"),
         (table.BF16_PRODUCT, "avx2", "amx", (3, 2), "onednn"),
         (table.MOST_CONVS, "neon", "neon", (3, 7), "native"),

@@ -70,6 +70,8 @@ class Call(NamedTuple):
             for argument, w in relaid.items():
                 frozen.append(partial(_in_layout, w.frozen, map_sizes(int, memory(w)), argument))
                 tensors.append(None)
+        elif b.only_fast and any(w.frozen for w in relaid.values()):
+            raise Refusal("oneDNN would pad the weights, and so lay them out on every call")
         else:  # the step before has to know the layout, and that may change with the sizes
             recipe = map_sizes(int, recipe)
             tensors += [_relay(b, w, offer.layouts[argument]) for argument, w in relaid.items()]
