@@ -119,9 +119,7 @@ def main():
     info = dnn.info()
     library = f"oneDNN {info['onednn']['version']}" if info["onednn"] else "no oneDNN"
     print(f"onednn_ops {info['version']}; {library}; {info['cpu']}; threads {info['threads']}")
-    print(
-        'Device "onednn" forces a oneDNN primitive; "auto", the default, takes the fastest route.'
-    )
+    print('Device "onednn" forces a oneDNN primitive; "auto", the default, follows a table.')
     devices = ["onednn", "auto"] if info["onednn"] else ["auto"]
     all_agree = True
     for title, dtype in [("fp32", np.float32), ("bf16", dnn.bfloat16)]:

@@ -17,6 +17,19 @@ A single call on `auto` uses them on large arrays, and compiled programs at ever
 
 | Function | What it does | Kernels | Error | Forced onto oneDNN |
 |---|---|---|---|---|"""
+LAYERS_HEADER = """
+Only ONNX models call these. Each has a oneDNN route, a kernel and device checks.
+
+| Operator | Runs | Error |
+|---|---|---|"""
+LAYERS = {
+    **{
+        name: f"`{name.upper()}` with its usual activations and no `clip`"
+        for name in ("rnn", "gru", "lstm")
+    },
+    "conv_transpose": "`ConvTranspose`",
+    "resample": "`Resize` of images: nearest by whole factors, or linear by powers of two",
+}
 
 
 def described(tolerance: Tolerance) -> str:
@@ -46,7 +59,10 @@ def page() -> str:
         for n, f in exported.items()
         if f.__module__.endswith("layouts") or ".ops." in f.__module__
     ]
-    return "\n".join([HEADER, *(row(n, OPERATORS.get(n)) for n in names)])
+    layers = [
+        f"| `{n}` | {nodes} | {described(OPERATORS[n].tolerance)} |" for n, nodes in LAYERS.items()
+    ]
+    return "\n".join([HEADER, *(row(n, OPERATORS.get(n)) for n in names), LAYERS_HEADER, *layers])
 
 
 if __name__ == "__main__":

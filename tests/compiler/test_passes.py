@@ -300,9 +300,9 @@ def test_layouts_are_kept_between_convolutions():
 
         program = compiled(f, [IMAGE], device="onednn")
         assert {step.backend for step in program.explain(IMAGE)} == {"onednn"}
-        return len(plans(program)[0].kernels)
+        return plans(program)[0].kernels.count(lib.K_COPY)
 
-    assert length(4) == length(2) + 2
+    assert length(4) == length(2)
 
 
 def network(x):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ Made = TypeVar("Made")
 # "eltwise", an algorithm, its alpha and its beta; or "binary", an algorithm and its operand.
 Appended = tuple[Hashable, ...]
 # oneDNN 3.13's matmuls hold a third of a megabyte each.
-_primitives, _offers = Cache(128), Cache(1024)
+_primitives, _offers = Cache(192), Cache(1024)
 
 
 def require_library() -> None:
@@ -38,7 +39,8 @@ class Offer(NamedTuple):
     layouts: dict[int, Layout]
 
 
-class Primitive(NamedTuple):
+@dataclass
+class Primitive:
     params: object  # an `onednn_params`
     kept: object  # what that points to
 

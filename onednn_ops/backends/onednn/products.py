@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from onednn_ops.backends import native
 from onednn_ops.backends.onednn import library
 from onednn_ops.backends.onednn.functions import PostOp
 from onednn_ops.backends.onednn.lowerings import in_best_dtype, in_whole_blocks, plain
@@ -14,13 +15,15 @@ from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Rela
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
-from onednn_ops.base.sizes import Dim, is_fixed, map_sizes, varies
+from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, map_sizes, varies
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
 # What oneDNN chooses for this many rows is used for any number, so that weights keep one layout.
 USUAL_ROWS = 128
+# Where it has no run-time sizes, rows that vary come in these steps, and so need fewer primitives.
+ROW_STEP = 8
 
 
 def _rows(count: Dim, length: Dim, dtype: DType) -> Memory:
@@ -44,6 +47,18 @@ def _takes_any_rows(b: Builder, w: Memory | Layout, like: Tensor) -> bool:
     with suppress(Refusal):
         return _offer(b, AT_RUN_TIME, w, like).name == _offer(b, USUAL_ROWS, w, like).name
     return False
+
+
+def _stepped(rows: Dim) -> Dim:
+    return ceil_div(rows, ROW_STEP) * ROW_STEP
+
+
+def _in_row_steps(b: Builder, x: Tensor) -> Tensor:
+    rows = _stepped(x.shape[0])
+    padded = b.empty((rows, x.shape[1]), x.dtype)
+    native.zero_into(b, padded.narrow(0, rows - ROW_STEP, ROW_STEP))
+    native.copy_into(b, padded.narrow(0, 0, x.shape[0]), x)
+    return padded
 
 
 def _as_pixels(t: Tensor) -> Tensor:
@@ -109,7 +124,17 @@ def matmul(
             src = in_whole_blocks(b, src, src.ndim - 1).narrow(src.ndim - 1, 0, x.shape[-1])
         shift = bias and plain(b, bias, F32, squeezed(bias.shape))
         ending = [PostOp(f, t and plain(b, t, F32, dst.shape)) for f, t in post_ops]
-        call, takes = _choose(b, src, weights, shift, dst, ending)
+        takes, whole = ending, dst
+        if (
+            working == BF16
+            and weights.frozen
+            and dst.ndim == 2
+            and varies(dst.shape[0])
+            and library.LEVEL != "amx"
+        ):
+            src, whole = _in_row_steps(b, src), b.empty((_stepped(dst.shape[0]), dst.shape[1]), F32)
+            dst, takes = whole.narrow(0, 0, dst.shape[0]), []  # the rounding is a pass anyway
+        call, takes = _choose(b, src, weights, shift, whole, takes)
         if short_block:  # the other kernels get it wrong
             call = call._replace(accepts=lambda name: name.startswith("brg"))
         y = finished(b, dst, ending[emit_fused(b, call, takes) :], dtype)

@@ -1,5 +1,6 @@
 """Adds primitives to a plan, and supplies their weights in the layouts that they choose."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from onednn_ops.backends.onednn.memory import AT_RUN_TIME, Layout, Memory, api, memory, strided
 from onednn_ops.backends.onednn.primitive import Appended, Offer, Primitive, Request, is_reference
+from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, hint, map_sizes, sizes_in, with_values
@@ -75,13 +77,9 @@ class Call(NamedTuple):
         else:  # the step before has to know the layout, and that may change with the sizes
             recipe = map_sizes(int, recipe)
             tensors += [_relay(b, w, offer.layouts[argument]) for argument, w in relaid.items()]
-        for supply in () if b.guarding else frozen:
-            supply(offer)
-        sizes = sizes_in(recipe)
-        # With fixed sizes the plan keeps its primitive, whatever becomes of the cache.
-        choose = partial(
-            _choose, recipe, None if sizes or b.guarding else recipe.primitive(), frozen
-        )
+        sizes, choose = sizes_in(recipe), _Chooser(recipe, frozen)
+        if not b.guarding:
+            choose(tuple(map(hint, sizes)))
         # Only the bias is a vector.
         batched = sum(1 << i for i, t in enumerate(given.values()) if self.by_image and t.ndim > 1)
         b.steps.append(
@@ -135,21 +133,27 @@ def _checked(recipe: _Recipe) -> Offer:
         raise
 
 
-def _choose(
-    recipe: _Recipe,
-    primitive: Primitive | None,
-    frozen: Sequence[Callable[[Offer], Array]],
-    sizes: Ints,
-) -> tuple[int, list[int], object] | None:
-    recipe = with_values(recipe, sizes)
-    try:
-        offer = recipe.offer() if frozen or not primitive else None
-        primitive = primitive or recipe.primitive()
-        weights = [supply(offer) for supply in frozen if offer]
-    except Refusal:
-        return None
-    addresses = [array.__array_interface__["data"][0] for array in weights]
-    return extension.address_of(primitive.params), addresses, (primitive, weights)
+class _Chooser:
+    """Gives C a step's primitive and weights for some sizes, or None if oneDNN refuses those."""
+
+    def __init__(self, recipe: _Recipe, frozen: Sequence[Callable[[Offer], Array]]) -> None:
+        self._recipe, self._frozen = recipe, frozen
+        self._seen = Cache(64)  # of primitives, the cache and the latest choice keep some alive
+        self._latest: Primitive | None = None
+
+    def __call__(self, sizes: Ints) -> tuple[int, list[int], object] | None:
+        known, offer = self._seen.get(sizes, (None, None))
+        try:
+            if not (primitive := known and known()):
+                recipe = with_values(self._recipe, sizes)
+                offer, primitive = recipe.offer(), recipe.primitive()
+                self._seen.put(sizes, (weakref.ref(primitive), offer))
+            weights = [supply(offer) for supply in self._frozen]
+        except Refusal:
+            return None
+        self._latest = primitive
+        addresses = [array.__array_interface__["data"][0] for array in weights]
+        return extension.address_of(primitive.params), addresses, (primitive, weights)
 
 
 def can_hold(w: Tensor, layout: Layout) -> bool:
