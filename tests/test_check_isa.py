@@ -53,6 +53,12 @@ def test_each_level_really_runs_and_is_compared(capsys, monkeypatch):
     assert any("sse41" in own and "avx2" in top for own, top in exact["kernel_pairs"])
 
 
+def test_a_level_s_process_knows_operators_that_only_a_front_end_imports():
+    run = isa.run_at("ALL", isa.Selection(["round"], ["auto"]))
+    assert run.error is None
+    assert "round" in {outcome.op for outcome in run.outcomes if outcome.status == "passed"}
+
+
 def pretend(monkeypatch, **outcomes):
     monkeypatch.setattr(isa, "levels", lambda machine: list(outcomes))
     monkeypatch.setattr(isa, "run_at", lambda level, _: isa.Run(level, "x", "y", [outcomes[level]]))

@@ -7,7 +7,7 @@ from functools import partial
 from onednn_ops.base import output
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.cli import isa
-from onednn_ops.core.op import OPERATORS
+from onednn_ops.ops.catalogue import every_operator
 from onednn_ops.testing import samples
 from onednn_ops.testing.samples import STATUSES
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    known = {name: op for name, op in OPERATORS.items() if op.samples}
+    known = {name: op for name, op in every_operator().items() if op.samples}
     if unknown := [name for name in args.ops if name not in known]:
         raise ValueError(f"unknown operator {unknown[0]!r}; choose from {', '.join(known)}")
     names = [*dict.fromkeys(args.ops or known)]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from onednn_ops.backends.machine import info
 from onednn_ops.base import output
-from onednn_ops.core.op import OPERATORS
+from onednn_ops.ops.catalogue import every_operator
 from onednn_ops.testing import samples
 from onednn_ops.testing.samples import STATUSES, Outcome
 
@@ -111,7 +111,8 @@ def compare(chosen: Selection, as_json: bool) -> int:
         )
     else:
         print(output.table([*totals[0]], [[*total.values()] for total in totals]))
-        _print_differences(rows)
+        if len(errors) < len(runs):
+            _print_differences(rows)
         _print_failures(failures, errors)
     return 1 if failures or errors else 0
 
@@ -147,6 +148,7 @@ def _print_failures(failures: list[tuple[str, Outcome]], errors: dict[str, str])
 if __name__ == "__main__":
     _machine = info()
     _devices = tuple(sys.argv[1].split(","))
-    _outcomes = [o for name in sys.argv[2:] for o in samples.check(OPERATORS[name], _devices)]
+    _ops = [every_operator()[name] for name in sys.argv[2:]]
+    _outcomes = [outcome for op in _ops for outcome in samples.check(op, _devices)]
     _used = _machine["onednn"] and _machine["onednn"]["isa"]
     print("\n" + json.dumps([_used, _machine["kernels"], _outcomes]))

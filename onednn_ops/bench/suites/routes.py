@@ -12,9 +12,9 @@ from onednn_ops.backends.onednn.primitive import is_reference
 from onednn_ops.base.dtypes import BF16, F32, Array, DType
 from onednn_ops.base.spec import Ints
 from onednn_ops.bench.case import OURS, Call, Case, Ran, Side, Suite, normal, shape_name
-from onednn_ops.core.op import OPERATORS, Op, Sample
+from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.table import MARGIN
-from onednn_ops.ops import rounding  # noqa: F401  (every process must know the same operators)
+from onednn_ops.ops.catalogue import every_operator
 from onednn_ops.ops.matmul import ACTIVATIONS
 from onednn_ops.runtime.packed import Packed
 
@@ -53,7 +53,7 @@ def _on(device: str, op: Op, packed: bool, attrs: Mapping[str, Hashable], *input
 def _case(
     name: str, sample: Sample, note: str = "", dtype: DType = F32, packed: bool = False
 ) -> Case:
-    op, operands, attrs = OPERATORS[name], sample.operands, sample.attrs
+    op, operands, attrs = every_operator()[name], sample.operands, sample.attrs
 
     def draw(i: int, shape: Ints) -> Array:
         x = normal(shape, F32, i) / (16 if i in op.weights else 1)
@@ -125,7 +125,7 @@ def _others() -> Iterator[Case]:
             layer = Sample((50, batch, size), *weights, *[None] * 4, backwards=False)
             yield _case(name, layer, packed=True)
     for name in "max_pool", "avg_pool":
-        yield _case(name, _grown(OPERATORS[name].samples[2], (2, 56, 56, 64)))
+        yield _case(name, _grown(every_operator()[name].samples[2], (2, 56, 56, 64)))
     for linear in False, True:
         yield _case("resample", Sample(IMAGES, factors=(2, 2), linear=linear), "linear" * linear)
     for name in "sum", "mean", "max", "min", "argmax", "argmin":
@@ -135,7 +135,7 @@ def _others() -> Iterator[Case]:
     for name in "layer_norm", "rms_norm":
         yield _case(name, Sample(SQUARE, SQUARE[1:], SQUARE[1:], eps=1e-5, axis=-1))
     for name in "nchw_to_nhwc", "nhwc_to_nchw", "concatenate":
-        yield _case(name, _grown(OPERATORS[name].samples[0], IMAGES))
+        yield _case(name, _grown(every_operator()[name].samples[0], IMAGES))
     yield _case("convert_layout", Sample((8, 3, 224, 224), axes=(0, 2, 3, 1)))
     yield _case("transpose", Sample(SQUARE, axes=None))
     yield _case("flatten", Sample(IMAGES, axis=1))
@@ -152,7 +152,7 @@ def _cases() -> list[Case]:
     """An operator that has none above gets its first sample, made large if it is elementwise."""
     cases = [*_products(), *_convolutions(), *_others()]
     covered = {case.name.split()[0] for case in cases}
-    for name, op in OPERATORS.items():
+    for name, op in every_operator().items():
         if op.samples and (op.native or op.onednn) and name not in covered:
             sample = op.samples[0 if op.formula else -1]
             grows = op.formula and not any(type(x) is np.ndarray for x in sample.operands)
