@@ -72,7 +72,8 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
             else
                 for (int64_t task = 0; task < j->tasks; task++)
                     j->kernel->task(j->params, pointers, task, &w);
-            if (w.alarmed) c->alarm = j->alarm, w.alarmed = 0;
+            if (w.alarmed) c->alarm = j->alarm;
+            w.alarmed = 0;
             if (w.faulted && atomic_compare_exchange_strong(&c->faulty_step, &none, i))
                 c->index = w.index, c->length = w.length;
         }

@@ -51,9 +51,9 @@ def _warm(load: Load, model: bytes, feeds: Feeds) -> Call:
 
 def _case(op: str, steps: int, batch: int, size: int, ways: int = 1, ragged: int = 0) -> Case:
     return Case(
-        f"{op} {steps} steps, batch {batch}, {size} units"
+        f"{op} length {steps}, batch {batch}, {size} units"
         + ", both ways" * (ways - 1)
-        + ", lengths" * ragged,
+        + ", ragged" * ragged,
         partial(_layer, op, steps, batch, size, ways, ragged),
         {side: partial(_warm, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
         reference=lambda model, feeds: engines.reference(model)(feeds),
