@@ -126,9 +126,6 @@ LARGE = {
     "sum": lambda: [positive(1 << 22)],
     "max": lambda: [positive(1 << 16, 64), -1],
     "ascontiguousarray": lambda: [positive(1024, 512).T],
-    "matmul": lambda: [positive(8, 128, 256), positive(256, 256)],
-    "dot": lambda: [positive(1024, 256), positive(256, 256)],
-    "tensordot": lambda: [positive(4096, 16, 16), positive(16, 16, 64)],
     "einsum": lambda: ["ij,kj->ki", positive(1024, 128), positive(256, 128)],
     "cross": lambda: [positive(90_000, 3), positive(90_000, 3, seed=1)],
 }
@@ -147,8 +144,24 @@ def test_large_calls_reach_our_operators(two_threads, name):
     with dnn.device("auto"), dnn.record() as calls:
         assert_as_numpy(name, *LARGE[name]())
     assert calls
-    if name not in ("matmul", "dot", "tensordot", "einsum"):  # BLAS is one of their routes
+    if name != "einsum":  # BLAS is one of its routes
         assert "numpy" not in {call.backend for call in calls}
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("matmul", [(8, 128, 256), (256, 256)]),
+        ("dot", [(1024, 256), (256, 256)]),
+        ("tensordot", [(4096, 16, 16), (16, 16, 64)]),
+    ],
+)
+@pytest.mark.parametrize("device", ["auto", "native"])
+def test_fp32_products_stay_in_blas_unless_a_device_is_named(name, shapes, device):
+    with dnn.device(device), dnn.record() as calls:
+        assert_as_numpy(name, *(positive(*shape) for shape in shapes))
+    products = [call.backend for call in calls if call.op == "matmul"]
+    assert products == (["native"] if device == "native" else [])
 
 
 def test_the_rest_is_left_to_numpy():

@@ -67,7 +67,9 @@ FIXED_PRODUCT = _row("product", "a fixed-size model's weights, 64 rows or more",
 PACKED_PRODUCT = _row("product", "other frozen weights", WIDE)
 FRESH_PRODUCT = _row("product", "plain matrices", ALL_BUT_NEON)
 FUSED_PRODUCT = _row("product", "plain matrices, with an ending or in a program", WIDE)
-BLAS_PRODUCT = _row("product", "large or thin plain matrices", ALL_BUT_NEON, "alone")
+THIN_PRODUCT = _row("product", "thin plain matrices", ALL_BUT_NEON, "alone")
+# On AVX2 oneDNN is level with BLAS at best, and takes 1.4 times as long at unlucky addresses.
+LARGE_PRODUCT = _row("product", "large plain matrices", WIDE, "alone")
 FEW_ROWS = _row("product", "a few rows by a plain matrix", _since((3, 2), "avx512_bf16"), "always")
 BF16_PRODUCT = _row("product", "bf16 by bf16", BF16)
 HALF_PRODUCT = _row("product", "fp32 by weights stored as bf16", PORTABLE)

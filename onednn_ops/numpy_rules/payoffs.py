@@ -16,7 +16,6 @@ from onednn_ops.runtime import threads
 
 ndarray = np.ndarray
 LONG = 64  # along a shorter innermost axis, loops cost more than the arithmetic in them
-MANY_PRODUCTS = 1 << 26
 FLOATS = np.float32, np.float64
 NUMBERS = *FLOATS, np.int32, np.int64
 
@@ -89,30 +88,17 @@ def transposed(always: bool, x: Any) -> bool:
     return x.shape[-1] > 1 and stored.flags.c_contiguous and stored.shape[-1] >= 8
 
 
-def much_to_multiply(args: Sequence[Any]) -> bool:
-    if len(args) < 2 or type(a := args[0]) is not ndarray or type(b := args[1]) is not ndarray:
-        return False
-    return b.ndim == 2 and a.size * b.shape[1] >= MANY_PRODUCTS
-
-
 def multiplied(always: bool, a: Any, b: Any) -> bool:
-    """The operator knows where BLAS is the faster."""
-    if type(a) is not ndarray or type(b) is not ndarray:
-        return False
-    plain = a.flags.c_contiguous and b.flags.c_contiguous and a.dtype == b.dtype
-    return always or (plain and min(b.shape) >= LONG)
+    """Never by choice: after a plain `a @ b`, BLAS's threads spin, and halve the speed of ours."""
+    return always and type(a) is ndarray and type(b) is ndarray
 
 
 def contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:
-    if type(a) is not ndarray or type(b) is not ndarray:
+    if not multiplied(always, a, b):
         return False
-    if type(axes) is not int:
-        return always and type(axes) in (tuple, list) and len(axes) == 2
-    if not 0 < axes <= min(a.ndim, b.ndim):
-        return False
-    inner, columns = math.prod(b.shape[:axes]), math.prod(b.shape[axes:])
-    plain = a.flags.c_contiguous and b.flags.c_contiguous and a.dtype == b.dtype
-    return always or (plain and min(inner, columns) >= LONG and a.size * columns >= MANY_PRODUCTS)
+    if type(axes) is int:
+        return 0 < axes <= min(a.ndim, b.ndim)
+    return type(axes) in (tuple, list) and len(axes) == 2
 
 
 def much_to_sum(args: Sequence[Any]) -> bool:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from onednn_ops.base.errors import Refusal
 from onednn_ops.numpy_rules import payoffs
-from onednn_ops.numpy_rules.rule import Payoff, Rule, as_array, as_ints
+from onednn_ops.numpy_rules.rule import NEVER, Payoff, Rule, as_array, as_ints
 from onednn_ops.ops.arithmetic import MULTIPLY
 from onednn_ops.ops.cross import cross
 from onednn_ops.ops.matmul import MATMUL
@@ -106,13 +106,7 @@ def _cross(a: Any, b: Any, *, axis: Any = None) -> Any:
 
 
 def _matrices(bf16_in_numpy: int) -> Payoff:
-    return Payoff(
-        2,
-        1 << 17,
-        payoffs.multiplied,
-        promising=payoffs.much_to_multiply,
-        bf16_in_numpy=bf16_in_numpy,
-    )
+    return Payoff(2, NEVER, payoffs.multiplied, bf16_in_numpy=bf16_in_numpy)
 
 
 # ml_dtypes would accumulate in bf16 at any size, but in `dot`.
@@ -122,7 +116,7 @@ Rule(
     np.tensordot,
     tensordot,
     total=True,
-    payoff=Payoff(2, 1 << 20, payoffs.contracted, ("axes",), frozenset({"axes"}), bf16_in_numpy=0),
+    payoff=Payoff(2, NEVER, payoffs.contracted, ("axes",), frozenset({"axes"}), bf16_in_numpy=0),
 )
 Rule(
     np.einsum,

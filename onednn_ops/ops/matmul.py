@@ -205,9 +205,10 @@ def _auto(
         return table.CHANGING_PRODUCT
     if fused or b.sizes != "call":
         return table.FUSED_PRODUCT
+    if w.size > 1 << 18 or work >= 1 << 26:  # past the caches BLAS is as fast as any
+        return table.LARGE_PRODUCT
     thin = w.ndim == 1 or w.shape[-1] < 12 or rows < 32
-    large = w.size > 1 << 18 or work >= 1 << 26  # past the caches BLAS is as fast as any
-    return table.BLAS_PRODUCT if thin or large else table.FRESH_PRODUCT
+    return table.THIN_PRODUCT if thin else table.FRESH_PRODUCT
 
 
 def _matrix(x: Spec, w: Spec) -> int | None:

@@ -34,7 +34,7 @@ def test_onednns_own_log_shows_its_primitives_on_the_default_device():
             "eltwise": lambda: dnn.leaky_relu(x),
             "binary": lambda: dnn.add(x, x),
             "pooling": lambda: dnn.avg_pool(image, 2),
-            "matmul": lambda: dnn.matmul(x, x),
+            "matmul": lambda: dnn.matmul(x[:256, :256], x[:256, :256]),
             "convolution": lambda: dnn.conv(image, w),
         }
         for kind, call in calls.items():
@@ -64,7 +64,8 @@ def test_onednns_own_log_shows_its_primitives_on_the_default_device():
         (table.BF16_PRODUCT, "avx2", "amx", (3, 2), "onednn"),
         (table.MOST_CONVS, "neon", "neon", (3, 7), "native"),
         (table.WINOGRAD_CONV, "portable", "basic", (3, 2), "onednn"),
-        (table.BLAS_PRODUCT, "avx2", "basic", (0, 0), "numpy"),
+        (table.THIN_PRODUCT, "avx2", "basic", (0, 0), "numpy"),
+        (table.LARGE_PRODUCT, "avx2", "avx2", (3, 13), "numpy"),
         (table.PLAIN_ARITHMETIC, "avx2", "basic", (0, 0), "native"),
     ],
 )
