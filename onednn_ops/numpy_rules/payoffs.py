@@ -89,8 +89,7 @@ def transposed(always: bool, x: Any) -> bool:
 
 
 def multiplied(always: bool, a: Any, b: Any) -> bool:
-    """Never by choice: after a plain `a @ b`, BLAS's threads spin, and halve the speed of ours."""
-    return always and type(a) is ndarray and type(b) is ndarray
+    return type(a) is ndarray and type(b) is ndarray
 
 
 def contracted(always: bool, a: Any, b: Any, axes: Any = 2) -> bool:

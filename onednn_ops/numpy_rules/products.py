@@ -105,13 +105,16 @@ def _cross(a: Any, b: Any, *, axis: Any = None) -> Any:
     return cross(a, b, axis)
 
 
-def _matrices(bf16_in_numpy: int) -> Payoff:
-    return Payoff(2, NEVER, payoffs.multiplied, bf16_in_numpy=bf16_in_numpy)
-
-
+# No size pays in fp32: after a plain `a @ b`, BLAS's threads spin, and halve the speed of ours.
 # ml_dtypes would accumulate in bf16 at any size, but in `dot`.
-Rule(np.matmul, MATMUL, total=True, payoff=_matrices(0))
-Rule(np.dot, dot, method=True, total=True, payoff=_matrices(128))
+Rule(np.matmul, MATMUL, total=True, payoff=Payoff(2, NEVER, payoffs.multiplied, bf16_in_numpy=0))
+Rule(
+    np.dot,
+    dot,
+    method=True,
+    total=True,
+    payoff=Payoff(2, NEVER, payoffs.multiplied, bf16_in_numpy=128),
+)
 Rule(
     np.tensordot,
     tensordot,
