@@ -37,6 +37,7 @@ enum kernel {
 enum type {
     T_F32,
     T_BF16,
+    T_F16,
     T_BOOL,
     T_U8,
     T_I8,
@@ -73,6 +74,7 @@ enum opcode {
     OP_BITWISE_XOR,
     OP_RELU,
     OP_ROUND_BF16,
+    OP_ROUND_F16,
     OP_RINT,
     OP_FLOOR,
     OP_CEIL,
