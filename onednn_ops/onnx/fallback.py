@@ -15,6 +15,18 @@ from onednn_ops.onnx.types import dtype_of
 MAX_COUNT = 1 << 24
 
 
+def has_reference(schema: onnx.defs.OpSchema) -> bool:
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    node = helper.make_node(schema.name, ["x"], ["y"], domain=schema.domain)
+    opsets = {"": onnx.defs.onnx_opset_version(), schema.domain: schema.since_version}
+    try:
+        ReferenceEvaluator(helper.make_graph([node], schema.name, [], []), opsets=opsets)
+    except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError) as error:
+        return not isinstance(error, NotImplementedError)  # the others miss its attributes
+    return True
+
+
 def reference_op(
     node: onnx.NodeProto, kinds: Sequence[onnx.TypeProto], opsets: dict[str, int]
 ) -> Op:

@@ -15,13 +15,12 @@ from onnx import NodeProto, TypeProto
 from onednn_ops.base.errors import named
 from onednn_ops.compiler.graph import FAULTS, Graph, Value, as_results, blamed
 from onednn_ops.core.op import Op
-from onednn_ops.onnx import loader, structure, types
+from onednn_ops.onnx import coverage, loader, schemas, signatures, structure, types
 from onednn_ops.onnx.budget import Budget
-from onednn_ops.onnx.converters import find_converter
+from onednn_ops.onnx.converters import find_converter, find_foreign
 from onednn_ops.onnx.converters.control import Body, output_types
-from onednn_ops.onnx.converters.registry import in_range
+from onednn_ops.onnx.converters.registry import Foreign, in_range
 from onednn_ops.onnx.fallback import reference_op
-from onednn_ops.onnx.schemas import check_inputs, checked_schema
 
 RANDOM = ("Random", "Multinomial", "Bernoulli")
 
@@ -66,6 +65,7 @@ def import_model(source: loader.Source, fed: Collection[str] = ()) -> Imported:
         )
     importer = Importer(model, source.parent if isinstance(source, Path) else None)
     structure.check_nodes(model.graph.node, importer.functions)
+    coverage.check_operators(model.graph.node, importer.functions, opsets)
     stored = {tensor.name for tensor in model.graph.initializer}.difference(fed)
     declared = {info.name: types.declared(info) for info in model.graph.input}
     inputs = {name: kind for name, kind in declared.items() if name not in stored}
@@ -110,6 +110,16 @@ def _typed(value: Any, kind: TypeProto = types.UNKNOWN) -> Typed:
         if value.known_ndim is None and kind.tensor_type.HasField("shape"):
             value.known_ndim = len(kind.tensor_type.shape.dim)
     return Typed(value, kind)
+
+
+def _with_all_inputs(node: NodeProto, foreign: Foreign) -> NodeProto:
+    """A copy with just the inputs that its converter has, so that rules can count on them."""
+    schema, copy = foreign.schema, NodeProto()
+    schemas.check_foreign_node(node, schema, foreign.honoured_inputs)
+    copy.CopyFrom(node)
+    if len(node.input) >= schema.min_input and schema.max_input == len(schema.inputs):
+        copy.input[:] = [*node.input, *[""] * schema.max_input][: schema.max_input]
+    return copy
 
 
 class Importer:
@@ -162,12 +172,21 @@ class Importer:
         return name
 
     def add_node(self, node: NodeProto, name: str, scope: Scope) -> list[Typed]:
-        inputs = [scope[x] for x in node.input]
         if local := self.functions.get((node.domain, node.op_type, node.overload)):
+            inputs = [scope[x] for x in node.input]
             return self.inline(local, node, inputs, replace(scope, prefix=f"{name}/"))
-        schema = checked_schema(node, scope.opsets)
+        version = scope.opsets.get(domain := structure.domain_of(node), 0)
+        if foreign := find_foreign(domain, node.op_type, version):
+            node = _with_all_inputs(node, foreign)
+        schema = (
+            foreign.schema if foreign else schemas.standard_schema(node.op_type, domain, version)
+        )
+        if schema is None:
+            raise coverage.refusal([(node.op_type, domain, version)])
+        schemas.check_node(node, schema, version)
+        inputs = [scope[x] for x in node.input]
         args, kinds = [x.value for x in inputs], [x.kind for x in inputs]
-        check_inputs(schema, args)
+        schemas.check_inputs(schema, args)
         graphs = structure.subgraphs(node)
         attrs = {
             a.name: graphs[a.name] if a.name in graphs else loader.read_attribute(a, self.folder)
@@ -181,9 +200,11 @@ class Importer:
             (constant,) = as_results(function.expand())
             self.count_stored(constant, scope, sparse="sparse_value" in attrs)
             return [_typed(constant)]
-        results = types.infer(schema, node, args, kinds, scope.opsets)
+        if foreign:
+            results = signatures.result_types(foreign.dtypes, foreign.ranks, args, len(node.output))
+        else:
+            results = types.infer(schema, node, args, kinds, scope.opsets)
         if function is None:
-            version = scope.opsets[schema.domain]
             if body := structure.schema_function(schema, node, kinds, version):
                 inlined = self.inline(body, node, inputs, replace(scope, owner=name))
                 return [

@@ -1,15 +1,12 @@
 """Holds a node to its operator's schema, so that converters and onnx's C++ can trust it."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
-
-from onednn_ops.onnx.structure import domain_of
 
 OLDEST_OPSET = 7
 MAX_RANK = 64  # NumPy's
@@ -22,27 +19,37 @@ FORMS: dict[type, tuple[str, str]] = {
 }
 
 
-def checked_schema(node: NodeProto, opsets: dict[str, int]) -> OpSchema:
-    domain = domain_of(node)
-    version = opsets.get(domain, 0)
+_formals: dict[tuple[str, str, int], list[tuple[str, set[type]]]] = {}
+
+
+def standard_schema(op_type: str, domain: str, version: int) -> OpSchema | None:
     if not domain and version < OLDEST_OPSET:
         raise NotImplementedError(
             f"opset {version} is older than {OLDEST_OPSET}; onnx.version_converter can update it"
         )
     try:
-        schema = onnx.defs.get_schema(node.op_type, version, domain)
+        return onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
-        where = f"domain {domain or 'ai.onnx'!r}, opset {version}"
-        raise NotImplementedError(f"unknown operator {node.op_type!r} in {where}") from None
+        return None
+
+
+def check_foreign_node(node: NodeProto, schema: OpSchema, honoured_inputs: Sequence[bool]) -> None:
+    """Such operators gain inputs and attributes with no new opset, so more of them is no fault."""
+    variadic = schema.max_input > len(honoured_inputs)
+    for i, name in enumerate(node.input):
+        if name and i >= len(honoured_inputs) and not variadic:
+            raise NotImplementedError(f"it cannot take {i + 1} inputs")
+        if name and i < len(honoured_inputs) and not honoured_inputs[i]:
+            raise NotImplementedError(f"cannot honour the input {schema.inputs[i].name!r}")
+    if unknown := [a.name for a in node.attribute if a.name not in schema.attributes]:
+        raise NotImplementedError(f"cannot honour the attribute {unknown[0]!r}")
+
+
+def check_node(node: NodeProto, schema: OpSchema, version: int) -> None:
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ValueError(f"it cannot take {len(node.input)} inputs")
     if not min(schema.min_output, 1) <= len(node.output) <= schema.max_output:
         raise ValueError(f"it cannot give {len(node.output)} outputs")
-    _check_attributes(node, schema, version)
-    return schema
-
-
-def _check_attributes(node: NodeProto, schema: OpSchema, version: int) -> None:
     known, given = schema.attributes, {attribute.name for attribute in node.attribute}
     if unknown := [a.name for a in node.attribute if a.name not in known]:
         raise ValueError(f"unknown attribute {unknown[0]!r} in opset {version}")
@@ -58,21 +65,21 @@ def _check_attributes(node: NodeProto, schema: OpSchema, version: int) -> None:
 
 def check_inputs(schema: OpSchema, args: Sequence[Any]) -> None:
     """Refuse a gap, or a sequence for a tensor: where types are unknown, inference cannot."""
-    formals = _refused_forms(schema.name, schema.since_version, schema.domain)
+    key = schema.domain, schema.name, schema.since_version
+    formals = _formals.get(key) or _formals.setdefault(key, _refused_forms(schema))
     for i, arg in enumerate(args):
         name, refused = formals[min(i, len(formals) - 1)]
         if type(arg) in refused:
             raise ValueError(f"its input {name!r} cannot be {FORMS[type(arg)][1]}")
 
 
-@cache
-def _refused_forms(op_type: str, version: int, domain: str) -> list[tuple[str, set[type]]]:
+def _refused_forms(schema: OpSchema) -> list[tuple[str, set[type]]]:
     def refused(formal: OpSchema.FormalParameter) -> set[type]:
         kinds = {word for kind in formal.types for word in _outer_words(kind)}
         kinds |= {"optional"} if formal.option.name == "Optional" else set()
         return {form for form, (word, _) in FORMS.items() if word not in kinds}
 
-    return [(x.name, refused(x)) for x in onnx.defs.get_schema(op_type, version, domain).inputs]
+    return [(x.name, refused(x)) for x in schema.inputs]
 
 
 def _outer_words(kind: str) -> list[str]:

@@ -13,14 +13,17 @@ onnxruntime.set_default_logger_severity(4)
 
 
 def model(text, opset=17, **weights):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     made = onnx.parser.parse_model(header + text)
     made.graph.initializer.extend(numpy_helper.from_array(w, name) for name, w in weights.items())
     return made
 
 
 def one_node(op, inputs, opset=17, outputs=1, fed=1, **attrs):
-    """A model and its feeds: the first `fed` inputs. The rest are constants, or None."""
+    """A model and its feeds: the first `fed` inputs. The rest are constants, or None.
+
+    Give `domain="com.microsoft"` for one of onnxruntime's own operators.
+    """
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
     feeds = {name: x for name, x in arrays.items() if name in names[:fed]}
@@ -32,7 +35,7 @@ def one_node(op, inputs, opset=17, outputs=1, fed=1, **attrs):
         [onnx.ValueInfoProto(name=name) for name in results],
         [numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feeds],
     )
-    opsets = [helper.make_opsetid("", opset)]
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 

@@ -37,7 +37,7 @@ def with_external_data(folder, location, **entries):
 
 def test_every_truncation():
     made = product()
-    made.opset_import.pop()
+    del made.opset_import[1:]
     data = made.SerializeToString()
     for length in range(len(data)):
         with pytest.raises(ValueError, match="truncated"):

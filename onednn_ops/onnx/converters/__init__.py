@@ -2,13 +2,16 @@
 
 from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family declares it)
     attention,
+    block_quantised,
     blocks,
     control,
     einsum,
     elementwise,
+    fused,
     indexing,
     layers,
     padding,
+    qlinear,
     quantised,
     random,
     ranges,
@@ -19,6 +22,6 @@ from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family decl
     selection,
     shapes,
 )
-from onednn_ops.onnx.converters.registry import find_converter
+from onednn_ops.onnx.converters.registry import find_converter, find_foreign, has_converter
 
-__all__ = ["find_converter"]
+__all__ = ["find_converter", "find_foreign", "has_converter"]

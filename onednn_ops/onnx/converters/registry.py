@@ -6,6 +6,10 @@ for data. The sizes in those shapes may be symbolic, and so may what `ints` give
 base/sizes.py. Its parameters are named after the attributes that it honours, and a `Literal` lists
 the values that it honours; it is never given a node with any other. One that can give several
 outputs has the parameter `outputs`, their count.
+
+An operator that onnx does not define is declared with its `domain`, and the converter's signature
+is its schema. Positional parameters are the inputs: optional if they may be None, and not honoured
+if they can only be None. Keyword-only ones are the attributes, typed by their annotations.
 """
 
 import inspect
@@ -25,6 +29,7 @@ from onednn_ops.base.spec import Shape
 from onednn_ops.compiler.graph import Value
 from onednn_ops.core.op import Op
 from onednn_ops.onnx.schemas import check_inputs
+from onednn_ops.onnx.signatures import Rule, schema_of
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.sizes import ARANGE
 from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
@@ -34,6 +39,7 @@ Ints = tuple[int, ...]
 Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
 F16 = np.dtype(np.float16)
 WHOLE = (None, None, None)
+MICROSOFT = "com.microsoft"
 # onnx.reference answers some of these wrongly, so what we cannot honour in them is refused.
 ALWAYS_OURS = ("If", "Loop", "Scan", "Softmax", "LogSoftmax", "Reduce", "MaxPool", "AveragePool")
 
@@ -46,21 +52,50 @@ class Converter(NamedTuple):
     varies: bool
 
 
+class Foreign(NamedTuple):
+    """An operator that onnx does not define."""
+
+    schema: onnx.defs.OpSchema
+    converter: Converter
+    dtypes: Rule
+    ranks: Rule
+
+    @property
+    def honoured_inputs(self) -> list[bool]:
+        parameters = inspect.signature(self.converter.code).parameters
+        return [parameters[x.name].annotation is not None for x in self.schema.inputs]
+
+
 CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
+FOREIGN: dict[tuple[str, str], Foreign] = {}  # by domain and name
 _ops = Cache(1024)  # nodes that are alike share an op, so that duplicates can be merged
 
 
 def converter(
-    *op_types: str, since: int = 1, opaque: bool = False, addresses: Ints = (), varies: bool = False
+    *op_types: str,
+    since: int = 1,
+    opaque: bool = False,
+    addresses: Ints = (),
+    varies: bool = False,
+    domain: str | None = None,
+    dtypes: Rule = lambda x, *_: x.dtype,
+    ranks: Rule = lambda x, *_: x.ndim,
 ) -> Callable[[Code], Code]:
     """Declare a converter for opsets from `since` on. An `opaque` one only ever sees arrays.
 
-    `addresses` and `varies` are its op's.
+    `addresses` and `varies` are its op's. With a `domain`, the rules `dtypes` and `ranks` tell
+    later nodes about its outputs before shapes are known. Each is given all the inputs, and gives
+    one answer or a tuple with one for each output; None says nothing.
     """
 
     def declare(code: Code) -> Code:
+        made = Converter(since, code, opaque, addresses, varies)
         for op_type in op_types:
-            CONVERTERS[op_type].append(Converter(since, code, opaque, addresses, varies))
+            if domain is None:
+                CONVERTERS[op_type].append(made)
+            else:
+                schema = schema_of(code, op_type, domain)
+                FOREIGN[domain, op_type] = Foreign(schema, made, dtypes, ranks)
         return code
 
     return declare
@@ -71,12 +106,28 @@ def part(op_type: str, addresses: Ints = ()) -> Callable[[Callable[..., Array]],
     return lambda code: Op(op_type, expand=in_range()(code), addresses=addresses)
 
 
+def find_foreign(domain: str, op_type: str, version: int) -> Foreign | None:
+    """In ONNX's own domain, such an operator gives way from the opset that has one of its name."""
+    standard = not domain and onnx.defs.has(op_type, version, domain)
+    return None if standard else FOREIGN.get((domain, op_type))
+
+
+def _converter_of(schema: onnx.defs.OpSchema) -> Converter | None:
+    if (foreign := FOREIGN.get((schema.domain, schema.name))) and foreign.schema is schema:
+        return foreign.converter
+    known = [c for c in CONVERTERS.get(schema.name, ()) if c.since <= schema.since_version]
+    return max(known, key=lambda c: c.since, default=None)
+
+
+def has_converter(schema: onnx.defs.OpSchema) -> bool:
+    return _converter_of(schema) is not None
+
+
 def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int) -> Op | None:
     """Our code for a node with these attributes and `count` outputs, if we honour them all."""
-    known = [c for c in CONVERTERS.get(schema.name, ()) if c.since <= schema.since_version]
-    if not known:
+    if not (found := _converter_of(schema)):
         return None
-    _, code, opaque, addresses, varies = max(known, key=lambda c: c.since)
+    _, code, opaque, addresses, varies = found
     parameters = _parameters(code)
     if "outputs" in parameters or count > 1:
         attrs = {**attrs, "outputs": count}
@@ -85,7 +136,8 @@ def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int
         for name, value in attrs.items()
         if name not in parameters or (parameters[name] and value not in parameters[name])
     ]
-    if refused and schema.name.startswith(ALWAYS_OURS):
+    is_foreign = found not in CONVERTERS.get(schema.name, ())
+    if refused and (is_foreign or schema.name.startswith(ALWAYS_OURS)):
         raise NotImplementedError(f"cannot honour {', '.join(refused)}")
     if refused:
         return None
@@ -109,7 +161,7 @@ def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int
     ]
     if any(type(x) is np.ndarray for _, x in items):
         return op
-    key = schema.name, schema.since_version, count, repr(items)
+    key = schema.domain, schema.name, schema.since_version, count, repr(items)
     return _ops.get(key) or _ops.put(key, op)
 
 

@@ -1,0 +1,1 @@
+"""Weights that are quantised in blocks."""

@@ -1,0 +1,1 @@
+"""The operators on quantised values that onnxruntime adds to ONNX."""
