@@ -24,15 +24,15 @@ from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import PERMUTE, swap_last
 
 
-def _by_head(x: Array, heads: int | None) -> Array:
+def by_head(x: Array, heads: int | None) -> Array:
     if x.ndim == 4:
         return x
-    if x.ndim != 3 or not heads:
+    if x.ndim != 3 or not heads or heads < 0 or x.shape[2] % heads:
         raise ValueError(f"cannot split shape {x.shape} into {heads} heads")
     return PERMUTE(reshape(x, *x.shape[:2], heads, x.shape[2] // heads), axes=(0, 2, 1, 3))
 
 
-def _heads_joined(x: Array) -> Array:
+def heads_joined(x: Array) -> Array:
     batch, heads, length, width = x.shape
     return reshape(PERMUTE(x, axes=(0, 2, 1, 3)), batch, length, heads * width)
 
@@ -80,7 +80,7 @@ def attention(
     outputs: Literal[1, 2, 3],
 ) -> tuple[Array, Array, Array]:
     flat = q.ndim == 3
-    q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, kv_num_heads)
+    q, k, v = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
     if (past_k is None) != (past_v is None):
         raise ValueError("past_key and past_value must be given together")
     if past_k is not None and past_v is not None:
@@ -99,12 +99,24 @@ def attention(
     may_see_nothing = mask is not None or lengths is not None
     if may_see_nothing and bias is not None and bias.size:
         y = MASK(y, NOT_EQUAL(MAX(bias, axis=-1, keepdims=True), -np.inf))
-    return _heads_joined(y) if flat else y, k, v
+    return heads_joined(y) if flat else y, k, v
 
 
 def _transposed_rows(x: Array, rows: Dim, columns: Dim) -> Array:
     """The last axis, read as a matrix and transposed."""
     return reshape(swap_last(reshape(x, *x.shape[:-1], rows, columns)), *x.shape)
+
+
+def rotated(x: Array, cos: Array, sin: Array, interleaved: int) -> Array:
+    """Turn as many of each head's first items as there are pairs in the rows of `cos` and `sin`."""
+    half = cos.shape[-1]
+    if cos.shape != sin.shape or not 0 < 2 * half <= x.shape[3]:
+        raise ValueError(f"angles of shapes {cos.shape} and {sin.shape} cannot turn {x.shape}")
+    y = cut(x, -1, 0, 2 * half)
+    y = _transposed_rows(y, half, 2) if interleaved else y
+    y = ROTARY(y, *(CONCATENATE(rows, rows, axis=-1)[..., None, :, :] for rows in (cos, sin)))
+    y = _transposed_rows(y, 2, half) if interleaved else y
+    return y if 2 * half == x.shape[3] else CONCATENATE(y, cut(x, -1, 2 * half, None), axis=-1)
 
 
 @converter("RotaryEmbedding")
@@ -119,19 +131,14 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Array:
-    heads = _by_head(x, num_heads)
+    heads = by_head(x, num_heads)
     width = rotary_embedding_dim or heads.shape[3]
 
-    def for_both_halves(table: Array) -> Array:
+    def rows_of(table: Array) -> Array:
         rows = table if positions is None else TAKE(table, positions, axis=0)
         if rows.ndim != 3 or 2 * rows.shape[2] != width:
             raise ValueError(f"a cache of shape {table.shape} cannot turn {width} items")
-        return CONCATENATE(rows, rows, axis=-1)[:, None]
+        return rows
 
-    y = cut(heads, -1, 0, width)
-    y = _transposed_rows(y, width // 2, 2) if interleaved else y
-    y = ROTARY(y, for_both_halves(cos), for_both_halves(sin))
-    y = _transposed_rows(y, 2, width // 2) if interleaved else y
-    if width != heads.shape[3]:
-        y = CONCATENATE(y, cut(heads, -1, width, None), axis=-1)
-    return _heads_joined(y) if x.ndim == 3 else y
+    y = rotated(heads, rows_of(cos), rows_of(sin), interleaved)
+    return heads_joined(y) if x.ndim == 3 else y

@@ -23,8 +23,8 @@ import numpy as np
 import onnx
 
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.dtypes import BF16, F32, Array, DType
-from onednn_ops.base.sizes import Dim
+from onednn_ops.base.dtypes import BF16, F32, Array, DType, is_float
+from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Shape
 from onednn_ops.compiler.graph import Value
 from onednn_ops.core.op import Op
@@ -101,9 +101,9 @@ def converter(
     return declare
 
 
-def part(op_type: str, addresses: Ints = ()) -> Callable[[Callable[..., Array]], Op]:
+def part(op_type: str, addresses: Ints = (), results: int = 1) -> Callable[[Code], Op]:
     """Declare a step of a converter that waits for shapes or sizes, so that the others need not."""
-    return lambda code: Op(op_type, expand=in_range()(code), addresses=addresses)
+    return lambda code: Op(op_type, expand=in_range()(code), addresses=addresses, results=results)
 
 
 def find_foreign(domain: str, op_type: str, version: int) -> Foreign | None:
@@ -180,6 +180,23 @@ def _parameters(code: Callable[..., Any]) -> dict[str, tuple[Any, ...]]:
         name: get_args(p.annotation) if get_origin(p.annotation) is Literal else ()
         for name, p in inspect.signature(code).parameters.items()
     }
+
+
+def check_floats(x: Array, *others: Array | None) -> None:
+    """For operators that onnx does not define, and so does not check."""
+    dtypes = [each.dtype for each in (x, *others) if each is not None]
+    if not is_float(x.dtype) or len({*dtypes}) > 1:
+        raise TypeError(f"expected floats of one dtype, got {', '.join(map(str, dtypes))}")
+
+
+def check_shape(name: str, x: Array | None, *sizes: Dim | Shape | None) -> None:
+    """Each axis has this size, or one of these, or any."""
+    if x is None:
+        return
+    choices = [n if isinstance(n, tuple) else () if n is None else (n,) for n in sizes]
+    if x.ndim != len(sizes) or any(c and n not in c for n, c in zip(x.shape, choices, strict=True)):
+        axes = (" or ".join(dict.fromkeys(str(hint(n)) for n in c)) or "any" for c in choices)
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {x.shape}")
 
 
 def cast(x: Array, dtype: DType) -> Array:
