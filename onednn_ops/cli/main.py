@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from onednn_ops.cli import audit, bench, check, info, run
+from onednn_ops.cli import audit, bench, check, execute, info, run
 
 COMMANDS = {
     "info": (info, "show the oneDNN library, CPU features and threads in use"),
     "check": (check, "check every operator on every device of this machine"),
     "run": (run, "run an ONNX model; explain, profile or check its steps"),
+    "exec": (execute, "run a Python script with onnxruntime's sessions switched to ours"),
     "audit": (audit, "find what bf16 does to an ONNX model, and what to keep in fp32"),
     "bench": (bench, "time operators and models beside the peers that are installed"),
 }

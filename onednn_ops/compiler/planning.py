@@ -121,7 +121,8 @@ class _Draft:
         self.graph = graph = SymbolicGraph(routine.traced)
         shows_all = start.target.watching and start.target.only is None
         chains = "fuse_chains" not in routine.disabled and not shows_all
-        self.lowering = Lowering(Builder(start.target.sizes), start.target.device, chains)
+        builder = Builder(start.target.sizes, start.target.threads)
+        self.lowering = Lowering(builder, start.target.device, chains)
         self.known: Known = {**start.constants}
         self.from_sizes: set[Value] = set()
         self._names: dict[Dim, str] = {}

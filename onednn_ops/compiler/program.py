@@ -39,9 +39,11 @@ class Program:
         disabled: Collection[str] = (),
         fed_weights: Collection[int] = (),
         arenas: list[Array] | None = None,
+        most_threads: int = 0,
     ) -> None:
         """`fed_weights` are the positions of inputs that the bf16 modes round where they are
-        weights. Programs may share one pool of `arenas`."""
+        weights. Programs may share one pool of `arenas`. `most_threads` of 0 sets no limit."""
+        self._most_threads = most_threads or sys.maxsize
         self.precision = Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
         self.kept = self.precision.keep_fp32.union(
@@ -65,9 +67,8 @@ class Program:
 
     def _entry(self, settings: Settings, watch: Watch | None = None) -> Junction:
         device, only = self.device or settings.device, watch.only if watch else None
-        target = Target(
-            device, threads.count, self._sizes, settings.strict, watch is not None, only
-        )
+        team = min(threads.count, self._most_threads)
+        target = Target(device, team, self._sizes, settings.strict, watch is not None, only)
         if target not in self._entries:
             self._entries[target] = self._junctions.at(Start.of(self.routine, target))
         self._latest = self._entries[target]

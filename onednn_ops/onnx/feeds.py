@@ -9,6 +9,7 @@ from onnx import TypeProto
 
 from onednn_ops.core.operands import as_operand
 from onednn_ops.onnx import types
+from onednn_ops.onnx.ort_value import contents_of, is_value
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Input:
             self.item = Input(name, types.without_shape(kind.sequence_type.elem_type))
 
     def __call__(self, feed: Any) -> Any:
+        if type(feed) is not np.ndarray and is_value(feed):
+            feed = contents_of(feed)
         if feed is None:
             if self.optional:
                 return None

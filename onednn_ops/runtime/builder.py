@@ -41,8 +41,8 @@ class Step(NamedTuple):
 
 
 class Builder:
-    def __init__(self, sizes: Sizes = "call") -> None:
-        self.threads, self.sizes = threads.count, sizes
+    def __init__(self, sizes: Sizes = "call", team: int | None = None) -> None:
+        self.threads, self.sizes = team or threads.count, sizes
         self.steps: list[Step] = []
         self.inputs: list[Tensor | None] = []
         self.only_fast = False  # whether oneDNN's reference implementations are refused
