@@ -25,6 +25,7 @@ from onnx import helper, numpy_helper
 
 import onednn_ops as dnn
 from onednn_ops.onnx import InferenceSession
+from onednn_ops.onnx.converters.registry import FOREIGN
 from onednn_ops.onnx.examples import example_feeds
 
 # ImportError is for an operator that needs an optional package, such as Pillow.
@@ -34,9 +35,12 @@ INTS = [0, 1, 2, 3, 4, 5, 7, 65, -1, -2, -3, -9, 2**31, 2**32 + 1, 2**40, 2**63 
 FLOATS = [0.0, -1.0, 0.5, 2.0, 1e-40, 3e38, math.inf, -math.inf, math.nan]
 TEXTS = ["", "x", "SAME_UPPER", "VALID", "reflect", "linear", "max", "bidirectional", "ij,j->", "é"]
 SCHEMAS = sorted((s for s in onnx.defs.get_all_schemas() if not s.domain), key=lambda s: s.name)
+# Whatever has a converter with a `domain` is tried in place of other nodes.
+OWN_SCHEMAS = [FOREIGN[key].schema for key in sorted(FOREIGN)]
 LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 
-# A model's nodes, from x to y; x's shape; and its initializers: a tuple is a shape, a list values.
+# A model's nodes, from x to y; x's shape; and its initializers: a tuple is a shape, and a list or
+# an array is values. `ms.` stands for onnxruntime's domain.
 MLP = "h = Gemm<alpha=0.5, transB=1>(x, w, b) r = Relu(h) m = MatMul(r, w) y = Softmax<axis=1>(m)"
 MODELS = {
     "mlp": (MLP, "N,4", {"w": (3, 4), "b": (3,)}),
@@ -92,16 +96,44 @@ MODELS = {
         "N,4",
         {"w": (4, 3)},
     ),
+    "encoder": (
+        """e, n = ms.EmbedLayerNormalization(ids, ids, t, t, t, g, g, ids) s = ms.BiasAdd(x, g, e)
+        a, p = ms.Attention<num_heads=2, unidirectional=1>(s, w, b, n)
+        h = ms.SkipLayerNormalization<epsilon=0.1>(a, s, g, g, g) f = ms.BiasGelu(h, g)
+        m = ms.MultiHeadAttention<num_heads=2, scale=0.5>(f, h, a, b, ids)
+        u = ms.FusedMatMul<alpha=0.5, transB=1>(m, t) q = ms.QuickGelu(u) y = ms.FastGelu(q)""",
+        "2,3,4",
+        {"ids": np.int32([[1, 1, 0], [1, 0, 0]]), "t": (3, 4), "g": (4,), "w": (4, 12), "b": (12,)},
+    ),
+    "decoder": (
+        """n = SimplifiedLayerNormalization<axis=-1>(x, g) r = ms.RotaryEmbedding(n, at, c, c)
+        a, k, v = ms.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1,
+            local_window_size=2>(r, "", "", past, past, last, total, c, c)
+        j = Concat<axis=2>(a, a) s, "", "", t = ms.SkipSimplifiedLayerNormalization(j, x, g)
+        y = ms.BiasSplitGelu(t, g)""",
+        "2,1,16",
+        {"g": (16,), "at": [2], "c": (6, 2), "past": (2, 1, 3, 4), "last": [3, 1], "total": [4]},
+    ),
+    "fused": (
+        """c = ms.FusedConv<activation="Clip", activation_params=[0.0, 6.0], pads=[1,1,1,1]>
+            (x, w, b, x)
+        h = ms.NhwcConv<pads=[1,1,1,1]>(c, w) n = ms.GroupNorm<groups=3, activation=1>(h, b, b)
+        s, t = ms.SkipGroupNorm<groups=1, activation=0>(n, b, b, h, b) f = Flatten<axis=3>(s)
+        y = ms.FusedGemm<activation="Elu", activation_alpha=0.5, transB=1>(f, f)""",
+        "N,3,3,3",
+        {"w": (3, 3, 3, 3), "b": (3,)},
+    ),
 }
 
 
 def build(name, folder):
     nodes, shape, weights = MODELS[name]
-    head = '<ir_version: 10, opset_import: ["": 18, "local": 1]>'
+    head = '<ir_version: 10, opset_import: ["": 18, "local": 1, "com.microsoft": 1]>'
+    nodes = nodes.replace(" ms.", " com.microsoft.")
     model = onnx.parser.parse_model(f"{head} g (float[{shape}] x) => (y) {{ {nodes} }}")
     rng = np.random.default_rng(0)
     for key, w in weights.items():
-        array = np.array(w) if type(w) is list else np.asarray(rng.random(w), np.float32)
+        array = np.asarray(rng.random(w), np.float32) if type(w) is tuple else np.array(w)
         model.graph.initializer.append(numpy_helper.from_array(array, key))
     if name == "external":
         onnx.save(
@@ -123,6 +155,7 @@ def some_tensor(rng, name="", types=()):
     shape = rng.choice([(), (0,), (1,), (2,), (4,), (2, 2), (1, 0, 3), (1, 2, 2, 2)])
     kinds = [("int64", INTS, "i8"), ("int64", INTS[:6], "i8"), ("int32", INTS[:12], "i4")]
     kinds += [("float", FLOATS, "f4"), ("uint8", INTS[:8], "u1"), ("bool", INTS[:2], "?")]
+    kinds += [("int8", INTS[:12], "i1"), ("float16", FLOATS[:4], "f2")]
     _, values, dtype = rng.choice([k for k in kinds if f"tensor({k[0]})" in types] or kinds)
     array = np.array(rng.choices(values, k=math.prod(shape)), dtype).reshape(shape)
     return numpy_helper.from_array(array, name)
@@ -165,16 +198,20 @@ def mutate_field(rng, model, names):
 def mutate_node(rng, model, names):
     """An attribute of any value, or another operator altogether."""
     node = rng.choice([part for part in parts(model) if type(part) is onnx.NodeProto])
-    schema = next((s for s in SCHEMAS if s.name == node.op_type), None)
+    schemas = (
+        s for s in SCHEMAS + OWN_SCHEMAS if (s.domain, s.name) == (node.domain, node.op_type)
+    )
+    schema = next(schemas, None)
     if swapped := schema is None or not schema.attributes or rng.random() < 0.5:
-        schema = rng.choice(SCHEMAS)
+        schema = rng.choice(SCHEMAS if rng.random() < 0.8 else OWN_SCHEMAS)
         count = rng.randint(schema.min_input, min(schema.max_input, schema.min_input + 3))
         node.input[:] = [*node.input, *rng.choices(["x", "x", ""], k=count)][:count]
         for i, formal in enumerate(schema.inputs[:count]):  # types that fit get past the door
             if "tensor(float)" not in formal.types or rng.random() < 0.2:
                 node.input[i] = f"c{len(model.graph.initializer)}"
-                model.graph.initializer.append(some_tensor(rng, node.input[i], formal.types))
-        node.op_type, node.domain = schema.name, ""
+                types = () if schema in OWN_SCHEMAS else formal.types  # these name no dtypes
+                model.graph.initializer.append(some_tensor(rng, node.input[i], types))
+        node.op_type, node.domain = schema.name, schema.domain
         node.ClearField("attribute")
         model.opset_import[0].version = max(schema.since_version, 18)
     attributes = {a.name: a for a in node.attribute}
@@ -189,8 +226,18 @@ def mutate_node(rng, model, names):
 
 
 def mutate_constant(rng, model, names):
+    """Any other, or one that nearly fits."""
     tensor = rng.choice(model.graph.initializer)
-    tensor.CopyFrom(some_tensor(rng, tensor.name))
+    if rng.random() < 0.4 or not tensor.dims or tensor.external_data:
+        return tensor.CopyFrom(some_tensor(rng, tensor.name))
+    array = numpy_helper.to_array(tensor).copy()
+    if rng.random() < 0.3:
+        array.flat[rng.randrange(array.size)] = np.array(rng.choice(INTS)).astype(array.dtype)
+    else:
+        shape, axis = list(array.shape), rng.randrange(array.ndim)
+        shape[axis : axis + 1] = rng.choice([[], [0], [1], [shape[axis] + 1], [1, shape[axis]]])
+        array = np.resize(array, shape)
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
 def mutated(seed, models):
@@ -204,10 +251,10 @@ def mutated(seed, models):
         return bytes(data)
     names = ["x", *(name for node in model.graph.node for name in (*node.input, *node.output))]
     mutations = [mutate_field, mutate_node, mutate_constant]
-    for mutate in rng.choices(mutations, [5, 5, 1], k=rng.choice([1, 1, 2, 3])):
+    for mutate in rng.choices(mutations, [5, 5, 2], k=rng.choice([1, 1, 2, 3])):
         try:
             mutate(rng, model, names)
-        except (ValueError, IndexError):  # protobuf's fields have ranges, and lists may be empty
+        except (ValueError, IndexError, KeyError, TypeError):  # an earlier one may have broken it
             continue
     if rng.random() < 0.1:
         del model.opset_import[:1]

@@ -91,7 +91,7 @@ def bias_split_gelu(x: Array, bias: Array) -> Array:
     return _gated_by_second_half(biased(x, bias))
 
 
-@converter("BiasAdd", domain=MICROSOFT)
+@converter("BiasAdd", domain=MICROSOFT, ranks=lambda x, bias, skip: max(x.ndim, skip.ndim))
 def bias_add(x: Array, bias: Array, skip: Array) -> Array:
     check_floats(x, skip)
     return ADD(biased(x, bias), skip)

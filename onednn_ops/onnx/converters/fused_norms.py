@@ -93,7 +93,12 @@ def _skip_norm(
     return y, mean, inverse, total
 
 
-_skipping = partial(converter, domain=MICROSOFT, dtypes=lambda x, *_: (x.dtype, F32, F32, x.dtype))
+_skipping = partial(
+    converter,
+    domain=MICROSOFT,
+    dtypes=lambda x, *_: (x.dtype, F32, F32, x.dtype),
+    ranks=lambda x, skip, *_: max(x.ndim, skip.ndim),
+)
 
 
 @_skipping("SkipLayerNormalization")
