@@ -1,4 +1,4 @@
-/* Matrix products with a fused epilogue. B is packed into panels of 16 columns, in fp32 or bf16. */
+/* Matrix products with a fused epilogue. B is packed into panels of 16 columns of its own type. */
 #pragma once
 #include "loops.h"
 #include "pack.h"
@@ -7,6 +7,8 @@
 
 /* Multiply-adds below which a second thread does not pay for waking it. */
 enum { TASK_WORK = 1 << 18 };
+/* Converting fp16 takes the FMA units' turns, so from this many rows it is done once for all. */
+enum { WIDENING_ROWS = 4 * TILE_ROWS };
 
 /* A stack of matrices. */
 typedef struct {
@@ -19,7 +21,8 @@ typedef struct {
 typedef struct {
     int64_t m, n, k, b_panel, bias_batch, block_m, block_n, block_k;
     int rows_outer, prefetch;
-    int pack; /* B is a plain matrix, and each task packs what it needs into its scratch */
+    int pack;        /* B is a plain matrix, and each task packs what it needs into its scratch */
+    int64_t widened; /* how many columns of B at a time a task widens into its scratch, if any */
     stack a, b, c, residual, gate;
     ending ending;
     window window;
@@ -74,6 +77,22 @@ static void multiply(const product *p, int rows_outer) {
     sweep(p, column, ceil_div(p->n - column, PANEL), PANEL, rows_outer, any_tile);
 }
 
+/* Multiplies by panels of fp16, `width` columns at a time, which `buffer` holds in fp32. */
+static void multiply_widened(const product *p, int rows_outer, int64_t width, float *buffer) {
+    product strip = *p;
+    strip.b_type = T_F32, strip.row_bytes = 4 * PANEL, strip.panel_bytes = 4 * PANEL * p->k;
+    for (int64_t column = 0; column < p->n; column += width) {
+        move_tile(&strip, p, 0, column);
+        strip.n = least(width, p->n - column);
+        const char *panel = strip.b;
+        for (int64_t left = 0; left < strip.n; left += PANEL, panel += p->panel_bytes)
+            copy_run(T_F16, buffer + left * p->k, panel, 0, PANEL * p->k);
+        strip.b = (const char *)buffer;
+        strip.ahead = p->ahead && column + width < p->n ? panel : p->ahead;
+        multiply(&strip, rows_outer);
+    }
+}
+
 /* Columns [k, k + block->k) of a block of A, as fp32: in place if they lie so, else in `buffer`. */
 static void read_rows(const gemm_params *p, product *block, const char *a, int64_t row, int64_t k,
                       float *buffer) {
@@ -87,7 +106,9 @@ static void read_rows(const gemm_params *p, product *block, const char *a, int64
                        (const char **)(buffer + ceil_div(p->block_m * block->lda, 2) * 2));
     else
         for (int64_t r = 0; r < block->m; r++)
-            copy_run(T_BF16, buffer + r * block->lda, a, (row + r) * p->a.row + k, block->k);
+            WITH_NARROW(
+                type, p->a.type,
+                copy_run(type, buffer + r * block->lda, a, (row + r) * p->a.row + k, block->k));
 }
 
 static stack stack_of(const tensor *t, int inner) {
@@ -114,7 +135,9 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
         else p->block_n = even(n, p->block_n / 2, p->block_n > 128 ? narrowest : PANEL);
     }
     int64_t floats = p->c.type == T_F32 ? 0 : p->block_m * (p->block_n + PANEL);
-    if (p->pack) floats += p->block_k * p->block_n;
+    if (p->b.type == T_F16 && least(m, p->block_m) >= WIDENING_ROWS)
+        p->widened = p->rows_outer ? p->block_n : narrowest;
+    floats += p->block_k * (p->pack * p->block_n + p->widened);
     if (p->window.taps || p->a.type != T_F32)
         floats += p->block_m * (p->block_k + PANEL) + 2 * (p->window.taps + 1);
     return (effort){tasks, 4 * floats};
@@ -168,7 +191,7 @@ INLINE char *item_of(const stack *s, char *base, int64_t batch, int64_t row, int
     return base + (walk_offset(&s->batch, batch) + row * s->row + column) * float_size(s->type);
 }
 
-/* Scratch holds whichever are needed of: C in fp32, packed B, and A in fp32. */
+/* Scratch holds whichever are needed of: C in fp32, packed B, widened B, and A in fp32. */
 static void gemm_task(const void *params, char *const *operands, int64_t task, worker *worker) {
     const gemm_params *p = params;
     const ending *e = &p->ending;
@@ -185,7 +208,8 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
     if (residual) residual = item_of(&p->residual, residual, batch, row, column);
     if (gate) gate = item_of(&p->gate, gate, batch, row, column);
     char *panels = worker->scratch + (direct ? 0 : 4 * p->block_m * (p->block_n + PANEL));
-    float *rows = (float *)panels + (p->pack ? p->block_k * p->block_n : 0);
+    float *widened = (float *)panels + p->pack * p->block_k * p->block_n;
+    float *rows = widened + p->block_k * p->widened;
     product block = {.m = least(p->block_m, p->m - row),
                      .n = least(p->block_n, p->n - column),
                      .start = bias ? bias + batch * p->bias_batch + column : NULL,
@@ -197,10 +221,10 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
                      .b_type = p->b.type,
                      .low = e->low,
                      .high = e->high};
-    if (residual && p->residual.type == T_BF16) { /* the sums start from it */
+    if (residual && p->residual.type != T_F32) { /* the sums start from it */
         for (int64_t r = 0; r < block.m; r++)
             EACH_VECTOR(i, n, block.n, {
-                vf y = load_as(T_BF16, residual, r * p->residual.row + i, n);
+                vf y = load_as(p->residual.type, residual, r * p->residual.row + i, n);
                 store_n(block.c + r * block.ldc + i,
                         block.start ? y + load_n(block.start + i, n) : y, n);
             });
@@ -221,7 +245,8 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
             block.panel_bytes = block.k * PANEL * size;
         }
         if (!p->prefetch) block.ahead = NULL;
-        multiply(&block, p->rows_outer);
+        if (p->widened) multiply_widened(&block, p->rows_outer, p->widened, widened);
+        else multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;
     }
     for (int64_t r = 0; r < block.m && (e->activation || gate || !direct); r++) {

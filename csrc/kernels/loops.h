@@ -94,6 +94,7 @@ PLAIN_LOOPS(DEFINE_PLAIN)
     X(F32, RELU, above(splat(0), x) + 0.0f)             \
     X(F32, EXPM1, v_expm1(x))                           \
     X(F32, ROUND_BF16, (vf)(bf16_bits(x) & 0xffff0000)) \
+    X(F32, ROUND_F16, from_f16(to_f16(x)))              \
     X(F32, RINT, v_rint(x))                             \
     X(F32, FLOOR, v_floor(x))                           \
     X(F32, CEIL, -v_floor(-x))                          \
@@ -166,10 +167,13 @@ static const loop selections[] = {
                [T_I32] = T##_to_32,    [T_U64] = T##_to_64,    [T_I64] = T##_to_64, \
                [T_F32] = T##_to_float, [T_F64] = T##_to_double},
 CASTS(DEFINE_CASTS)
-PLAIN_LOOP(bf16_to_float, float, uint16_t, uint16_t, from_bf16(x))
 PLAIN_LOOP(double_to_complex, sixteen_bytes, uint64_t, uint64_t, ((sixteen_bytes){{x, 0}}))
-LOOP(float_to_bf16) { narrow_run(dst, a, count); }
+#define NARROW_CASTS(T)                                       \
+    LOOP(T##_to_float) { read_run(T_##T, dst, a, 0, count); } \
+    LOOP(float_to_##T) { write_run(T_##T, dst, 0, a, count); }
+#define LIST_NARROW(T) [T_##T][T_F32] = T##_to_float, [T_F32][T_##T] = float_to_##T,
+NARROW_CASTS(BF16)
+NARROW_CASTS(F16)
 
-static const loop casts[TYPES][TYPES] = {CASTS(LIST_CASTS)[T_BF16][T_F32] = bf16_to_float,
-                                         [T_F32][T_BF16] = float_to_bf16,
-                                         [T_F64][T_C128] = double_to_complex};
+static const loop casts[TYPES][TYPES] = {CASTS(LIST_CASTS) LIST_NARROW(BF16)
+                                             LIST_NARROW(F16)[T_F64][T_C128] = double_to_complex};

@@ -8,26 +8,25 @@ typedef struct {
     walk batch;
 } pack_params;
 
+INLINE void copy_panel(char *dst, const char *src, int64_t k, int64_t cols, int64_t row,
+                       int64_t col, const int size) {
+    if (col == 1 && cols == PANEL)
+        for (int64_t r = 0; r < k; r++)
+            memcpy(dst + r * PANEL * size, src + r * row * size, PANEL * size);
+    else if (row == 1) transpose_tile(dst, PANEL * size, src, col * size, k, cols, size);
+    else copy_items(dst, PANEL * size, size, src, row * size, col * size, k, cols, size);
+}
+
 /* Packs k rows of up to PANEL columns, padding with zeros. */
 static void pack_panel(int type, char *dst, const char *src, int64_t k, int64_t cols, int64_t row,
                        int64_t col) {
-    int64_t size = float_size(type);
-    if (cols < PANEL) memset(dst, 0, k * PANEL * size);
-    if (type == T_F32) {
-        if (col == 1 && cols == PANEL)
-            for (int64_t r = 0; r < k; r++)
-                memcpy(dst + r * PANEL * 4, src + r * row * 4, PANEL * 4);
-        else if (row == 1) transpose_tile(dst, PANEL * 4, src, col * 4, k, cols, 4);
-        else copy_items(dst, PANEL * 4, 4, src, row * 4, col * 4, k, cols, 4);
-        return;
-    }
-    int whole_rows = col == 1 && cols == PANEL;
-    if (!whole_rows) {
-        if (row == 1) transpose_tile(dst, PANEL * 2, src, col * 2, k, cols, 2);
-        else copy_items(dst, PANEL * 2, 2, src, row * 2, col * 2, k, cols, 2);
+    if (cols < PANEL) memset(dst, 0, k * PANEL * float_size(type));
+    if (type == T_F32) copy_panel(dst, src, k, cols, row, col, 4);
+    else if (type == T_F16 || col != 1 || cols < PANEL) {
+        copy_panel(dst, src, k, cols, row, col, 2);
         src = dst, row = PANEL;
     }
-    for (int64_t r = 0; r < k; r++) {
+    for (int64_t r = 0; type == T_BF16 && r < k; r++) { /* in pairs, as tiles.h reads them */
         vu items[PANEL / LANES];
         for (int v = 0; v < PANEL / LANES; v++)
             items[v] = (vu)load_as(T_BF16, src, r * row + v * LANES, LANES);

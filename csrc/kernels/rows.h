@@ -1,4 +1,4 @@
-/* Softmax and normalisation, a row at a time. A bf16 row is worked on in fp32 scratch. */
+/* Softmax and normalisation, a row at a time. A 16-bit row is worked on in fp32 scratch. */
 #pragma once
 #include "functions.h"
 #include "runs.h"

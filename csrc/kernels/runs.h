@@ -1,4 +1,4 @@
-/* Runs of adjacent fp32 or bf16 items. */
+/* Runs of adjacent fp32, bf16 or fp16 items. */
 #pragma once
 #include "simd.h"
 
@@ -6,9 +6,10 @@ static inline void fill(float *dst, float value, int64_t count) {
     EACH_VECTOR(i, n, count, store_n(dst + i, splat(value), n));
 }
 
-INLINE void narrow_run(uint16_t *dst, const float *src, int64_t count) {
+INLINE void narrow_run(int type, uint16_t *dst, const float *src, int64_t count) {
 #ifdef AVX2
-    for (; count >= 2 * LANES; count -= 2 * LANES, src += 2 * LANES, dst += 2 * LANES) {
+    for (; type == T_BF16 && count >= 2 * LANES;
+         count -= 2 * LANES, src += 2 * LANES, dst += 2 * LANES) {
         vf x = load(src), y = load(src + LANES);
         if (any((vi)_mm256_cmp_ps(x, y, _CMP_UNORD_Q))) break;
         __m256i both =
@@ -16,18 +17,19 @@ INLINE void narrow_run(uint16_t *dst, const float *src, int64_t count) {
         store(dst, (vf)_mm256_permute4x64_epi64(both, 0xd8));
     }
 #endif
-    EACH_VECTOR(i, n, count, store_as(T_BF16, dst, i, load_n(src + i, n), n));
+    EACH_VECTOR(i, n, count, store_as(type, dst, i, load_n(src + i, n), n));
 }
 
 static inline void read_run(int type, float *restrict dst, const char *base, int64_t offset,
                             int64_t count) {
-    EACH_VECTOR(i, n, count, store_n(dst + i, load_as(type, base, offset + i, n), n));
+    WITH_FLOAT(own, type,
+               EACH_VECTOR(i, n, count, store_n(dst + i, load_as(own, base, offset + i, n), n)));
 }
 
 static inline void write_run(int type, char *base, int64_t offset, const float *src,
                              int64_t count) {
     if (type == T_F32) memmove((float *)base + offset, src, 4 * count);
-    else narrow_run((uint16_t *)base + offset, src, count);
+    else WITH_NARROW(own, type, narrow_run(own, (uint16_t *)base + offset, src, count));
 }
 
 INLINE vf reduce_row(vf (*combine)(vf, vf), vf identity, int type, const char *src, int64_t count) {

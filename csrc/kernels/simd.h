@@ -193,15 +193,53 @@ INLINE vf lane_sums(const vf *x) {
 INLINE vu round_bits(vf x) { return (vu)x + 0x7fff + ((vu)x >> 16 & 1); }
 INLINE vu bf16_bits(vf x) { return (vu)pick(x != x, (vf)((vu)x | 0x400000), (vf)round_bits(x)); }
 
-INLINE float from_bf16(uint16_t half) {
-    return (union {
-               uint32_t bits;
-               float value;
-           }){(uint32_t)half << 16}
-        .value;
+/* fp16 keeps its denormals, and is rounded to nearest even. */
+#if VECTOR_BYTES == 64
+INLINE vf from_f16(vh x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE vh to_f16(vf x) { return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(AVX2)
+INLINE vf from_f16(vh x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE vh to_f16(vf x) { return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(NEON)
+INLINE vf from_f16(vh x) { return vcvt_f32_f16((float16x4_t)x); }
+INLINE vh to_f16(vf x) { return (vh)vcvt_f16_f32(x); }
+#else
+/* The exponents' biases differ by 112. These are too long to repeat in every kernel. */
+static __attribute__((noinline)) vf from_f16(vh x) {
+    vu bits = widen_halves(x), rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
+    vf size = (vf)rebiased, denormal = (vf)(rebiased + (1 << 23)) - 0x1p-14f;
+    size = pick(size >= 0x1p16f, (vf)(rebiased + (112 << 23)), size);
+    return with_sign(pick(size < 0x1p-14f, denormal, size), (vf)(bits << 16));
 }
+static __attribute__((noinline)) vh to_f16(vf x) {
+    vf size = below(magnitude(x), splat(0x1p16f));
+    vu normal = ((vu)size - (112 << 23) + 0xfff + ((vu)size >> 13 & 1)) >> 13;
+    vu denormal = (vu)(size + 0.5f) - (vu)splat(0.5f); /* the sum's last place is a denormal's */
+    vu bits = (vu)pick(size < 0x1p-14f, (vf)denormal, (vf)normal) | ((vu)(x != x) & 0x200);
+    return narrow_halves(bits | ((vu)x >> 16 & 0x8000));
+}
+#endif
 
-/* Reads or writes n items from index i of an fp32 or bf16 array. */
+/* Runs the statements with `name` a constant for the type of float, which spares loops a test. */
+#define WITH_FLOAT(name, type, ...)                  \
+    do {                                             \
+        if ((type) == T_F32) {                       \
+            const int name = T_F32;                  \
+            __VA_ARGS__;                             \
+        } else WITH_NARROW(name, type, __VA_ARGS__); \
+    } while (0)
+#define WITH_NARROW(name, type, ...) \
+    do {                             \
+        if ((type) == T_BF16) {      \
+            const int name = T_BF16; \
+            __VA_ARGS__;             \
+        } else {                     \
+            const int name = T_F16;  \
+            __VA_ARGS__;             \
+        }                            \
+    } while (0)
+
+/* Reads or writes n items from index i of an fp32, bf16 or fp16 array. */
 INLINE vf load_as(int type, const void *p, int64_t i, int64_t n) {
     if (type == T_F32) return load_n((const float *)p + i, n);
     vh halves = {0};
@@ -211,14 +249,14 @@ INLINE vf load_as(int type, const void *p, int64_t i, int64_t n) {
 #else
     else copy_head(&halves, (const uint16_t *)p + i, n, 2);
 #endif
-    return (vf)(widen_halves(halves) << 16);
+    return type == T_F16 ? from_f16(halves) : (vf)(widen_halves(halves) << 16);
 }
 INLINE void store_as(int type, void *p, int64_t i, vf x, int64_t n) {
     if (type == T_F32) {
         store_n((float *)p + i, x, n);
         return;
     }
-    vh halves = narrow_halves(bf16_bits(x) >> 16);
+    vh halves = type == T_F16 ? to_f16(x) : narrow_halves(bf16_bits(x) >> 16);
     if (n >= LANES) memcpy((uint16_t *)p + i, &halves, sizeof halves);
 #if VECTOR_BYTES == 64
     else _mm256_mask_storeu_epi16((uint16_t *)p + i, head_mask(n), (__m256i)halves);

@@ -7,7 +7,7 @@
 enum { TILE_ROWS = 6, WIDE_PANELS = 4, PANEL_VECTORS = PANEL / LANES };
 
 INLINE vf panel_vector(int type, const char *row, int v) {
-    if (type == T_F32) return load(row + VECTOR_BYTES * v);
+    if (type != T_BF16) return load_as(type, row, v * LANES, LANES);
     vu pairs = (vu)load(row + VECTOR_BYTES * (v % (PANEL_VECTORS / 2)));
     return (vf)(v >= PANEL_VECTORS / 2 ? pairs & 0xffff0000 : pairs << 16);
 }
@@ -83,11 +83,11 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
     EACH_ACCUMULATOR (r, v) store(c + r * ldc + v * LANES, acc[r][v]);
 }
 
-#define TILE(rows, panels)                                         \
-    static void tile_##rows##x##panels(const product *t) {         \
-        if (t->b_type == T_BF16) tile(t, rows, panels, T_BF16, 1); \
-        else if (t->ahead_step) tile(t, rows, panels, T_F32, 1);   \
-        else tile(t, rows, panels, T_F32, 0);                      \
+#define TILE(rows, panels)                                                                    \
+    static void tile_##rows##x##panels(const product *t) {                                    \
+        if (t->b_type != T_F32) WITH_NARROW(type, t->b_type, tile(t, rows, panels, type, 1)); \
+        else if (t->ahead_step) tile(t, rows, panels, T_F32, 1);                              \
+        else tile(t, rows, panels, T_F32, 0);                                                 \
     }
 TILE(1, 1)
 TILE(2, 1)
@@ -131,9 +131,10 @@ WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int pa
         UNROLL
         for (int j = 0; j < panels; j++) {
             const void *at = b + j * panel_bytes;
-            row[j] = type == T_F32 ? _mm512_loadu_ps(at)
-                                   : _mm512_castsi512_ps(_mm512_shuffle_epi8(
-                                         _mm512_broadcast_i64x4(_mm256_loadu_si256(at)), widen));
+            row[j] = type == T_F32   ? _mm512_loadu_ps(at)
+                     : type == T_F16 ? _mm512_cvtph_ps(_mm256_loadu_si256(at))
+                                     : _mm512_castsi512_ps(_mm512_shuffle_epi8(
+                                           _mm512_broadcast_i64x4(_mm256_loadu_si256(at)), widen));
             __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
         EACH_WIDE (r, j)
@@ -157,11 +158,8 @@ WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int pa
     EACH_WIDE (r, j) _mm512_storeu_ps(c + r * ldc + j * PANEL, acc[r][j]);
 }
 
-#define WIDE_CASE(rows, panels)                                    \
-    case rows * 8 + panels:                                        \
-        if (t->b_type == T_F32) wide_tile(t, rows, panels, T_F32); \
-        else wide_tile(t, rows, panels, T_BF16);                   \
-        break;
+#define WIDE_CASE(rows, panels) \
+    case rows * 8 + panels: WITH_FLOAT(type, t->b_type, wide_tile(t, rows, panels, type)); break;
 #define WIDE_CASES(rows) \
     WIDE_CASE(rows, 2)   \
     WIDE_CASE(rows, 3)   \

@@ -89,8 +89,7 @@ static void gather_windows(const window *w, float *dst, int64_t ld, int type, co
             run = least(w->channels - from, count - done);
             const char *src = taps[tap++];
             if (!src) fill(dst + done, 0, run);
-            else if (type == T_F32) copy_run(T_F32, dst + done, src, from, run);
-            else copy_run(T_BF16, dst + done, src, from, run);
+            else WITH_FLOAT(own, type, copy_run(own, dst + done, src, from, run));
         }
     }
 }
@@ -169,10 +168,10 @@ INLINE void window_pixels(const window_params *p, char *const *shared, int64_t t
     }
 }
 
-#define WINDOW_CASE(opcode)                                                                        \
-    case opcode:                                                                                   \
-        if (p->in_type == T_F32) window_pixels(p, operands, task, worker->scratch, opcode, T_F32); \
-        else window_pixels(p, operands, task, worker->scratch, opcode, T_BF16);                    \
+#define WINDOW_CASE(opcode)                                                          \
+    case opcode:                                                                     \
+        WITH_FLOAT(type, p->in_type,                                                 \
+                   window_pixels(p, operands, task, worker->scratch, opcode, type)); \
         break;
 
 static effort window_prepare(const request *r, void *params) {

@@ -65,9 +65,7 @@ static __attribute__((noinline)) void sum_tile(const winograd_params *p, const c
             vf weight = panel_vector(p->weight_type, w, column % PANEL / LANES);
             for (int i = 0; i < 16; i++) {
                 const char *x = taps[(i / 4 + tap / 3) * 6 + i % 4 + tap % 3];
-                float item = p->in_type == T_F32 ? ((const float *)x)[c]
-                                                 : from_bf16(((const uint16_t *)x)[c]);
-                y[i] = scaled_sum(item, weight, y[i]);
+                y[i] = scaled_sum(load_as(p->in_type, x, c, 1)[0], weight, y[i]);
             }
         }
 }
@@ -137,8 +135,8 @@ static void winograd_task(const void *params, char *const *operands, int64_t tas
     for (int64_t t = 0; t < tiles; t++, advance(w, &at)) {
         const char *taps[36];
         find_taps(w, at, operands[WINOGRAD_X], float_size(p->in_type), (char *)zeros, taps);
-        if (p->in_type == T_F32) transform_tile(T_F32, taps, channels, v + t * channels, v_stride);
-        else transform_tile(T_BF16, taps, channels, v + t * channels, v_stride);
+        WITH_FLOAT(type, p->in_type,
+                   transform_tile(type, taps, channels, v + t * channels, v_stride));
     }
     for (; column < end; column += WINOGRAD_COLUMNS) {
         product block = {.m = tiles,

@@ -7,13 +7,24 @@
 
 #include "openmp.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* Older compilers' __builtin_cpu_supports does not know it. */
+static int has_f16c(void) {
+    unsigned a, b, features, d;
+    return __get_cpuid(1, &a, &b, &features, &d) && features & bit_F16C;
+}
+#endif
+
 const kernel *const *ops_kernels = ops_portable_kernels;
 int ops_wide;
 
 int ops_select(int highest) {
     ops_kernels = ops_portable_kernels, ops_wide = 0;
 #ifdef __x86_64__
-    if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        has_f16c()) {
         ops_kernels = ops_avx2_kernels;
         ops_wide = highest >= 2 && __builtin_cpu_supports("avx512bw") &&
                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

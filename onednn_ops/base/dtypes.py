@@ -11,6 +11,7 @@ DType = np.dtype[Any]
 
 bfloat16 = ml_dtypes.bfloat16
 BF16: DType = np.dtype(bfloat16)
+F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 C128: DType = np.dtype(np.complex128)
@@ -19,6 +20,9 @@ U8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOATS = (F32, BF16)
+# The 16-bit floats, by their names. Kernels read and write them, and compute in fp32.
+NARROW = {BF16: "bf16", F16: "fp16"}
+KERNEL_FLOATS = (F32, *NARROW)
 
 # Python numbers are weak: they take the dtype of the array they meet.
 Number = bool | int | float | complex
@@ -32,6 +36,11 @@ def is_float(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The dtype that arithmetic on `dtype` is done in."""
     return F32 if dtype.type is bfloat16 else dtype
+
+
+def in_kernels(dtype: DType) -> DType:
+    """As `widened`, where float16 need not be rounded as often as NumPy rounds it."""
+    return F32 if dtype in NARROW else dtype
 
 
 def rounds_to_bf16(dtypes: list[DType]) -> bool:

@@ -18,6 +18,7 @@ from onednn_ops.base.sizes import all_same, at_most
 from onednn_ops.base.spec import spec_of
 from onednn_ops.compiler.graph import Argument, Node, Value
 from onednn_ops.core.routing import working_dtype
+from onednn_ops.ops.rounding import ROUNDINGS, rounded
 from onednn_ops.runtime.extension import lib
 
 # What one pass takes on. The step that ends a chain may add operands and registers of its own.
@@ -36,7 +37,9 @@ class Link:
 
     def __init__(self, node: Node, stored: DType) -> None:
         assert node.op.formula
-        self._formula, self._attrs, self._narrow = node.op.formula, {**node.attrs}, stored == BF16
+        self._formula, self._attrs, self._stored = node.op.formula, {**node.attrs}, stored
+        # A store rounds a bf16 result, and an fp32 one that is held in 16 bits.
+        self._narrow = stored == BF16 or stored != node.outputs[0].dtype
         self._dtype = F32 if self._narrow else stored
         self._working = working_dtype(spec_of(node.outputs[0]), [*map(spec_of, node.args)])
         self._fixed = [
@@ -54,15 +57,15 @@ class Link:
         for i, array in zip(self.places, arrays, strict=True):
             operands[i] = array
         term = self._formula(*operands, **self._attrs)
-        if self._narrow and isinstance(term, Formula) and term.name == "round_bf16":
+        if self._narrow and isinstance(term, Formula) and term.name == ROUNDINGS[self._stored]:
             term = term.operands[0]
         term = within(self._working, term, self._dtype)
-        return within(F32, Formula("round_bf16", term)) if self._narrow and not last else term
+        return within(F32, rounded(term, self._stored)) if self._narrow and not last else term
 
 
 def link_of(node: Node, stored: DType) -> Link | None:
     """None if the register machine cannot do it."""
-    key: list[Hashable] = [node.op, stored, *node.attrs.items()]
+    key: list[Hashable] = [node.op, stored, node.outputs[0].dtype, *node.attrs.items()]
     for arg in node.args:
         if type(arg) is Value:
             key.append(arg.known_dtype)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -43,7 +43,16 @@ class NotYetKnown(BaseException):
 class Value(TracedArray):
     """An array to come. Before a graph is specialised its shape is unknown, and maybe the rest."""
 
-    __slots__ = ("_graph", "_node", "expected", "holds", "known_dtype", "known_ndim", "known_shape")
+    __slots__ = (
+        "_graph",
+        "_node",
+        "expected",
+        "fp16",
+        "holds",
+        "known_dtype",
+        "known_ndim",
+        "known_shape",
+    )
     __hash__ = object.__hash__  # == compares elementwise, but a dict tries identity first
 
     def __init__(
@@ -55,6 +64,9 @@ class Value(TracedArray):
         self.known_ndim = None if shape is None else len(shape)
         self.expected: tuple[Expected, ...] | None = None  # an input's shape, as it is declared
         self.holds: Shape = ()  # for an input, the symbol of a traced function that it gives
+        # For fp32 that a model has as fp16: see passes/halves.py. It is rounded if it is "stored";
+        # if the model has "cast" it, also in the middle of a chain.
+        self.fp16: Literal["", "stored", "cast"] = ""
 
     @property
     def trace(self) -> Trace:  # type: ignore[override]

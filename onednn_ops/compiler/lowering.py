@@ -1,7 +1,7 @@
 """Turns a graph with known shapes into the steps of one plan.
 
 Layouts are strides: views cost nothing, and each lowering picks the order of its own result. A
-result that is rounded to bf16 is stored as bf16, while the graph goes on calling it fp32.
+result that is rounded to bf16 or fp16 is stored so, while the graph goes on calling it fp32.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,7 +15,18 @@ import numpy as np
 from onednn_ops.backends import native
 from onednn_ops.backends.native.formula import Fused
 from onednn_ops.backends.onednn import library
-from onednn_ops.base.dtypes import BF16, BOOL, F32, FLOATS, Array, DType, widened
+from onednn_ops.base.dtypes import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    FLOATS,
+    KERNEL_FLOATS,
+    NARROW,
+    Array,
+    DType,
+    widened,
+)
 from onednn_ops.base.errors import Refusal, named
 from onednn_ops.base.sizes import sizes_in, with_values
 from onednn_ops.base.spec import Spec, spec_of
@@ -24,6 +35,7 @@ from onednn_ops.compiler.chains import Chain
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import FAULTS, Argument, Graph, Node, Value, blamed
 from onednn_ops.compiler.memory import Memory
+from onednn_ops.compiler.passes.halves import stored_as_fp16
 from onednn_ops.compiler.schedule import Schedule
 from onednn_ops.core import reference, routing
 from onednn_ops.core.tracer import Operand
@@ -48,8 +60,8 @@ def label(nodes: Sequence[Node]) -> str:
 _name_of = cache(attrgetter("name"))  # NumPy works a dtype's name out each time
 
 
-def _absorb_rounds(graph: Graph) -> set[Value]:
-    """Leave each rounding to the store of the step before it. Returns the values stored as bf16."""
+def _absorb_rounds(graph: Graph) -> dict[Value, DType]:
+    """Leave each rounding to the store of the step before it. Returns each value's format."""
     rounds = [node for node in graph.nodes if node.op is ROUND]
     uses, absorbed = graph.uses() if rounds else {}, set()
     for node in rounds:
@@ -58,7 +70,7 @@ def _absorb_rounds(graph: Graph) -> set[Value]:
             maker.give([narrow if value is wide else value for value in maker.outputs])
             absorbed.add(node)
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
-    return {node.outputs[0] for node in rounds}
+    return {node.outputs[0]: node.attrs["format"] for node in rounds}
 
 
 def _in_numpy(node: Node, *given: Array | tuple[int, ...]) -> None:
@@ -76,17 +88,28 @@ def _in_numpy(node: Node, *given: Array | tuple[int, ...]) -> None:
         raise blamed(node.names, named(node.op.name, error)) from error
 
 
+def _needs_declared(node: Node, result: DType, operands: set[DType]) -> bool:
+    """Whether a node's lowering cannot take its values in the dtypes that they are stored in."""
+    op = node.op
+    if op.moves:  # a copy needs its floats in the dtype of its result
+        return any(dtype in KERNEL_FLOATS and dtype != result for dtype in operands)
+    # Products aside, an op that chooses its own arithmetic would take fp16 for NumPy's.
+    chooses = op.arithmetic is None and not op.weights and F16 in (result, *operands)
+    return chooses or bool(op.host and not op.native)
+
+
 class Lowering:
     def __init__(self, b: Builder, device: str, chain: bool) -> None:
         self.b, self.device = b, device
         self.chain = chain and device != "numpy"
         self.memory = Memory(b)
         self.steps: list[tuple[StepInfo, range]] = []
-        self._narrow: set[Value] = set()
+        self._formats: dict[Value, DType] = {}  # of the fp32 values that are rounded
 
     def run(self, graph: Graph, from_sizes: Collection[Value] = ()) -> None:
         """What is computed `from_sizes` is the plan's own business, and no device is held to it."""
-        self._narrow |= _absorb_rounds(graph)
+        halves = stored_as_fp16(graph)
+        self._formats |= _absorb_rounds(graph) | {y: F16 for y in halves if y.fp16 == "cast"}
 
         def device_for(node: Node) -> str:
             ours = self.device != "numpy" and (node.op is ROUND or node.outputs[0] in from_sizes)
@@ -99,6 +122,7 @@ class Lowering:
 
         ends_in_steps = self.chain and self.device != "onednn"
         schedule = Schedule(graph, self._stored, is_ours, self.chain, ends_in_steps)
+        self._formats |= {y: F16 for y in halves if y.node not in schedule.absorbed}
         stored = [node.args[0] for node in graph.nodes if node.op is STORE]
         targets = {x: self.memory[x] for x in stored if type(x) is Value}
         for place, node in enumerate(graph.nodes):
@@ -179,14 +203,14 @@ class Lowering:
         return tensor, []
 
     def _declared(self, value: Value) -> Tensor:
-        """Widened, if it was only stored as bf16."""
+        """Widened, if it was only stored in 16 bits."""
         tensor = self.memory[value]
         if tensor.dtype != value.dtype:
             return native.evaluate(self.b, tensor, value.shape, value.dtype)
         return tensor
 
     def _stored(self, value: Value) -> DType:
-        return BF16 if value in self._narrow else value.dtype
+        return self._formats.get(value, value.dtype)
 
     def _emit_chain(self, chain: Chain, device: str, schedule: Schedule) -> None:
         first, (head, *others), backend = len(self.b.steps), chain.nodes, "native"
@@ -219,7 +243,7 @@ class Lowering:
         if not found:
             wanted = Spec(head.outputs[0].shape, self._stored(head.outputs[0]))
             tensors = [*map(self._operand, head.args)]
-            made, _ = routing.lower(head.op, b, "onednn", (wanted,), tensors, head.attrs)
+            made, _ = self._route(head, "onednn", (wanted,), tensors)
             if not made:
                 return 0
             found = made[0], 1
@@ -261,15 +285,13 @@ class Lowering:
                 nodes[:0] = chain.nodes
             else:
                 tensors.append(self._operand(arg))
-        # A copy needs its floats in the dtype of its result, and NumPy needs them as declared.
-        mixed = any(t and t.dtype in FLOATS and t.dtype != stored[0].dtype for t in tensors)
-        if (op.moves and mixed) or (op.host and not op.native):
+        if _needs_declared(node, stored[0].dtype, {t.dtype for t in tensors if t}):
             pairs = zip(node.args, tensors, strict=True)
             tensors = [
                 self._declared(x) if type(t) is Tensor and type(x) is Value else t for x, t in pairs
             ]
             wanted = tuple(map(spec_of, node.outputs))
-        made, choice = routing.lower(op, b, device, wanted, tensors, node.attrs, planned=True)
+        made, choice = self._route(node, device, wanted, tensors)
         if not made:
             for i, x in enumerate(tensors):
                 if isinstance(x, Fused):
@@ -287,6 +309,16 @@ class Lowering:
         for value, tensor, spec in zip(node.outputs, made, stored, strict=True):
             self.memory[value] = native.convert(b, tensor, spec.shape, spec.dtype)
         self._note(nodes, first, choice.backend, op.remark or choice.reason, choice.kernel)
+
+    def _route(
+        self,
+        node: Node,
+        device: str,
+        wanted: tuple[Spec, ...],
+        tensors: Sequence[Tensor | Fused | None],
+    ) -> tuple[tuple[Tensor, ...], routing.Choice]:
+        declared = [*map(spec_of, (node.outputs[0], *node.args))]
+        return routing.lower(node.op, self.b, device, wanted, tensors, node.attrs, True, declared)
 
     def _in_python(
         self, node: Node, stored: Sequence[Spec], tensors: Sequence[Tensor | Fused | None]
@@ -314,8 +346,8 @@ class Lowering:
                 args.append(arg)
             (last,) = parts.outputs = parts.inline(node.op, args, node.attrs)
         assert type(last) is Value
-        if self._stored(result) == BF16:
-            self._narrow.add(last)
+        if (format := self._stored(result)) in NARROW:
+            self._formats[last] = format
         assert not any(part.op.in_place for part in parts.nodes), "its readers are not known here"
         self.run(parts)
         self.memory[result] = self.memory[last]
@@ -324,8 +356,8 @@ class Lowering:
         self, nodes: Sequence[Node], first: int, backend: str, reason: str = "", kernel: str = ""
     ) -> None:
         result = last.inputs[0] if (last := nodes[-1]).op is STORE else last.outputs[0]
-        narrow = any(type(arg) is Packed and arg.dtype == BF16 for arg in last.args)
-        precision = "bf16" if self._stored(result) == BF16 else "bf16-weights" if narrow else "fp32"
+        weights = [NARROW[x.dtype] for x in last.args if type(x) is Packed and x.dtype in NARROW]
+        precision = NARROW.get(self._stored(result), f"{weights[0]}-weights" if weights else "fp32")
         if result.dtype not in (*FLOATS, BOOL):
             precision = _name_of(result.dtype)
         elif precision != "fp32":

@@ -17,7 +17,7 @@ from onednn_ops.compiler.explain import Source, StepInfo
 from onednn_ops.compiler.graph import Argument, Node, Value, behind_views, thawed
 from onednn_ops.compiler.items import SymbolicGraph, is_readable
 from onednn_ops.compiler.lowering import Lowering, label
-from onednn_ops.compiler.passes import refine
+from onednn_ops.compiler.passes import halves, refine
 from onednn_ops.compiler.routine import Routine, owner_of
 from onednn_ops.compiler.specialize import Known, Unplanned, specialize
 from onednn_ops.runtime.builder import Builder, Sizes
@@ -223,6 +223,8 @@ class _Draft:
     def refine(self) -> list[Source]:
         """Run the passes. Returns the steps whose results join the outputs, for a watcher."""
         graph, rounding, before = self.graph, self.routine.rounding, [*self.graph.outputs]
+        if not self.routine.traced:
+            halves.widen_fp16(graph)
         refine(graph, self.routine.disabled)
         self._note_sizes()
         shown = filter(self.start.target.shows, graph.nodes) if self.start.target.watching else ()
@@ -230,12 +232,12 @@ class _Draft:
         steps = [node for node in steps if node.outputs[0] not in self.from_sizes]
         observed = [*map(source_of, steps)]
         merged = dict(zip(map(id, before), graph.outputs, strict=True))
-        graph.outputs += [node.outputs[0] for node in steps]
+        graph.outputs += [halves.as_fp16(graph, node.outputs[0]) for node in steps]
         if rounding.precision.narrows:
             exact = [merged.get(id(x), x) for x in map(self.known.get, rounding.exact)]
             unrounded = self.from_sizes.union(behind_views(x) for x in exact if type(x) is Value)
             fed = {x for x in map(self.known.get, rounding.fed_weights) if type(x) is Value}
-            rounding.insert_rounds(graph, unrounded, fed)
+            rounding.insert_rounds(graph, unrounded | halves.in_fp16(graph), fed)
         return observed
 
     def lower(self) -> tuple[Plan, list[StepInfo], list[int | None]]:

@@ -74,17 +74,20 @@ def lower(
     tensors: Sequence[Tensor | Fused | None],
     attrs: Attrs,
     planned: bool = False,
+    declared: Sequence[Spec] = (),
 ) -> tuple[tuple[Tensor, ...], Choice]:
     """Add the op's steps to the builder. There are no tensors if NumPy is to do the work.
 
-    Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python.
+    Inside a `planned` program a kernel beats an equally fast NumPy, which needs Python. There the
+    first result and the operands may be `declared` wider than they are stored.
     """
+    result, operands = (declared[0], declared[1:]) if declared else (results[0], tensors)
     if device == "numpy":
         return (), Choice("numpy", "reference", "")
     try:
         if not op.native and not op.onednn:
             raise Refusal(f"{op.name} has no kernel")
-        _require(op, op.arithmetic, results[0], tensors)
+        _require(op, op.arithmetic, result, operands)
     except Refusal as refusal:
         return (), Choice("numpy", "reference", str(refusal))
     reasons = []
@@ -100,7 +103,7 @@ def lower(
         try:
             if backend == "onednn":
                 primitive.require_library()
-                _require(op, (F32,), results[0], tensors)
+                _require(op, (F32,), result, operands)
             lowering = op.onednn if backend == "onednn" else op.native
             if lowering is None:
                 raise Refusal(f"{op.name} has no {backend} route")

@@ -7,7 +7,17 @@ import numpy as np
 
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Term, clamp, less, select
-from onednn_ops.base.dtypes import BF16, BOOL, F64, FLOATS, Array, DType, is_float, widened
+from onednn_ops.base.dtypes import (
+    BOOL,
+    F64,
+    FLOATS,
+    KERNEL_FLOATS,
+    NARROW,
+    Array,
+    DType,
+    is_float,
+    widened,
+)
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Spec
 from onednn_ops.core import table
@@ -58,11 +68,11 @@ def _reference(x: Array, dtype: DType, saturate: bool = False) -> Array:
 
 
 def _formula(x: Term, dtype: DType, saturate: bool = False) -> Term:
-    if dtype == BF16 and getattr(getattr(x, "dtype", None), "type", None) is np.float64:
-        raise Refusal("no kernel rounds float64 to bf16 in one step")
+    if dtype in NARROW and getattr(getattr(x, "dtype", None), "type", None) is np.float64:
+        raise Refusal(f"no kernel rounds float64 to {NARROW[dtype]} in one step")
     if not saturate or dtype == BOOL:
         return x
-    if dtype not in FLOATS:
+    if dtype not in KERNEL_FLOATS:
         raise Refusal(f"no kernel saturates to {dtype}")
     largest = float(ml_dtypes.finfo(dtype).max)
     return clamp(x, -largest, largest)
@@ -78,7 +88,7 @@ def _native(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = Fal
 
 
 def _auto(b: Builder, x: Tensor, dtype: DType, saturate: bool = False) -> table.Row:
-    return table.MOVEMENT if dtype in (*FLOATS, x.dtype) else table.NUMPY_FIRST
+    return table.MOVEMENT if dtype in (*KERNEL_FLOATS, x.dtype) else table.NUMPY_FIRST
 
 
 def _onednn(b: Builder, out: Spec, x: Tensor, dtype: DType, saturate: bool = False) -> Tensor:
@@ -113,7 +123,7 @@ ASTYPE = Op(
     samples=[
         Sample(shape, dtype=dtype, saturate=saturate)
         for shape in SHAPES[::2]
-        for dtype in FLOATS
+        for dtype in KERNEL_FLOATS
         for saturate in (False, True)
     ],
 )

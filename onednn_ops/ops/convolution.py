@@ -25,7 +25,7 @@ from onednn_ops.ops.matmul import (
     Activation,
     epilogue_spec,
     post_ops,
-    stored_as_bf16,
+    stored_narrow,
 )
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import INDEX, PERMUTE, RESHAPE, UPDATE, Key
@@ -187,7 +187,7 @@ def _auto(
     # A heavy one takes any batch an image at a time, but a light one needs a primitive for each.
     if b.sizes == "open" and not onednn.windows.is_heavy(b, math.prod(window.out), w):
         return table.CHANGING_CONV
-    if stored_as_bf16(w):
+    if stored_narrow(w):
         return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
     if native.windows.suits_winograd(w, window, groups):
         return table.WINOGRAD_CONV

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native
-from onednn_ops.base.dtypes import F32, F64, Array, widened
+from onednn_ops.base.dtypes import F32, F64, Array, in_kernels
 from onednn_ops.base.spec import Ints, Spec, as_integer, broadcast_shapes, inverse
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
@@ -39,7 +39,7 @@ def _infer(a: Spec, b: Spec | None, axis: int) -> Spec:
 
 
 def _native(b: Builder, out: Spec, *operands: Tensor, axis: int) -> Tensor:
-    order, dtype = _vectors_last(out.ndim, axis), widened(out.dtype)
+    order, dtype = _vectors_last(out.ndim, axis), in_kernels(out.dtype)
     shape = tuple(out.shape[i] for i in order)
     if dtype == F64:
         native.require_dtype(F64, *operands)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.base.dtypes import INT64, Array, widened
+from onednn_ops.base.dtypes import INT64, Array, in_kernels
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
@@ -178,7 +178,7 @@ def _scatter(x: Array, indices: Array, updates: Array, reduction: str = "none") 
         y = x.copy()
         y[places] = rows
         return y
-    y = x.astype(widened(x.dtype), order="C")
+    y = x.astype(in_kernels(x.dtype), order="C")
     _COMBINE[reduction].at(y, places, rows.astype(y.dtype, copy=False))
     return y.astype(x.dtype, copy=False)
 

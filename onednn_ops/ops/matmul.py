@@ -10,7 +10,7 @@ from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native import panels
 from onednn_ops.backends.native.formula import Fused, Term
 from onednn_ops.backends.onednn import library
-from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, widened
+from onednn_ops.base.dtypes import BF16, F32, F64, KERNEL_FLOATS, NARROW, Array, in_kernels
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
@@ -174,9 +174,9 @@ def _onednn(
     return native.reshape(b, y, out.shape)
 
 
-def stored_as_bf16(w: Tensor) -> bool:
+def stored_narrow(w: Tensor) -> bool:
     """Only our kernels read such weights as they are, beside an fp32 operand."""
-    return w.dtype == BF16 or panels.halves(w.packed)
+    return w.dtype in NARROW or panels.halves(w.packed)
 
 
 def _auto(
@@ -184,7 +184,7 @@ def _auto(
 ) -> table.Row:
     if x.dtype == w.dtype == BF16 and (w.packed or not varies(x.size, w.size)):
         return table.BF16_PRODUCT
-    if stored_as_bf16(w):
+    if stored_narrow(w):
         return table.HALF_PRODUCT
     if varies(x.size, w.size) or (w.packed and b.sizes == "open"):  # oneDNN has code for each size
         return table.CHANGING_PRODUCT
@@ -248,11 +248,11 @@ def _by_items(x: Tensor | Fused, w: Tensor | Fused) -> bool:
 
 def _matmul_native(b: Builder, out: Spec, x: Tensor | Fused, w: Tensor | Fused) -> Tensor:
     if _by_items(x, w):
-        total = native.contract(b, x, w, widened(out.dtype))
+        total = native.contract(b, x, w, in_kernels(out.dtype))
     else:
         assert isinstance(x, Tensor) and isinstance(w, Tensor)
         if (
-            widened(out.dtype) == F32
+            out.dtype in KERNEL_FLOATS  # NumPy too sums float16 in fp32, and rounds once
             and {x.dtype.kind, w.dtype.kind} <= {*"biufV"}
             and not _by_vector(x, w)
         ):
@@ -272,8 +272,8 @@ def _matmul_auto(b: Builder, x: Tensor | Fused, w: Tensor | Fused) -> table.Row:
 
 def _in_blas(b: Builder, out: Spec, x: Tensor, w: Tensor) -> Tensor:
     """On the operands where they lie, and straight into the result's place."""
-    if BF16 in (x.dtype, w.dtype, out.dtype):
-        raise Refusal("NumPy would not follow the rule for bf16")
+    if BF16 in (x.dtype, w.dtype, out.dtype) or np.result_type(x.dtype, w.dtype) != out.dtype:
+        raise Refusal("NumPy would not follow the rule for 16-bit floats")
     y = result = b.empty(out.shape, out.dtype)
     if (
         w.ndim <= 2 < x.ndim
@@ -407,7 +407,7 @@ def pack(w: Any) -> Packed:
         raise ValueError(f"pack: expected a matrix, got {w!r}")
     packed = Packed(np.array(array, array.dtype.newbyteorder("="), order="C"))
     tensor = constant(packed)
-    is_matrix = packed.dtype in FLOATS and packed.ndim == 2 and packed.size
+    is_matrix = packed.dtype in KERNEL_FLOATS and packed.ndim == 2 and packed.size
     if is_matrix and _auto(Builder(), tensor, tensor).backends(False)[0] == "native":
         panels.panels_of(Builder(), tensor)
     return packed

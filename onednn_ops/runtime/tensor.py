@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from onednn_ops.base.cache import remembered
-from onednn_ops.base.dtypes import BF16, F32, Array, DType
+from onednn_ops.base.dtypes import BF16, F16, F32, Array, DType
 from onednn_ops.base.layouts import collapse, dense_strides
 from onednn_ops.base.sizes import Dim, all_same, exact_quotient, same
 from onednn_ops.base.spec import Ints, Shape, Spec
@@ -19,6 +19,7 @@ from onednn_ops.runtime.packed import Packed
 TYPES: dict[DType, int] = {
     F32: lib.T_F32,
     BF16: lib.T_BF16,
+    F16: lib.T_F16,
     np.dtype(np.bool_): lib.T_BOOL,
     np.dtype(np.uint8): lib.T_U8,
     np.dtype(np.int8): lib.T_I8,

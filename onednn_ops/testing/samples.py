@@ -8,11 +8,25 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from onednn_ops.base.dtypes import BF16, F32, F64, FLOATS, Array, DType, is_float
+from onednn_ops.base.dtypes import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    KERNEL_FLOATS,
+    NARROW,
+    Array,
+    DType,
+    is_float,
+)
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import DEVICES, device, record
+from onednn_ops.compiler.graph import Graph
+from onednn_ops.compiler.program import Program
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.ops.rounding import ROUND
 from onednn_ops.runtime.packed import Packed
 from onednn_ops.testing import forms
 
@@ -51,7 +65,8 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
             return [change(arg) if i in which else arg for i, arg in enumerate(args)]
 
         yield label, args, sample.attrs
-        for name, form in {**forms.MEMORY_FORMS, "broadcast": forms.broadcast}.items():
+        layouts = {**forms.MEMORY_FORMS, "broadcast": forms.broadcast}
+        for name, form in layouts.items() if dtype != F16 else ():  # each would be planned anew
             yield f"{label}, {name}", changed(form, floats), sample.attrs
         for value in (np.nan, np.inf, -np.inf):
             for i in floats if np.isnan(value) else floats[:1]:
@@ -62,13 +77,13 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
             special = changed(lambda x: Packed(x.copy()), weights)
             special[0] = forms.planted(forms.planted(args[0], np.inf, rng), np.nan, rng)
             yield f"{label}, packed, inf and nan in operand 0", special, sample.attrs
-        if op.formula and len(args) == 1 and args[0].ndim == 0 and dtype == BF16:
+        if op.formula and len(args) == 1 and args[0].ndim == 0 and dtype in NARROW:
             yield (
                 f"{label}, every value",
-                [np.arange(65536, dtype=np.uint16).view(BF16)],
+                [np.arange(65536, dtype=np.uint16).view(dtype)],
                 sample.attrs,
             )
-        if op.formula and len(args) == 1 and args[0].ndim == 1:
+        if op.formula and len(args) == 1 and args[0].ndim == 1 and dtype != F16:
             yield f"{label}, empty", [args[0][:0]], sample.attrs
 
 
@@ -98,7 +113,7 @@ def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0
     low, high = wanted - slack, wanted + slack
     if is_float(actual.dtype):
         rounded = [bound.astype(F32).astype(actual.dtype).astype(F64) for bound in (low, high)]
-        low, high = rounded if actual.dtype == BF16 else map(_overflowed, (low, high), rounded)
+        low, high = rounded if actual.dtype in NARROW else map(_overflowed, (low, high), rounded)
     wrong = ~((got >= low) & (got <= high) | np.isnan(got) & np.isnan(wanted))
     if not wrong.any():
         return None
@@ -118,6 +133,18 @@ def digest(result: Array) -> str:
     return hashlib.blake2b(bits.tobytes(), digest_size=8).hexdigest()
 
 
+def _call(op: Op, args: list[Any], attrs: dict[str, Any]) -> Any:
+    """Kernels take fp16 in a model. In a single call it is NumPy's."""
+    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    if op.moves or all(array.dtype != F16 for array in arrays):
+        return op(*args, **attrs)
+    with Graph() as graph:
+        values = [graph.input(x.dtype, x.shape) if type(x) is np.ndarray else x for x in args]
+        graph.outputs = [*graph.call(op, values, attrs)]
+    results = Program(graph)(*arrays)
+    return results if op.results > 1 else results[0]
+
+
 def verdict(
     op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array, scale: float = 0
 ) -> tuple[str, str, str]:
@@ -126,7 +153,7 @@ def verdict(
     before = [array.tobytes() for array in arrays]
     try:
         with device(name, strict=True), record() as calls:
-            made = op(*args, **attrs)
+            made = _call(op, args, attrs)
     except UnsupportedError as error:
         return "unsupported", str(error), ""
     except Exception as error:
@@ -153,7 +180,7 @@ def verdict(
 
 
 def check(op: Op, devices: tuple[str, ...] = DEVICES) -> Iterator[Outcome]:
-    for dtype in FLOATS:
+    for dtype in FLOATS if op is ROUND else KERNEL_FLOATS:  # a model has no such node
         for label, args, attrs in cases(op, dtype):
             with np.errstate(all="ignore"):
                 exact = exact_result(op, args, attrs)

@@ -157,7 +157,7 @@ def test_a_model_keeps_its_range(device, rows, body, kind, size, value):
     q, v = full(size, kind), full(value, kind)
     y, steps = run_model(device, body, rows, q=q, k=q, v=v)
     assert_close(y, softmax((q / 7) @ q) @ v)
-    assert (steps == ["attention"]) == (kind == F32)
+    assert steps == ["attention"]
 
 
 @pytest.mark.parametrize("rows", [64, "N"])

@@ -54,8 +54,7 @@ def test_other_dtypes_give_numpys_answer(device, name):
             with np.errstate(all="ignore"):
                 expected = np.asarray(getattr(np, name)(*args))
             refused = {np.complex64: (*REDUCTIONS, "matmul"), np.bool_: ("matmul",)}.get(dtype, ())
-            has_kernel = name not in refused and expected.dtype != np.float16
-            backend = "native" if has_kernel and device == "native" else "numpy"
+            backend = "native" if name not in refused and device == "native" else "numpy"
             result = run(device, name, *args, backend=backend)
             if backend == "native" and expected.dtype == float and name in ("tanh", "exp", "log"):
                 assert result.dtype == float

@@ -20,7 +20,8 @@ def test_samples_agree_with_float64_on_every_device(name):
     ran = {(o.device, o.dtype) for o in outcomes if o.status == "passed"}
     devices = ["auto", "numpy", *["native"] * bool(op.native)]
     devices += ["onednn"] * bool(op.onednn and dnn.info()["onednn"])
-    assert ran >= {(device, dtype) for device in devices for dtype in ("float32", "bfloat16")}
+    dtypes = ["float32", "bfloat16", *["float16"] * (name != "round")]
+    assert ran >= {(device, dtype) for device in devices for dtype in dtypes}
 
 
 @pytest.mark.parametrize("wrong", ["ABS", "SILU"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onednn_ops.backends.native.copies import aligned, copy, require_known, require_plain_data
 from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import convert, dense, evaluate
-from onednn_ops.base.dtypes import F32, F64, FLOATS, INT32, INT64
+from onednn_ops.base.dtypes import F32, F64, INT32, INT64, KERNEL_FLOATS, NARROW
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime.builder import Builder
@@ -38,9 +38,9 @@ def flat_index(b: Builder, indices: Sequence[Tensor], sizes: Shape, shape: Shape
 def scatter(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, name: str) -> Tensor:
     """A copy of x with rows replaced, if `name` is "none", or else combined by that opcode."""
     require_known(indices.dtype)
-    if name != "none" and x.dtype not in (*FLOATS, F64, INT32, INT64):
+    if name != "none" and x.dtype not in (*KERNEL_FLOATS, F64, INT32, INT64):
         raise Refusal(f"no kernel combines rows of {x.dtype}")
-    widens = name != "none" and x.dtype in FLOATS and x.dtype != F32
+    widens = name != "none" and x.dtype in NARROW
     out = evaluate(b, x, x.shape, F32, range(x.ndim)) if widens else copy(b, x)
     if indices.size:
         width = math.prod(x.shape[1:])

@@ -9,7 +9,7 @@ import numpy as np
 
 from onednn_ops.backends.native.formula import Formula, Slot, Term, less, select
 from onednn_ops.backends.native.ufuncs import find_loop
-from onednn_ops.base.dtypes import BF16, BOOL, C128, F32, F64, INT32, INT64, U8, DType
+from onednn_ops.base.dtypes import BOOL, C128, F32, F64, INT32, INT64, NARROW, U8, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.tensor import TYPES, Tensor
@@ -101,10 +101,10 @@ class Typist:
         if isinstance(x.value, np.generic):
             return self._leaf(as_item(x.value, dtype))
         unsigned = x.dtype.kind in "fV" and dtype.kind == "u" and dtype.itemsize > 2
-        twice = (x.dtype, dtype) == (F64, BF16)  # by way of fp32 it would be rounded twice
+        twice = x.dtype == F64 and dtype in NARROW  # by way of fp32 it would be rounded twice
         if unsigned or twice or x.dtype == C128 or x.dtype not in TYPES or dtype not in TYPES:
             raise Refusal(f"no kernel casts {x.dtype} to {dtype}")
-        if BF16 in (x.dtype, dtype) and F32 not in (x.dtype, dtype):
+        if (x.dtype in NARROW or dtype in NARROW) and F32 not in (x.dtype, dtype):
             x = self._cast(x, F32)
         x = self._cast(x, F64) if dtype == C128 else x
         return self._done.setdefault((x, dtype), Operation("cast", dtype, x, type=TYPES[dtype]))

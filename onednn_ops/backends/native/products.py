@@ -8,7 +8,7 @@ from onednn_ops.backends.native.formula import Formula, Term, opcode, times
 from onednn_ops.backends.native.maps import convert, dense, evaluate
 from onednn_ops.backends.native.panels import panels_of
 from onednn_ops.backends.native.rows import add_parts
-from onednn_ops.base.dtypes import F32, FLOATS, DType
+from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, DType
 from onednn_ops.base.sizes import at_most, larger, same, smaller
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
 from onednn_ops.runtime.builder import Builder
@@ -38,10 +38,10 @@ def ending(epilogue: Epilogue, activates: bool = True) -> tuple[Ending, Epilogue
 
 
 def _in_rows(b: Builder, x: Tensor) -> Tensor:
-    """fp32 or bf16, with the items of each row adjacent."""
-    if x.dtype in FLOATS and (same(x.strides[-1], 1) or x.shape[-1] == 1):
+    """In a float that kernels read, with the items of each row adjacent."""
+    if x.dtype in KERNEL_FLOATS and (same(x.strides[-1], 1) or x.shape[-1] == 1):
         return x
-    return dense(b, x, x.dtype if x.dtype in FLOATS else F32)
+    return dense(b, x, x.dtype if x.dtype in KERNEL_FLOATS else F32)
 
 
 def _stacked(x: Tensor, batch: Shape, inner: int = 2) -> Tensor:
@@ -61,7 +61,7 @@ def product(
 ) -> Tensor:
     """epilogue(x @ w + bias + residual) * gate, for stacks whose batch axes broadcast."""
     batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
-    x, w = _in_rows(b, x), w if w.dtype in FLOATS else dense(b, w, F32)
+    x, w = _in_rows(b, x), w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
     # Unless the rows are sure to be many, each task packs the part of w that it needs.
     packs = w.packed or (at_most(385, m) and not at_most(k * n, 1 << 12))
     options, pending = ending(epilogue)

@@ -3,7 +3,7 @@
 from onednn_ops.backends.native.copies import zero_into
 from onednn_ops.backends.native.maps import dense
 from onednn_ops.backends.native.panels import PANEL, panels_of
-from onednn_ops.base.dtypes import F32, FLOATS, INT64
+from onednn_ops.base.dtypes import F32, INT64, KERNEL_FLOATS
 from onednn_ops.base.sizes import ceil_div
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -40,7 +40,7 @@ def steps(
         "states": states,
         "meetings": meetings,
         "shares": dense(b, shares, F32),
-        "panels": panels_of(b, r if r.dtype in FLOATS else dense(b, r, F32)),
+        "panels": panels_of(b, r if r.dtype in KERNEL_FLOATS else dense(b, r, F32)),
         "lengths": lengths and dense(b, lengths, INT64),
         **{name: t and dense(b, t, F32) for name, t in floats.items()},
     }

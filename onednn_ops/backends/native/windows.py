@@ -12,7 +12,7 @@ from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import dense, evaluate, evaluate_into
 from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.backends.native.products import Ending, Epilogue, ending
-from onednn_ops.base.dtypes import F32, FLOATS, Array
+from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller, varies
 from onednn_ops.base.spec import Spec
@@ -49,9 +49,9 @@ def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
 
 
 def _channels_last(b: Builder, x: Tensor, gapless: bool = False) -> Tensor:
-    if x.dtype in FLOATS and same(x.strides[1], 1) and not gapless:
+    if x.dtype in KERNEL_FLOATS and same(x.strides[1], 1) and not gapless:
         return x
-    return dense(b, x, x.dtype if x.dtype in FLOATS else F32, own_axes(x.ndim, True))
+    return dense(b, x, x.dtype if x.dtype in KERNEL_FLOATS else F32, own_axes(x.ndim, True))
 
 
 def _pixels(b: Builder, y: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def conv(
     epilogue: Epilogue,
 ) -> Tensor:
     """epilogue(conv(x, w) + bias + residual)."""
-    w = w if w.dtype in FLOATS else dense(b, w, F32)
+    w = w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
     ends = {"bias": bias and dense(b, bias, F32), "residual": residual and _pixels(b, residual)}
     lower = _winograd if suits_winograd(w, window, groups) else _as_product
     lower = _narrow if _suits_narrow(w, groups) else lower
@@ -139,7 +139,7 @@ def _in_fp32(
     lay_out: Callable[[Builder, Tensor], Tensor],
     undo: Callable[[Array], Array],
 ) -> Tensor:
-    """Light weights, for a kernel that reads no bf16. Those are widened on each call."""
+    """Light weights, for a kernel that reads only fp32. Narrower ones are widened on each call."""
     if not w.packed or w.dtype != F32:
         return lay_out(b, w)
     return constant(w.packed.layout(key, lambda array: compute(lay_out, array), undo))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, Array
+from onednn_ops.base.dtypes import F16, F32, Array, DType
 from onednn_ops.base.sizes import all_same, same
 from onednn_ops.base.spec import Shape
 from onednn_ops.base.windows import join_shape
@@ -63,13 +63,14 @@ def _regrouped(m: Match, product: Argument, shape: Shape) -> Product:
     return Product(op, [rows, w, bias, None], attrs)
 
 
-def _open_conv(m: Match, y: Argument) -> tuple[Product, Array]:
-    """A convolution by constants, and its filters."""
+def _open_conv(m: Match, y: Argument, *narrow: DType) -> tuple[Product, Array]:
+    """A convolution by constants, and its filters. Those of a `narrow` dtype are widened."""
     conv = _open_product(m, y)
     w, (bias, residual) = as_constant(conv.args[1]), conv.args[2:]
-    require(conv.op is CONV and residual is None and w.dtype == F32)
+    require(conv.op is CONV and residual is None and w.dtype in (F32, *narrow))
     require(bias is None or as_constant(bias).dtype == w.dtype)
-    return conv, w
+    w, bias = w.astype(F32, copy=False), None if bias is None else np.asarray(bias, F32)
+    return conv._replace(args=[conv.args[0], w, bias, None]), w
 
 
 def _channel_vector(constant: Argument, w: Array, shape: Shape) -> Array:
@@ -102,7 +103,7 @@ def _folded(conv: Product, op: Op, vector: Array) -> Product:
 
 
 def _fold_affine(m: Match, root: Node) -> Replacement:
-    conv, w = _open_conv(m, root.args[0])
+    conv, w = _open_conv(m, root.args[0], F16)  # the scales are in fp32, and so is the result
     require(not conv.attrs["channels_last"])
     for op, constant in zip((MULTIPLY, ADD), root.args[1:], strict=True):
         conv = _folded(conv, op, _channel_vector(constant, w, w.shape[:1]))

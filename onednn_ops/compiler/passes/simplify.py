@@ -44,7 +44,7 @@ def merge_duplicates(graph: Graph) -> None:
         what = node if op.varies or not (op.infer or op.expand) else op
         attrs = (*node.attrs.items(),)
         attrs = map_sizes(simplest, attrs) if attrs and symbolic else attrs
-        alike = seen.setdefault((what, attrs, *map(_identity, node.args)), [])
+        alike = seen.setdefault((what, attrs, node.outputs[0].fp16, *map(_identity, node.args)), [])
         first = next((x for x in alike if _same_constants(node, x)), None) if alike else None
         if first is None:
             alike.append(node)

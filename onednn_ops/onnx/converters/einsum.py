@@ -7,7 +7,7 @@ import numpy as np
 from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.numpy_rules import products
-from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, reshape
+from onednn_ops.onnx.converters.registry import cast, converter, reshape
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import PERMUTE
 
@@ -65,7 +65,6 @@ def _contracted(operands: list[Labelled], result: str) -> Array:
 
 
 @converter("Einsum")
-@fp16_in_fp32
 def einsum(*operands: Array, equation: str) -> Array:
     try:
         labelled, result = _spelled_out(equation, operands)

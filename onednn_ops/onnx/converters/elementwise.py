@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from onednn_ops import numpy_rules
-from onednn_ops.base.dtypes import F32, F64, DType, is_float
-from onednn_ops.onnx.converters.registry import cast, converter, fp16_in_fp32, in_fp32
+from onednn_ops.base.dtypes import F16, F32, F64, DType, is_float
+from onednn_ops.onnx.converters.registry import cast, converter, in_fp32
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops import activations, arithmetic, logic
 from onednn_ops.ops.activations import ELU, ERF, GELU, LEAKY_RELU, SIGMOID, SOFTPLUS, TANH
@@ -103,6 +103,8 @@ def mod(a: Any, b: Any, *, fmod: int = 0) -> Any:
 def power(x: Any, exponent: Any) -> Any:
     is_number = type(exponent) is np.ndarray and exponent.size == 1
     if is_number and is_float(x.dtype) and (not exponent.ndim or exponent.ndim <= x.ndim):
+        if x.dtype == F16 and exponent.item() == 3:  # as gelu's pattern has it
+            return MULTIPLY(MULTIPLY(x, x), x)
         return numpy_rules.elementwise.power(x, float(exponent.item()))
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":  # NumPy refuses negative powers
         whole = cast(POWER(x, cast(ABS(exponent), x.dtype)), x.dtype)
@@ -149,7 +151,6 @@ def selu(x: Any, *, alpha: float = 1.6732631921768188, gamma: float = 1.05070102
 
 
 @converter("Gelu")
-@fp16_in_fp32
 def gelu(x: Any, *, approximate: Literal["none", "tanh"] = "none") -> Any:
     return GELU(x, approximate=approximate)
 

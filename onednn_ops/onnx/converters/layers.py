@@ -15,11 +15,11 @@ from onednn_ops.onnx.converters.registry import (
     cast,
     converter,
     cut,
-    fp16_in_fp32,
     in_fp32,
     reshape,
 )
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import CHANNEL_AFFINE, LAYER_NORM, RMS_NORM
@@ -33,13 +33,12 @@ AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Stash = Literal[1, 10, 16]
 SPATIAL: dict[str, Any] = {"axis": Trailing(2), "keepdims": True}
 
-matmul = converter("MatMul")(fp16_in_fp32(lambda a, b: MATMUL(a, b)))
-converter("GlobalAveragePool")(fp16_in_fp32(lambda x: MEAN(x, **SPATIAL)))
+matmul = converter("MatMul")(lambda a, b: MATMUL(a, b))
+converter("GlobalAveragePool")(lambda x: MEAN(x, **SPATIAL))
 converter("GlobalMaxPool")(lambda x: MAX(x, **SPATIAL))
 
 
 @converter("Gemm")
-@fp16_in_fp32
 def gemm(
     a: Array,
     b: Array,
@@ -78,7 +77,6 @@ def _check_kernel(w: Array, kernel_shape: Ints) -> None:
 
 
 @converter("Conv")
-@fp16_in_fp32
 def conv(
     x: Array,
     w: Array,
@@ -97,7 +95,6 @@ def conv(
 
 
 @converter("ConvTranspose")
-@fp16_in_fp32
 def conv_transpose(
     x: Array,
     w: Array,
@@ -164,7 +161,6 @@ def max_pool(
 
 
 @converter("AveragePool")
-@fp16_in_fp32
 def average_pool(
     x: Array,
     *,
@@ -242,7 +238,7 @@ def batch_normalization(
     shift = SUBTRACT(cast(bias, F64), MULTIPLY(cast(mean, F64), scale))
     wide = F64 if x.dtype == F64 else F32
     y = CHANNEL_AFFINE(x, cast(scale, wide), cast(shift, wide))
-    return y if x.dtype == wide else cast(y, x.dtype)
+    return y if x.dtype == wide else ASTYPE(y, dtype=x.dtype, saturate=False)
 
 
 @converter("LayerNormalization")

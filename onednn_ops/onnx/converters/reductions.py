@@ -11,7 +11,6 @@ from onednn_ops.base.spec import Axes, Spec, Trailing
 from onednn_ops.core.op import Op
 from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.registry import (
-    F16,
     cast,
     converter,
     cut,
@@ -106,13 +105,7 @@ def _cumulative(op: Op, identity: int) -> Callable[..., Array]:
 
 
 def softmax(x: Any, axis: Axes = -1) -> Any:
-    if x.dtype != F16:
-        return SOFTMAX(x, axis=axis)
-    # ONNX's tests hold fp16 to the roundings of its definition. A long sum must not overflow.
-    powers = cast(EXP(SUBTRACT(x, _extreme(x, True, axis=axis, keepdims=True))), F32)
-    total = SUM(powers, axis=axis, keepdims=True)
-    total = WHERE(LESS(total, float(np.finfo(F16).max)), cast(cast(total, F16), F32), total)
-    return cast(DIVIDE(powers, total), F16)
+    return SOFTMAX(x, axis=axis)
 
 
 def _log_of_rest(share: Array) -> Array:
