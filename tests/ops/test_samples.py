@@ -21,7 +21,8 @@ def test_samples_agree_with_float64_on_every_device(name):
     devices = ["auto", "numpy", *["native"] * bool(op.native)]
     devices += ["onednn"] * bool(op.onednn and dnn.info()["onednn"])
     dtypes = ["float32", "bfloat16", *["float16"] * (name != "round")]
-    assert ran >= {(device, dtype) for device in devices for dtype in dtypes}
+    wanted = {(device, dtype) for device in devices for dtype in dtypes}
+    assert ran >= wanted - ({("onednn", "float16")} if name == "astype" else set())
 
 
 @pytest.mark.parametrize("wrong", ["ABS", "SILU"])

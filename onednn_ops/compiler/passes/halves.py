@@ -61,7 +61,8 @@ class _Widening:
             self._cast(node, first)
             return
         if any(map(_is_fp16, node.outputs)):
-            if any(map(_is_fp16, self._results(node))):  # no operand in fp32 promotes its tables
+            # Other ops keep their tables as constants, provided that some operand promotes them.
+            if node.op.formula or any(map(_is_fp16, self._results(node))):
                 node.args = [*map(self._widened, node.args)]
             for value, wide in zip(node.outputs, self._results(node), strict=True):
                 if value.dtype == F16 and wide.dtype == F32:
