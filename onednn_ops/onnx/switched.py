@@ -179,8 +179,7 @@ class Switched(InferenceSession):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         """Reached by `type(session)(...)`, or when a session is initialised again."""
-        vars(self).pop("_onednn_ops", None)
-        self.__class__ = self._unblended
+        _unswitch(self)
         _their_class(type(self)).__init__(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
@@ -212,8 +211,15 @@ def _their_class(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__.startswith("onnxruntime.capi"))
 
 
+def _unswitch(session: object) -> None:
+    if isinstance(session, Switched):
+        vars(session).pop("_onednn_ops", None)
+        session.__class__ = session._unblended
+
+
 def switch(session: Any, request: Request, precision: str, initialise: Callable[..., None]) -> None:
     """Make a new object of onnxruntime's class ours, or else `initialise` it as theirs."""
+    _unswitch(session)
     try:
         engine = _Engine(request, precision, initialise)
     except REFUSALS as error:

@@ -134,7 +134,8 @@ def test_a_subclass(installed):
     assert isinstance(session, Doubling) and session.get_outputs()[0].name == "y"
     assert ran_here(session, 2 * Y) and ran_here(pickle.loads(pickle.dumps(session)), 2 * Y)
     session.__init__(TREE)
-    assert type(session) is Doubling
+    ImportedBefore.__init__(other := Doubling(LAYER), TREE)
+    assert type(session) is type(other) is Doubling
 
 
 @pytest.mark.parametrize(
