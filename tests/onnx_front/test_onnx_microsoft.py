@@ -7,6 +7,7 @@ import pytest
 import torch
 from building import assert_agrees, assert_near, floats, model, one_node, peer
 
+from onednn_ops.backends.onednn import library
 from onednn_ops.compiler import planning
 from onednn_ops.onnx import InferenceSession
 
@@ -44,8 +45,7 @@ def node(op, inputs, fed=99, domain=MS, **rest):
 def ours(made, feeds):
     session = InferenceSession(made)
     results = session.run(None, feeds)
-    if results[0].dtype == np.float32:
-        assert {step.backend for step in session.explain()} <= {"native", "onednn"}
+    assert {step.backend for step in session.explain()} <= {"native", "onednn"}
     return results
 
 
@@ -300,6 +300,20 @@ def test_group_query_attention(seed):
     d = Draws(seed)
     inputs, attrs = grouped_case(d, groups=d.one_of(1, 2, 4))
     check("GroupQueryAttention", inputs, outputs=3, fed=d.one_of(5, 99, 99), **attrs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [({"device": "numpy"}, 1e-5), ({"device": "onednn"}, 1e-5), ({"precision": "bf16"}, 2e-2)],
+)
+def test_other_devices_and_precisions(seed, options, limit):
+    if options.get("device") == "onednn" and not library.LIBRARY:
+        pytest.skip("needs oneDNN")
+    inputs, attrs = grouped_case(Draws(4 * seed))
+    made, feeds = node("GroupQueryAttention", inputs, outputs=3, **attrs)
+    results = InferenceSession(made, **options).run(None, feeds)
+    assert_near(results, peer(made).run(None, feeds), limit)
 
 
 @pytest.mark.parametrize("seed", range(8))

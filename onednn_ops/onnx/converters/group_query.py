@@ -87,7 +87,8 @@ def _appended(past: Array | None, new: Array, at: Places) -> Array:
         places = ADD(counting(at.end - at.first, 1), as_values(at.first))
         old = CONCATENATE(cut(past, 2, at.first, at.last), zeros(1), axis=2)
         new = WHERE(LESS(places, at.starts), old, WHERE(LESS(at.starts, places), zero, new))
-    return CONCATENATE(cut(past, 2, 0, at.first), new, zeros(at.capacity - at.end), axis=2)
+    parts = cut(past, 2, 0, at.first), new, zeros(at.capacity - at.end)
+    return CONCATENATE(*(x for x in parts if x.shape[2] or x is new), axis=2)
 
 
 def _angles(table: Array, position_ids: Array | None, at: Places, batch: Dim) -> Array:

@@ -23,7 +23,7 @@ import numpy as np
 import onnx
 
 from onednn_ops.base.cache import Cache
-from onednn_ops.base.dtypes import BF16, F32, Array, DType, is_float
+from onednn_ops.base.dtypes import F32, NARROW, Array, DType, is_float
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Shape
 from onednn_ops.compiler.graph import Value
@@ -37,7 +37,6 @@ from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
 Code = TypeVar("Code", bound=Callable[..., Any])
 Ints = tuple[int, ...]
 Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
-F16 = np.dtype(np.float16)
 WHOLE = (None, None, None)
 MICROSOFT = "com.microsoft"
 # onnx.reference answers some of these wrongly, so what we cannot honour in them is refused.
@@ -203,27 +202,20 @@ def cast(x: Array, dtype: DType) -> Array:
     return x if x.dtype == dtype else ASTYPE(x, dtype=dtype, saturate=False)
 
 
-def widening(*narrow: DType) -> Callable[[Code], Code]:
-    """If the first input has one of these dtypes, compute in fp32 and round once at the end."""
+def in_fp32(code: Code) -> Code:
+    """For a converter of several steps: widen 16-bit floats, and round once at the end."""
 
-    def decorate(code: Any) -> Any:
-        @wraps(code)
-        def widened(*args: Any, **attrs: Any) -> Any:
-            if (dtype := args[0].dtype) not in narrow:
-                return code(*args, **attrs)
-            wide = (x if x is None or x.dtype not in narrow else cast(x, F32) for x in args)
-            results = code(*wide, **attrs)
-            if type(results) is tuple:
-                return tuple(cast(y, dtype) if y.dtype == F32 else y for y in results)
-            return cast(results, dtype) if results.dtype == F32 else results
+    @wraps(code)
+    def widened(*args: Any, **attrs: Any) -> Any:
+        if (dtype := args[0].dtype) not in NARROW:
+            return code(*args, **attrs)
+        wide = (x if x is None or x.dtype not in NARROW else cast(x, F32) for x in args)
+        results = code(*wide, **attrs)
+        if type(results) is tuple:
+            return tuple(cast(y, dtype) if y.dtype == F32 else y for y in results)
+        return cast(results, dtype) if results.dtype == F32 else results
 
-        return widened
-
-    return decorate
-
-
-# For converters of several steps; and for single operators, which already do this for bf16.
-in_fp32, fp16_in_fp32 = widening(F16, BF16), widening(F16)
+    return widened  # type: ignore[return-value]
 
 
 def ints(values: Given | int) -> Shape:
