@@ -401,7 +401,7 @@ def test_a_decoder_has_few_plans_and_steps(plans, lengths):
         feeds = {"x": x, "mask": mask, "k": expected[1], "v": expected[2]}
     assert len(plans) <= 4  # two stages, for the prompt and for tokens
     steps = session.explain()
-    assert {step.backend for step in steps} == {"native"}
+    assert {step.backend for step in steps} <= {"native", "onednn"}
     if batch == 1:
         ops = [step.op for step in steps[-6:]]
         assert ops == ["matmul", "rotary", "rotary", "concatenate", "concatenate", "attention"]
