@@ -16,6 +16,7 @@ from onednn_ops.bench.suites import (
     overheads,
     recurrent,
     routes,
+    torch_compile,
     whole_models,
 )
 
@@ -33,5 +34,6 @@ _MODULES = (
     decoding,
     recurrent,
     routes,
+    torch_compile,
 )
 SUITES = {suite.name: suite for module in _MODULES for suite in module.SUITES}
