@@ -74,6 +74,17 @@ def test_convolutions_are_rounded_once(device, filters, group):
     assert_rounded_once(y, peer(wide).run(None, feeds)[0].astype(float))
 
 
+@pytest.mark.parametrize("rare", [{}, {"clip": 2.0}], ids=["fused", "as a loop"])
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_recurrent_layers(device, op, gates, rare):
+    w, r = (halves(1, gates * 32, 32, seed=seed) / 8 for seed in (0, 1))
+    operands = halves(9, 2, 32), w, r, halves(1, gates * 64)
+    source, feeds = one_node(op, operands, hidden_size=32, outputs=2, **rare)
+    session = InferenceSession(source, device=device)
+    assert_near(session.run(None, feeds), peer(source).run(None, feeds), 1e-3)
+    assert rare or session._latest.weight_bytes == w.nbytes + r.nbytes
+
+
 def test_batch_norm_is_folded():
     source = model(
         """g (float16[1, 4, 6, 6] x) => (y) {

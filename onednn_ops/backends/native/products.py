@@ -8,7 +8,7 @@ from onednn_ops.backends.native.formula import Formula, Term, opcode, times
 from onednn_ops.backends.native.maps import convert, dense, evaluate
 from onednn_ops.backends.native.panels import panels_of
 from onednn_ops.backends.native.rows import add_parts
-from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, DType
+from onednn_ops.base.dtypes import F16, F32, KERNEL_FLOATS, DType
 from onednn_ops.base.sizes import at_most, larger, same, smaller
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
 from onednn_ops.runtime.builder import Builder
@@ -61,6 +61,8 @@ def product(
 ) -> Tensor:
     """epilogue(x @ w + bias + residual) * gate, for stacks whose batch axes broadcast."""
     batch, (m, n), k = shape[:-2], shape[-2:], x.shape[-1]
+    if x.dtype == F16 and w.packed and not (at_most(m, 2) or at_most(n, 128)):
+        x = dense(b, x, F32)  # or else each task would widen it again, for a few columns
     x, w = _in_rows(b, x), w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
     # Unless the rows are sure to be many, each task packs the part of w that it needs.
     packs = w.packed or (at_most(385, m) and not at_most(k * n, 1 << 12))

@@ -10,6 +10,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F16, F32, Array
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, behind_views
+from onednn_ops.ops.attention import ATTENTION
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.rounding import AS_FP16, AS_FP32
@@ -109,7 +110,7 @@ def in_fp16(graph: Graph) -> set[Value]:
 
 
 def _beside_softmaxes(graph: Graph) -> set[Value]:
-    """The scores and the weights, with the elementwise work on them."""
+    """The masks, the scores and the weights, with the elementwise work on them."""
     scores: set[Value] = set()
     weights: set[Value] = set()
     for node in graph.nodes:
@@ -119,6 +120,8 @@ def _beside_softmaxes(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         if node.op is SOFTMAX or ((node.op.formula or node.op.view) and node.outputs[0] in scores):
             scores.update(node.inputs)
+        elif node.op is ATTENTION and type(mask := node.args[3]) is Value:
+            scores.add(mask)
     return scores | weights
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from onednn_ops.base.dtypes import BOOL, F32, INT64, Array
+from onednn_ops.base.dtypes import BF16, BOOL, F16, F32, INT64, Array
 from onednn_ops.base.spec import Shape, Spec
 from onednn_ops.compiler import control
 from onednn_ops.compiler.graph import Graph, Value
@@ -18,10 +18,10 @@ from onednn_ops.onnx.converters.registry import (
     converter,
     counting,
     cut,
-    in_fp32,
     part,
     reshape,
     single,
+    widening,
 )
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, MASK, WHERE
@@ -137,6 +137,7 @@ def _rearranged(
         return TAKE(x, np.array([0, *range(2, count), 1]), axis=1) if gates == 4 else x
 
     if bias is not None:
+        bias = cast(bias, F32)  # its two halves are added
         own, carried = (
             by_gate(half) for half in (bias[:, : gates * size], bias[:, gates * size :])
         )
@@ -161,7 +162,7 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
     length = own_part(lambda x: as_values(x.shape[0]))
 
     @converter(name)
-    @in_fp32
+    @widening(BF16)
     def code(
         x: Array,
         w: Array,
@@ -198,7 +199,7 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
         )
         first = [initial(x, s, layout=layout, ways=ways, size=size) for s in (h, c)[:states]]
         usual = [each.lower() for each in names] == [each.lower() for each in defaults * ways]
-        if usual and clip is None and not input_forget and w.dtype == F32:
+        if usual and clip is None and not input_forget and w.dtype in (F32, F16):
             late = bool(linear_before_reset)
             w, r, bias, peepholes = _rearranged(w, r, bias, peepholes, ways, gates, size, late)
             h, c = (*first, None)[:2]
