@@ -212,6 +212,17 @@ def test_masks(device, never, twice):
     np.testing.assert_allclose(y, expected, atol=5e-3)
 
 
+@pytest.mark.parametrize("queries", [1, 3, 40])
+def test_attention_reads_fp16_where_it_lies(queries):
+    q, k, v = halves(2, 4, queries, 20), halves(2, 2, 37, 20), halves(2, 2, 37, 20, seed=1)
+    source, feeds = one_node("Attention", [q, k, v], opset=23, fed=3)
+    session = InferenceSession(source, device="native")
+    (y,), (step,) = session.run(None, feeds), session.explain()
+    assert "map" not in step.kernel
+    k, v = (x.astype(float).repeat(2, 1) for x in (k, v))
+    assert_rounded_once(y, special.softmax(q @ k.mT / 20**0.5, -1) @ v)
+
+
 def test_steps_are_observed_in_their_own_dtype():
     source = convert_float_to_float16(encoder())
     program, inputs = InferenceSession(source)._bind(

@@ -120,8 +120,9 @@ def attention(
     The heads stay interleaved as they are in q.
     """
     heads, queries, keys = out.shape[:-2], out.shape[-2], k.shape[-1]
-    q, k, v = (convert(b, t, t.shape, F32) for t in (q, k, v))
-    q = q if same(q.strides[-1], 1) else copy(b, q)
+    if k.dtype != v.dtype or k.dtype not in KERNEL_FLOATS:
+        k, v = (convert(b, t, t.shape, F32) for t in (k, v))
+    q = _in_rows(b, q)
     if mask:
         mask = mask.broadcast((*(mask.shape[:-1] or (1,)), keys))
         mask = _in_rows(b, convert(b, mask, mask.shape, F32)).broadcast((*heads, queries, keys))

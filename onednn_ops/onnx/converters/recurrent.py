@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from onednn_ops.base.dtypes import BF16, BOOL, F16, F32, INT64, Array
+from onednn_ops.base.dtypes import BOOL, F32, INT64, KERNEL_FLOATS, Array
 from onednn_ops.base.spec import Shape, Spec
 from onednn_ops.compiler import control
 from onednn_ops.compiler.graph import Graph, Value
@@ -18,10 +18,10 @@ from onednn_ops.onnx.converters.registry import (
     converter,
     counting,
     cut,
+    in_fp32,
     part,
     reshape,
     single,
-    widening,
 )
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, MASK, WHERE
@@ -162,7 +162,6 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
     length = own_part(lambda x: as_values(x.shape[0]))
 
     @converter(name)
-    @widening(BF16)
     def code(
         x: Array,
         w: Array,
@@ -199,7 +198,7 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
         )
         first = [initial(x, s, layout=layout, ways=ways, size=size) for s in (h, c)[:states]]
         usual = [each.lower() for each in names] == [each.lower() for each in defaults * ways]
-        if usual and clip is None and not input_forget and w.dtype in (F32, F16):
+        if usual and clip is None and not input_forget and w.dtype in KERNEL_FLOATS:
             late = bool(linear_before_reset)
             w, r, bias, peepholes = _rearranged(w, r, bias, peepholes, ways, gates, size, late)
             h, c = (*first, None)[:2]
@@ -207,7 +206,10 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
             return _batch_first(y, *last) if layout else (y, *last)
         going = None if lengths is None else unfinished(x, lengths)
 
-        def walk(way: int) -> list[Array]:
+        @in_fp32
+        def walk(
+            x: Array, w: Array, r: Array, bias: Operand, peepholes: Operand, *first: Array, way: int
+        ) -> tuple[Array, ...]:
             order = partial(
                 cut, axis=0, start=None, stop=None, step=-1 if way or direction == "reverse" else 1
             )
@@ -231,11 +233,12 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
                 carried,
                 None if peepholes is None else peepholes[way],
             )
-            return [order(like_steps(y, x, size=size)), *(state[None] for state in last)]
+            return order(like_steps(y, x, size=size)), *(state[None] for state in last)
 
+        walks = [walk(x, w, r, bias, peepholes, *first, way=way) for way in range(ways)]
         y, *last = (
             parts[0] if ways == 1 else CONCATENATE(*parts, axis=0 if i else 1)
-            for i, parts in enumerate(zip(*map(walk, range(ways)), strict=True))
+            for i, parts in enumerate(zip(*walks, strict=True))
         )
         return _batch_first(y, *last) if layout else (y, *last)
 
