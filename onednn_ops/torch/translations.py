@@ -78,12 +78,22 @@ def _as_strided(
     return NotImplemented
 
 
+def _add(a: Tensor, b: Tensor | float, alpha: float = 1) -> Tensor:
+    """ONNX adds no masks."""
+    masks = all(getattr(x, "dtype", None) is torch.bool for x in (a, b))
+    return torch.logical_or(a, b) if masks and alpha else NotImplemented
+
+
 def _upsample(op: torch._ops.OpOverload, x: Tensor, size: object, *more: Any) -> Tensor:
     """ONNX rounds positions as PyTorch does only where the factors are whole."""
-    factors = more[-1]
+    *flags, factors = more
     if all(n == int(n) for n in factors) if factors else op is aten.upsample_bilinear2d.vec:
         return NotImplemented
-    return torch._decomp.decomposition_table[op](x, size, *more)
+    if factors:  # eager mode goes by the lengths where they stay the same, or for "nearest" double
+        limit = 3 if op is aten.upsample_nearest2d.vec else 2
+        pairs = zip(x.shape[2:], factors, strict=True)
+        factors = [by // 1 if 1 < by < limit and by % 1 * n < 1 else by for n, by in pairs]
+    return torch._decomp.decomposition_table[op](x, size, *flags, factors)
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -159,6 +169,7 @@ _TO_ONNX: dict[object, Callable[..., object]] = {
 }
 _TO_ATEN = {
     **{op: partial(_upsample, op) for op in _UPSAMPLING},
+    aten.add.Tensor: _add,
     aten.sign.default: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),  # 0 for NaN
     aten.split_with_sizes.default: _split_with_sizes,
     aten.sort.stable: lambda x, stable, dim=-1, descending=False: aten.sort(x, dim, descending),
