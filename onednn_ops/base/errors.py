@@ -1,5 +1,6 @@
 """The package's exceptions."""
 
+import sys
 from typing import Any
 
 from numpy.exceptions import AxisError
@@ -21,3 +22,10 @@ def named(name: str, error: Exception) -> Exception:
         kind = ValueError
     message = str(error)
     return kind(message if message.startswith(f"{name}:") else f"{name}: {message}")
+
+
+def advice_on(model: object) -> str:
+    """What to add to an error about a PyTorch module; nothing for anything else."""
+    if (nn := sys.modules.get("torch.nn")) and isinstance(model, nn.Module):
+        return '; run a PyTorch module with torch.compile(module, backend="onednn_ops")'
+    return ""

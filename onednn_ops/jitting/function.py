@@ -11,7 +11,7 @@ import numpy as np
 from onednn_ops.base import trees
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.errors import UnsupportedError
+from onednn_ops.base.errors import UnsupportedError, advice_on
 from onednn_ops.base.settings import current
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.passes.rounding import Precision
@@ -160,11 +160,11 @@ class Jitted:
                 return f(*args, **kwargs)
             # The error may be the function's own, in which case it is raised again here.
             runs_first = attempt.has_own_error or (attempt.error and not self._strict)
-            result = f(*args, **kwargs) if runs_first else None
+            result = self._as_written(args, kwargs) if runs_first else None
             self._patience -= 1
             self._failures.put(signature, failure)
             self._give_up(*failure)
-            return result if runs_first else f(*args, **kwargs)
+            return result if runs_first else self._as_written(args, kwargs)
         # A name may belong to a branch that this call did not take, so one match is enough.
         if self._unmatched and precision.keep_fp32.isdisjoint(compiled.names):
             name = min(precision.keep_fp32, key=str)
@@ -177,6 +177,14 @@ class Jitted:
             attempt.commit()
         attempt.release()
         return f(*args, **kwargs) if values is None else self._run(compiled, values, args, kwargs)
+
+    def _as_written(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except (AttributeError, TypeError) as error:
+            if advice := advice_on(self.__wrapped__):
+                raise TypeError(f"jit: the module is called on NumPy arrays{advice}") from error
+            raise
 
     @property
     def _name(self) -> str:

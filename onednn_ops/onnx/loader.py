@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, TensorProto
 
 from onednn_ops.base.dtypes import U8, Array
+from onednn_ops.base.errors import advice_on
 from onednn_ops.onnx import wire
 from onednn_ops.onnx.budget import check_constant_size
 from onednn_ops.onnx.types import to_dtype
@@ -150,7 +151,10 @@ def as_source(model: Any) -> Source:
         return bytes(model)
     if isinstance(model, str | os.PathLike):
         return Path(model).absolute()
-    raise TypeError(f"the model must be a path, bytes or a ModelProto, got {type(model).__name__}")
+    kind = type(model).__name__
+    raise TypeError(
+        f"the model must be a path, bytes or a ModelProto, got {kind}{advice_on(model)}"
+    )
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, dict[int, Array]]:

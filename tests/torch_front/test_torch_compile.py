@@ -11,6 +11,7 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 import onednn_ops as dnn
+from onednn_ops.onnx import InferenceSession
 from onednn_ops.torch import backend, freezing, stamps, tensors
 
 pytestmark = pytest.mark.filterwarnings("error:onednn_ops leaves")
@@ -256,6 +257,8 @@ def test_what_the_exporter_alone_gets_wrong():
             *(v.log1p() * 1e10, v.expm1() * 1e10, v.sign(), v[[0, 3]]),
             torch.div(big, -3, rounding_mode="trunc") - big // -3,
             F.scaled_dot_product_attention(q, q, q, mask),
+            (a > 0) + (b < 0),
+            F.interpolate(image, scale_factor=1.05, mode="bilinear"),
             F.interpolate(image, size=(41, 46)),
             F.interpolate(image, scale_factor=2, mode="bilinear"),
         ]
@@ -324,3 +327,10 @@ def test_threads_follow_pytorch():
         assert dnn.get_num_threads() == before + 1
     finally:
         torch.set_num_threads(before)
+
+
+def test_the_other_front_ends_point_here():
+    with pytest.raises(TypeError, match=r"got Sequential; .*torch\.compile"):
+        InferenceSession(mlp())
+    with pytest.raises(TypeError, match=r"jit: .*torch\.compile"):
+        dnn.jit(mlp())(randn(2, 8))
