@@ -23,6 +23,8 @@ enum {
     DNNL_RUNTIME_OMP = 2,
     dnnl_bf16 = 2,
     dnnl_f32 = 3,
+    dnnl_s32 = 4,
+    dnnl_s8 = 5,
     dnnl_u8 = 6,
     dnnl_format_tag_any = 1,
     dnnl_OIhw8i8o = 107,
@@ -98,6 +100,7 @@ enum {
     DNNL_ARG_SCALE = 51,
     DNNL_ARG_SHIFT = 52,
     DNNL_ARG_SCRATCHPAD = 80,
+    DNNL_ARG_ATTR_SCALES = 4096,
     DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE = 32768
 };
 
@@ -138,6 +141,7 @@ dnnl_status_t dnnl_primitive_attr_create(attr_t *);
 dnnl_status_t dnnl_primitive_attr_destroy(attr_t);
 dnnl_status_t dnnl_primitive_attr_set_scratchpad_mode(attr_t, dnnl_scratchpad_mode_t);
 dnnl_status_t dnnl_primitive_attr_set_fpmath_mode(attr_t, dnnl_fpmath_mode_t);
+dnnl_status_t dnnl_primitive_attr_set_scales_mask(attr_t, int, int);
 dnnl_status_t dnnl_primitive_attr_set_post_ops(attr_t, const struct dnnl_post_ops *);
 dnnl_status_t dnnl_post_ops_create(struct dnnl_post_ops **);
 dnnl_status_t dnnl_post_ops_destroy(struct dnnl_post_ops *);

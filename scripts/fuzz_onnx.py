@@ -42,6 +42,9 @@ LOCAL = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 # A model's nodes, from x to y; x's shape; and its initializers: a tuple is a shape, and a list or
 # an array is values. `ms.` stands for onnxruntime's domain.
 MLP = "h = Gemm<alpha=0.5, transB=1>(x, w, b) r = Relu(h) m = MatMul(r, w) y = Softmax<axis=1>(m)"
+FILTERS = np.arange(-126, 126, 7, dtype=np.int8).reshape(2, 2, 3, 3)
+GRIDS = {"k": (), "z": np.uint8(9), "s": (2,), "o": np.int8([0, 3])}
+CODES = np.arange(0, 240, 5, dtype=np.uint8).reshape(3, 16)
 MODELS = {
     "mlp": (MLP, "N,4", {"w": (3, 4), "b": (3,)}),
     "large": (MLP, "N,64", {"w": (65, 64), "b": (65,)}),
@@ -113,6 +116,38 @@ MODELS = {
         y = ms.BiasSplitGelu(t, g)""",
         "2,1,16",
         {"g": (16,), "at": [2], "c": (6, 2), "past": (2, 1, 3, 4), "last": [3, 1], "total": [4]},
+    ),
+    "int8": (
+        """q = QuantizeLinear(x, k, z) c = QLinearConv<pads=[1,1,1,1]>(q, k, z, w, s, o, k, z, b)
+        a = ms.QLinearAdd(c, k, z, q, k, z, k, z) p = MaxPool<kernel_shape=[2,2]>(a)
+        d = DequantizeLinear(p, k, z) u = DequantizeLinear<axis=0>(w, s, o) v = Conv(d, u)
+        r = QuantizeLinear(v, k, z) g = ms.QLinearGlobalAveragePool(r, k, z, k, z) f = Flatten(g)
+        j = ms.QLinearConcat<axis=0>(k, z, f, k, z, f, k, z)
+        m = QLinearMatMul(j, k, z, t, s, o, k, z)
+        n = ms.QLinearSoftmax<opset=13>(m, k, z, k, z) y = ms.QGemm(n, k, z, t, s, o, b)""",
+        "N,2,4,4",
+        {"w": FILTERS, "t": FILTERS[..., 0, 0], "b": np.int32([7, -7]), **GRIDS},
+    ),
+    "dynamic": (
+        """q, a, u = DynamicQuantizeLinear(x) c = ConvInteger<group=2>(q, w, u, o)
+        f = Cast<to=1>(c) m = Mul(f, a) g = ms.DynamicQuantizeMatMul(m, t, s, o, s)
+        p, b, v = DynamicQuantizeLinear(g) i = MatMulInteger(p, t, v, o) y = Cast<to=1>(i)""",
+        "N,2,4,4",
+        {"w": FILTERS[:, :1], "t": FILTERS[..., 0, 0], **GRIDS},
+    ),
+    "blocks": (
+        """e = ms.GatherBlockQuantized<block_size=16>(t, ids, s, z) a = Add(x, e)
+        h = ms.MatMulNBits<K=32, N=3, block_size=16, accuracy_level=4>(a, w, s, z)
+        y = ms.MatMulNBits<K=3, N=3, bits=8, block_size=16>(h, t, b, b, "", b)""",
+        "N,2,32",
+        {
+            "t": CODES,
+            "w": CODES.reshape(3, 2, 8),
+            "z": CODES[:, :1],
+            "s": (3, 2),
+            "b": (3,),
+            "ids": [2, 0],
+        },
     ),
     "fused": (
         """c = ms.FusedConv<activation="Clip", activation_params=[0.0, 6.0], pads=[1,1,1,1]>

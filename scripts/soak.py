@@ -42,7 +42,7 @@ SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 130, 257, 1031)
 LARGEST = 40_000  # items in an operand: enough for several threads
 FORMS = [*forms.MEMORY_FORMS.values(), forms.broadcast, forms.channels_last]
 SAMPLED = [op for op in OPERATORS.values() if op.samples]
-WINDOWED = [op for op in SAMPLED if "pads" in op.samples[0].attrs]
+WINDOWED = [op for op in SAMPLED if "channels_last" in op.samples[0].attrs]
 AVAILABLE = [name for name in DEVICES if name != "onednn" or dnn.info()["onednn"]]
 ROUND = 5000  # cases between readings of memory
 CASES_PER_FORK = 200

@@ -32,6 +32,11 @@ enum kernel {
     K_CUMSUM,
     K_SEARCH,
     K_LOOKOUT,
+    K_INTEGER,
+    K_BYTE_WINDOW,
+    K_EXTREMES,
+    K_SPREAD,
+    K_SPANS,
     KERNELS
 };
 enum type {
@@ -78,6 +83,7 @@ enum opcode {
     OP_RINT,
     OP_FLOOR,
     OP_CEIL,
+    OP_SNAP, /* the nearest integer from b to c, or b for NaN */
     /* Two operations on one trip through memory: (a first b) second c, each rounded. */
     OP_ADD_ADD,
     OP_ADD_SUBTRACT,
@@ -193,9 +199,28 @@ typedef struct {
     float low, high;
 } ending;
 
+/* Weights as codes of 4 or 8 `bits`: (code - zero) * scale. A panel has a record for each `block`
+ * of its `terms`, a multiple of 8: PANEL scales; PANEL zero points, unless their type is T_OTHER
+ * and they are the middle code; then the codes as (words, PANEL), the first in a word's low bits.
+ * Such panels are (..., panels, blocks, record), and counted in units of two bytes.
+ * With a `span`, A is not fp32 but what K_SPANS makes of it. */
+typedef struct {
+    int64_t bits, block, terms;
+    int scale_type, zero_type, span;
+} coding;
+
+/* For each span of a row of x: int8 steps of its largest magnitude / 127, in the order that the
+ * codes are unpacked; then in fp32 that step, and the sum of the bytes. */
+enum { MOST_SPAN = 32 };
+enum { SPANS_OUT, SPANS_X };
+typedef coding spans_options;
+
 /* Stacks of matrices with one shape of stack. B is a matrix, or panels if it has one more axis. */
 enum { GEMM_OUT, GEMM_A, GEMM_B, GEMM_BIAS, GEMM_RESIDUAL, GEMM_GATE };
-typedef ending gemm_options;
+typedef struct {
+    ending ending;
+    coding coding;
+} gemm_options;
 
 /* Stacks with one shape of stack, of fp32 or float64 matrices whose rows are dense. The vector is
  * one row. If it `mixes` the matrix's rows, each row of `out` is the sum over a part of them; or
@@ -212,7 +237,7 @@ typedef struct {
 
 /* A product whose rows are windows: `out` is (groups, pixels, channels of a group). */
 enum { CONV_OUT, CONV_X, CONV_PANELS, CONV_BIAS, CONV_RESIDUAL };
-typedef ending conv_options;
+typedef gemm_options conv_options;
 
 /* `out` is (pixels, channels). OP_MULTIPLY convolves each channel by itself, with fp32 weights
  * (taps, channels); OP_ADD takes means, and OP_MAXIMUM maxima. */
@@ -273,3 +298,59 @@ enum {
 typedef struct {
     int backwards; /* a second way always is */
 } recurrence_options;
+
+/* Int8 weights for PANEL columns: this, and at the end 128 bytes for each 8 terms, as (2, PANEL,
+ * 4). Where pairs of products are summed in 16 bits, these octets are sorted by their `order`:
+ * first those where no sum of two pairs can saturate, up to `fours`; then those where no pair can.
+ */
+typedef struct {
+    int32_t sums[PANEL];
+    int32_t fours, twos;
+    uint16_t order[];
+} byte_panel;
+int ops_sums_pairs(void);
+
+/* The exact sums of (x - x_zero)(w - w_zero) over windows of bytes; `out` is (pixels, channels).
+ * The weights are (groups, panels, bytes), less 128 if they were unsigned. w_zero and the scale
+ * have an item for each channel, or a stride of 0. The bias is int32 or fp32.
+ * Without a scale the result is the sums. Otherwise it is, in this order:
+ *     y = ((sums + int32 bias) * scale + fp32 bias) / divisor
+ *     y = snap(y, step_low, step_low + 255) * step, if there is a step
+ *     y += an fp32 residual, or (one of bytes - residual_zero) * residual_scale
+ *     the ending, which activates only an fp32 result
+ *     for a result of bytes, y * factor, rounded, plus `zero`, saturated */
+enum {
+    INTEGER_OUT,
+    INTEGER_X,
+    INTEGER_WEIGHTS,
+    INTEGER_X_ZERO,
+    INTEGER_W_ZERO,
+    INTEGER_SCALE,
+    INTEGER_BIAS,
+    INTEGER_RESIDUAL
+};
+typedef struct {
+    float divisor, step, step_low, residual_scale, factor;
+    int residual_zero, zero;
+    ending ending;
+} integer_options;
+
+/* The same for each channel by itself, with fp32 weights (taps, channels), less their zero points,
+ * and at most 256 taps. Without weights, each window's maximum. */
+enum {
+    BYTE_WINDOW_OUT,
+    BYTE_WINDOW_X,
+    BYTE_WINDOW_WEIGHTS,
+    BYTE_WINDOW_X_ZERO,
+    BYTE_WINDOW_W_ZERO,
+    BYTE_WINDOW_SCALE,
+    BYTE_WINDOW_BIAS,
+    BYTE_WINDOW_RESIDUAL
+};
+typedef integer_options byte_window_options;
+
+/* A dense fp32 vector as uint8, with the scale and zero point that fit its range and 0. The
+ * extremes have room for (MOST_PARTS, 2). */
+enum { MOST_PARTS = 64 };
+enum { EXTREMES_OUT, EXTREMES_X };
+enum { SPREAD_OUT, SPREAD_X, SPREAD_EXTREMES, SPREAD_SCALE, SPREAD_ZERO };

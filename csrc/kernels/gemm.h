@@ -1,5 +1,6 @@
 /* Matrix products with a fused epilogue. B is packed into panels of 16 columns of its own type. */
 #pragma once
+#include "coded.h"
 #include "loops.h"
 #include "pack.h"
 #include "tiles.h"
@@ -25,6 +26,7 @@ typedef struct {
     int64_t widened; /* how many columns of B at a time a task widens into its scratch, if any */
     stack a, b, c, residual, gate;
     ending ending;
+    coding coding;
     window window;
 } gemm_params;
 
@@ -77,19 +79,45 @@ static void multiply(const product *p, int rows_outer) {
     sweep(p, column, ceil_div(p->n - column, PANEL), PANEL, rows_outer, any_tile);
 }
 
-/* Multiplies by panels of fp16, `width` columns at a time, which `buffer` holds in fp32. */
-static void multiply_widened(const product *p, int rows_outer, int64_t width, float *buffer) {
+static const coded_routines *coded(void) {
+    static const coded_routines own = {decode, multiply_tile};
+#ifdef AVX2
+    if (ops_wide) return &ops_avx512_coded;
+#endif
+    return &own;
+}
+
+/* Multiplies by whole panels of codes, as they are. */
+static void multiply_coded(const product *p, const coding *c) {
+    product t = *p;
+    vf sums[ROUNDED_ROWS * PANEL_VECTORS];
+    for (int64_t column = 0; column < p->n; column += PANEL)
+        for (int64_t row = 0; row < p->m; row += ROUNDED_ROWS) {
+            move_tile(&t, p, row, column);
+            t.m = least(ROUNDED_ROWS, p->m - row), t.n = least(PANEL, p->n - column);
+            coded()->multiply(c, &(coded_tile){t.a, t.b, (float *)sums, t.m, t.k, t.lda});
+            finish_edge(&t, sums, PANEL_VECTORS);
+        }
+}
+
+/* Multiplies by panels of fp16, or by those of codes from term `first` on. `buffer` holds a few
+ * columns of them at a time, in fp32. */
+static void multiply_widened(const gemm_params *g, const product *p, int64_t first, float *buffer) {
+    const int64_t width = g->widened, k = round_up(p->k, 8);
     product strip = *p;
-    strip.b_type = T_F32, strip.row_bytes = 4 * PANEL, strip.panel_bytes = 4 * PANEL * p->k;
+    strip.b_type = T_F32, strip.row_bytes = 4 * PANEL, strip.panel_bytes = 4 * PANEL * k;
     for (int64_t column = 0; column < p->n; column += width) {
         move_tile(&strip, p, 0, column);
         strip.n = least(width, p->n - column);
         const char *panel = strip.b;
         for (int64_t left = 0; left < strip.n; left += PANEL, panel += p->panel_bytes)
-            copy_run(T_F16, buffer + left * p->k, panel, 0, PANEL * p->k);
+            if (g->coding.bits)
+                coded()->decode(&g->coding, buffer + left * k, panel, first, first + k);
+            else copy_run(T_F16, buffer + left * k, panel, 0, PANEL * p->k);
         strip.b = (const char *)buffer;
         strip.ahead = p->ahead && column + width < p->n ? panel : p->ahead;
-        multiply(&strip, rows_outer);
+        if (g->coding.bits) strip.ahead = NULL; /* decoding prefetches for itself */
+        multiply(&strip, g->rows_outer);
     }
 }
 
@@ -118,8 +146,13 @@ static stack stack_of(const tensor *t, int inner) {
 /* A block of A stays in L2 while panels of B pass through L1. */
 static effort cut_into_tasks(gemm_params *p, int threads) {
     const int64_t m = p->m, n = p->n, batches = walk_length(&p->c.batch);
-    p->block_k = even(p->k, p->pack ? 256 : m > 6 ? 768 : 4096, 1);
+    const coding *c = &p->coding;
+    const int as_codes = c->span || (c->bits && m <= FEW_CODED_ROWS && p->k % 8 == 0);
+    const int decodes = c->bits && !as_codes;
+    p->block_k = decodes ? even(p->k, 384, 8) : even(p->k, p->pack ? 256 : m > 6 ? 768 : 4096, 1);
+    if (as_codes) p->block_k = p->k;
     int64_t rows = p->pack ? least(384, 65536 / p->block_k) : least(192, 49152 / p->block_k);
+    if (c->span) rows = least(96, 4 * rows);
     int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : 256;
     p->block_m = even(m, most(24, rows), 6), p->block_n = even(n, columns, PANEL);
     /* When all of B fits in L2, C is better written along its rows. */
@@ -135,9 +168,9 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
         else p->block_n = even(n, p->block_n / 2, p->block_n > 128 ? narrowest : PANEL);
     }
     int64_t floats = p->c.type == T_F32 ? 0 : p->block_m * (p->block_n + PANEL);
-    if (p->b.type == T_F16 && least(m, p->block_m) >= WIDENING_ROWS)
+    if (decodes || (p->b.type == T_F16 && least(m, p->block_m) >= WIDENING_ROWS))
         p->widened = p->rows_outer ? p->block_n : narrowest;
-    floats += p->block_k * (p->pack * p->block_n + p->widened);
+    floats += p->block_k * p->pack * p->block_n + round_up(p->block_k, 8) * p->widened;
     if (p->window.taps || p->a.type != T_F32)
         floats += p->block_m * (p->block_k + PANEL) + 2 * (p->window.taps + 1);
     return (effort){tasks, 4 * floats};
@@ -146,9 +179,11 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
 /* All but A, which a convolution reads in its own way. */
 static void describe_product(gemm_params *p, const request *r) {
     const tensor *out = &r->operands[GEMM_OUT], *b = &r->operands[GEMM_B];
-    p->m = extent(out, 2), p->n = extent(out, 1), p->k = extent(b, 2);
+    const gemm_options *options = r->options;
+    p->ending = options->ending, p->coding = options->coding;
+    p->m = extent(out, 2), p->n = extent(out, 1);
+    p->k = p->coding.bits ? p->coding.terms : extent(b, 2);
     p->c = stack_of(out, 2), p->residual = stack_of(&r->operands[GEMM_RESIDUAL], 2);
-    p->ending = *(const ending *)r->options;
     p->prefetch = b->ndim > out->ndim;
     p->b = stack_of(b, 2 + p->prefetch);
     p->b_panel = p->prefetch ? pitch(b, 3) : PANEL * pitch(b, 1);
@@ -173,14 +208,10 @@ static effort conv_prepare(const request *r, void *params) {
     describe_product(p, r);
     window *w = &p->window;
     *w = window_of(x, r->sizes);
-    int64_t groups = r->operands[CONV_OUT].shape[0], pointwise = w->taps == 1;
+    int64_t groups = r->operands[CONV_OUT].shape[0];
     w->channels /= groups, p->bias_batch = p->n;
     p->a = (stack){.type = x->type, .batch = {1, {groups}, {w->channels}}};
-    tensor pixels = *x;
-    pixels.shape[1] = 1;
-    walk rows = walk_of(&pixels, 0);
-    for (int i = 0; i < 3; i++) pointwise &= w->stride[i] == 1 && !w->before[i] && !w->after[i];
-    if (pointwise && rows.ndim == 1) w->taps = 0, p->a.row = rows.stride[0];
+    if ((p->a.row = pointwise_pitch(w, x))) w->taps = 0;
     /* With no padding in the way, a whole row of the kernel is gathered as one run. */
     else if (w->step[3] == w->channels && w->dilation[2] == 1 && !w->before[2] && !w->after[2])
         w->channels *= w->kernel[2], w->taps /= w->kernel[2], w->kernel[2] = 1;
@@ -209,7 +240,7 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
     if (gate) gate = item_of(&p->gate, gate, batch, row, column);
     char *panels = worker->scratch + (direct ? 0 : 4 * p->block_m * (p->block_n + PANEL));
     float *widened = (float *)panels + p->pack * p->block_k * p->block_n;
-    float *rows = widened + p->block_k * p->widened;
+    float *rows = widened + round_up(p->block_k, 8) * p->widened;
     product block = {.m = least(p->block_m, p->m - row),
                      .n = least(p->block_n, p->n - column),
                      .start = bias ? bias + batch * p->bias_batch + column : NULL,
@@ -233,7 +264,7 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
     for (int64_t k = 0; k < p->k; k += p->block_k) {
         block.k = least(p->block_k, p->k - k);
         read_rows(p, &block, a, row, k, rows);
-        block.b = b + k * p->b.row * size;
+        block.b = p->coding.bits ? b : b + k * p->b.row * size;
         block.ahead = block.b + block.k * p->b.row * size;
         if (k + block.k == p->k) {
             block.ahead = b + p->block_n / PANEL * block.panel_bytes;
@@ -245,7 +276,8 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
             block.panel_bytes = block.k * PANEL * size;
         }
         if (!p->prefetch) block.ahead = NULL;
-        if (p->widened) multiply_widened(&block, p->rows_outer, p->widened, widened);
+        if (p->widened) multiply_widened(p, &block, k, widened);
+        else if (p->coding.bits) multiply_coded(&block, &p->coding);
         else multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;
     }

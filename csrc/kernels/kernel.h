@@ -60,6 +60,9 @@ typedef struct {
 } kernel;
 
 extern int ops_wide; /* whether the AVX2 kernels' products use AVX-512 */
+extern int ops_dots; /* whether kernels use an instruction that sums four products of bytes */
+/* Older compilers come with assemblers that lack the AVX2 form of that. */
+#define KNOWS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 19)
 extern const kernel *const ops_portable_kernels[KERNELS];
 extern const kernel *const ops_neon_kernels[KERNELS];
 extern const kernel *const ops_avx2_kernels[KERNELS];

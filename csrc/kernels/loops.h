@@ -1,6 +1,7 @@
 /* The register machine's operations: a loop over adjacent items for each type and opcode. Those in
  * plain C are left to the compiler's vectoriser. `dst` may be a source of its own item size. */
 #pragma once
+#include "bytes.h"
 #include "doubles.h"
 #include "functions.h"
 #include "runs.h"
@@ -125,7 +126,12 @@ PLAIN_LOOPS(DEFINE_PLAIN)
 #define LIST_VECTOR(T, opcode, formula) [T_##T][OP_##opcode] = T##_##opcode,
 VECTOR_LOOPS(DEFINE_VECTOR)
 
-static const loop loops[TYPES][OPCODES] = {PLAIN_LOOPS(LIST_PLAIN) VECTOR_LOOPS(LIST_VECTOR)};
+LOOP(F32_SNAP) {
+    EACH_F32(snap(x, load_n((const float *)b + i, n), load_n((const float *)c + i, n)));
+}
+
+static const loop loops[TYPES][OPCODES] = {
+    PLAIN_LOOPS(LIST_PLAIN) VECTOR_LOOPS(LIST_VECTOR)[T_F32][OP_SNAP] = F32_SNAP};
 
 typedef struct {
     uint64_t halves[2];

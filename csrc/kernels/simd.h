@@ -24,6 +24,10 @@
 #define LANES 8
 #endif
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+#define UNROLLED(i, count) \
+    UNROLL                 \
+    for (int i = 0; i < (count); i++)
+enum { PANEL_VECTORS = PANEL / LANES };
 
 typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));

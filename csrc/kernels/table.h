@@ -4,6 +4,7 @@
 #include "cross.h"
 #include "gemm.h"
 #include "indexing.h"
+#include "integers.h"
 #include "kernel.h"
 #include "lookout.h"
 #include "map.h"
@@ -13,6 +14,8 @@
 #include "rows.h"
 #include "scans.h"
 #include "sizes.h"
+#include "spans.h"
+#include "spread.h"
 #include "windows.h"
 #include "winograd.h"
 
@@ -39,4 +42,9 @@ const kernel *const KERNEL_TABLE[KERNELS] = {
     [K_CUMSUM] = &cumsum_kernel,
     [K_SEARCH] = &search_kernel,
     [K_LOOKOUT] = &lookout_kernel,
+    [K_INTEGER] = &integer_kernel,
+    [K_BYTE_WINDOW] = &byte_window_kernel,
+    [K_EXTREMES] = &extremes_kernel,
+    [K_SPREAD] = &spread_kernel,
+    [K_SPANS] = &spans_kernel,
 };

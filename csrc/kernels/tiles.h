@@ -4,7 +4,7 @@
 #include "simd.h"
 
 /* Six rows of a panel fill 12 of AVX2's 16 registers, and 24 of NEON's 32. */
-enum { TILE_ROWS = 6, WIDE_PANELS = 4, PANEL_VECTORS = PANEL / LANES };
+enum { TILE_ROWS = 6, WIDE_PANELS = 4 };
 
 INLINE vf panel_vector(int type, const char *row, int v) {
     if (type != T_BF16) return load_as(type, row, v * LANES, LANES);
@@ -35,10 +35,9 @@ static __attribute__((noinline)) void finish_edge(const product *t, const vf *ac
         });
 }
 
-#define UNROLLED(i, count) \
-    UNROLL                 \
-    for (int i = 0; i < (count); i++)
-#define EACH_ACCUMULATOR(r, v) UNROLLED(r, rows) UNROLLED(v, PANEL_VECTORS *panels)
+#define EACH_ACCUMULATOR(r, v) \
+    UNROLLED (r, rows)         \
+        UNROLLED (v, PANEL_VECTORS * panels)
 
 INLINE void tile(const product *t, const int rows, const int panels, const int type,
                  const int prefetch) {
@@ -124,7 +123,9 @@ WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int pa
     const float *a = t->a, *a_lower = a + 3 * lda;
     const char *b = t->b, *ahead = t->ahead;
     __m512 acc[TILE_ROWS][WIDE_PANELS];
-#define EACH_WIDE(r, j) UNROLLED(r, rows) UNROLLED(j, panels)
+#define EACH_WIDE(r, j) \
+    UNROLLED (r, rows)  \
+        UNROLLED (j, panels)
     EACH_WIDE (r, j) acc[r][j] = _mm512_setzero_ps();
     for (int64_t k = t->k; k > 0; k--) {
         __m512 row[WIDE_PANELS];

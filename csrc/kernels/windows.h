@@ -20,6 +20,16 @@ static window window_of(const tensor *x, const int64_t *sizes) {
     return w;
 }
 
+/* If each window is just its pixel, and those are evenly spaced, how far apart they are. Else 0. */
+static int64_t pointwise_pitch(const window *w, const tensor *x) {
+    tensor pixels = *x;
+    pixels.shape[1] = 1;
+    walk rows = walk_of(&pixels, 0);
+    int pointwise = w->taps == 1 && rows.ndim == 1;
+    for (int i = 0; i < 3; i++) pointwise &= w->stride[i] == 1 && !w->before[i] && !w->after[i];
+    return pointwise ? rows.stride[0] : 0;
+}
+
 /* How a kernel that works pixel by pixel ends: matrices for the result and the residual. */
 typedef struct {
     ending ending;
@@ -78,9 +88,9 @@ INLINE void copy_run(int type, float *dst, const char *src, int64_t first, int64
 
 /* Items [first, first + count) of each pixel's window, as the rows of an fp32 matrix. Each row is
  * overrun by less than a vector. `taps` is working memory. */
-static void gather_windows(const window *w, float *dst, int64_t ld, int type, const char *x,
-                           int64_t pixel, int64_t pixels, int64_t first, int64_t count,
-                           const char **taps) {
+static inline void gather_windows(const window *w, float *dst, int64_t ld, int type, const char *x,
+                                  int64_t pixel, int64_t pixels, int64_t first, int64_t count,
+                                  const char **taps) {
     int64_t first_tap = first / w->channels, skip = first % w->channels;
     for (place p = place_of(w, pixel); pixels--; advance(w, &p), dst += ld) {
         find_taps(w, p, x, float_size(type), NULL, taps);

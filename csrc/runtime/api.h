@@ -106,8 +106,8 @@ void ops_return_free_memory(void);
 /* Keeps each thread's arithmetic units busy, and returns the operations that they did. */
 double ops_spin(int64_t rounds, int threads);
 
-/* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2 or NEON; 2, some AVX-512.
- */
+/* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2 or NEON; 2, also AVX-512
+ * and dot products of bytes. */
 int ops_select(int highest);
 int ops_default_threads(void);
 int ops_thread_limit(void);

@@ -4,6 +4,9 @@
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "openmp.h"
 
@@ -18,7 +21,29 @@ static int has_f16c(void) {
 #endif
 
 const kernel *const *ops_kernels = ops_portable_kernels;
-int ops_wide;
+int ops_wide, ops_dots;
+
+static int has_dots(void) {
+#ifdef __x86_64__
+    if (ops_wide) return __builtin_cpu_supports("avx512vnni");
+#if KNOWS_AVX_VNNI
+    return __builtin_cpu_supports("avxvnni");
+#endif
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & 1 << 20; /* HWCAP_ASIMDDP */
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return 1;
+#endif
+    return 0;
+}
+
+int ops_sums_pairs(void) {
+#ifdef __x86_64__
+    return ops_kernels != ops_portable_kernels && !ops_dots;
+#else
+    return 0;
+#endif
+}
 
 int ops_select(int highest) {
     ops_kernels = ops_portable_kernels, ops_wide = 0;
@@ -37,6 +62,7 @@ int ops_select(int highest) {
 #elif defined(__aarch64__)
     if (highest >= 1) ops_kernels = ops_neon_kernels;
 #endif
+    ops_dots = highest >= 2 && ops_kernels != ops_portable_kernels && has_dots();
     return (ops_kernels != ops_portable_kernels) + ops_wide;
 }
 

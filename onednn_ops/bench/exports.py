@@ -1,6 +1,6 @@
-"""Language models exported with a key-value cache, by optimum-onnx.
+"""Language models exported with a key-value cache, by optimum-onnx or onnxruntime-genai.
 
-That holds transformers to old releases, so it gets an environment of its own.
+The first holds transformers to old releases, so it gets an environment of its own.
 scripts/export-chat-model runs this file with nothing installed: import only the standard library.
 """
 
@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,18 @@ _REQUIREMENTS = ("optimum-onnx[onnxruntime]==0.1.*", "torch==2.13.0", "accelerat
 
 def cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onednn_ops/models"
+
+
+def made_once(target: Path, make: Callable[[Path], None]) -> Path:
+    """`make` writes a file of that name elsewhere, and maybe others beside it."""
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            make(made := Path(scratch, target.name))
+            # The model goes last, so that it is never there without the rest.
+            for file in sorted(made.parent.iterdir(), key=made.__eq__):
+                file.replace(target.parent / file.name)
+    return target
 
 
 def usual_folder(repository: str) -> Path:
@@ -42,13 +55,32 @@ def _exporter() -> Path:
 
 def with_past(repository: str, folder: Path | None = None) -> Path:
     """The folder that holds model.onnx and tokenizer.json, which are exported on first use."""
-    folder = folder or usual_folder(repository)
-    if not (folder / "model.onnx").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            task = "text-generation-with-past"
-            _run(_exporter(), "export", "onnx", "--model", repository, "--task", task, scratch)
-            # The model goes last, so that it is never there without the rest.
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == "model.onnx"):
-                file.replace(folder / file.name)
-    return folder
+
+    def export(model: Path) -> None:
+        task = "text-generation-with-past"
+        _run(_exporter(), "export", "onnx", "--model", repository, "--task", task, model.parent)
+
+    return made_once((folder or usual_folder(repository)) / "model.onnx", export).parent
+
+
+def in_4_bits(repository: str) -> Path:
+    """The same from onnxruntime-genai's builder."""
+
+    def build(model: Path) -> None:
+        with tempfile.TemporaryDirectory() as downloads:
+            options = (
+                "-p",
+                "int4",
+                "-e",
+                "cpu",
+                "-c",
+                downloads,
+                "--extra_options",
+                "hf_token=false",
+            )
+            builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
+            subprocess.run(
+                [*builder, "-m", repository, "-o", model.parent, *options], check=True, stdout=2
+            )
+
+    return made_once(cache() / f"{repository.rpartition('/')[2]}-int4/model.onnx", build).parent

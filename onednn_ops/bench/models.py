@@ -1,7 +1,7 @@
 """The public models that benchmarks and tests run: where each comes from, and inputs for it."""
 
 import shutil
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 # Each one's name on the hub, and its file there.
 _DOWNLOADED = {
     "minilm": (MINILM, "onnx/model.onnx"),
+    "minilm-int8": (MINILM, "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
 # These have no ONNX file of their own: each one's name on the hub, and its transformers class.
@@ -32,17 +33,11 @@ def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
         import onnx
 
         return Path(onnx.__file__).parent / "backend/test/data/light" / f"{name}.onnx"
-    folder = exports.cache()
-    target = folder / (f"{name}.onnx" if name in _DOWNLOADED else f"{name}-{exporter}.onnx")
-    if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            made = Path(scratch, target.name)
-            _download(name, made) if name in _DOWNLOADED else _export(name, exporter, made)
-            # The model goes last, so that it is never there without its external data.
-            for file in sorted(made.parent.iterdir(), key=made.__eq__):
-                file.replace(folder / file.name)
-    return target
+    if name in _DOWNLOADED:
+        return exports.made_once(exports.cache() / f"{name}.onnx", partial(_download, name))
+    return exports.made_once(
+        exports.cache() / f"{name}-{exporter}.onnx", partial(_export, name, exporter)
+    )
 
 
 def _download(name: str, target: Path) -> None:

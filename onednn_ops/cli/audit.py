@@ -12,7 +12,7 @@ from typing import Any
 
 from onednn_ops.base import output
 from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.compiler.passes.rounding import PRECISIONS
+from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
 from onednn_ops.precision import audit, page
 from onednn_ops.precision.differences import Agreement, Difference, Metric
 from onednn_ops.precision.report import BudgetError, Report
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("model", nargs="?", metavar="MODEL", help="an ONNX file")
     add("--inputs", **many, metavar="X.npz", help="one feed in each file (default: made up)")
-    add("--precision", choices=PRECISIONS[1:], default="bf16", help="default: %(default)s")
+    add("--precision", choices=BF16_PRECISIONS[1:], default="bf16", help="default: %(default)s")
     add("--keep-fp32", **many, metavar="NODE", help="nodes in fp32, apart by spaces or commas")
     add("--budget", type=float, metavar="E", help="find nodes to keep in fp32 for this error")
     add("--metric", choices=["l2", *METRICS], default="l2", help="default: %(default)s")

@@ -209,7 +209,7 @@ class Graph(Trace):
     ) -> object:
         if not op.infer:
             return self.apply(op, args, attrs, out)
-        if is_foldable(op, args, attrs):
+        if is_foldable(op, args, attrs) and not (op.widens and getattr(args[0], "ndim", 0) > 1):
             with using(outer):
                 return op(*args, out=out, **attrs)
         numbers = bool(op.formula)

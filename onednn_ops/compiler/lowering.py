@@ -40,6 +40,7 @@ from onednn_ops.compiler.schedule import Schedule
 from onednn_ops.core import reference, routing
 from onednn_ops.core.tracer import Operand
 from onednn_ops.ops.buffers import STORE
+from onednn_ops.ops.integer_products import INTEGER_CONV, INTEGER_LINEAR
 from onednn_ops.ops.matmul import Activation
 from onednn_ops.ops.rounding import ROUND
 from onednn_ops.runtime.builder import Builder
@@ -358,7 +359,12 @@ class Lowering:
         result = last.inputs[0] if (last := nodes[-1]).op is STORE else last.outputs[0]
         weights = [NARROW[x.dtype] for x in last.args if type(x) is Packed and x.dtype in NARROW]
         precision = NARROW.get(self._stored(result), f"{weights[0]}-weights" if weights else "fp32")
-        if result.dtype not in (*FLOATS, BOOL):
+        codings = [x.coding for x in last.args if type(x) is Packed and x.coding]
+        if codings:
+            precision = f"int{codings[0].bits}-weights" + ", int8 inputs" * bool(codings[0].span)
+        elif last.op in (INTEGER_LINEAR, INTEGER_CONV):
+            precision = "int8"
+        elif result.dtype not in (*FLOATS, BOOL):
             precision = _name_of(result.dtype)
         elif precision != "fp32":
             sources = [s.operands[0] for s in self.b.steps[first:] if s.kernel == lib.K_ONEDNN]

@@ -106,10 +106,13 @@ class Op:
     angles: Sequence[int] = ()
     # Each call gives other results, so none is folded or merged with another.
     varies: bool = False
+    # It makes weights wider, so a call on a constant matrix is left for the passes to fuse or fold.
+    widens: bool = False
     # It is one of those in compiler/control.py, which C runs.
     flow: Literal["branch", "loop"] | None = None
     # The dtypes that the native lowering computes in; None if it refuses for itself.
     arithmetic: Sequence[DType] | None = (F32,)
+    onednn_arithmetic: Sequence[DType] | None = (F32,)
 
     # For each operand its pullback, or None; or one function with the operand's index first.
     # Without it, an op is differentiated through `expand`.

@@ -103,7 +103,7 @@ def lower(
         try:
             if backend == "onednn":
                 primitive.require_library()
-                _require(op, (F32,), result, operands)
+                _require(op, op.onednn_arithmetic, result, operands)
             lowering = op.onednn if backend == "onednn" else op.native
             if lowering is None:
                 raise Refusal(f"{op.name} has no {backend} route")

@@ -24,6 +24,7 @@ def _since(version: tuple[int, int], *levels: str) -> Levels:
 
 NOWHERE: Levels = {}
 PORTABLE = _since((3, 2), "portable")
+AMX = _since((3, 2), "portable", "amx")
 BF16 = _since((3, 2), "portable", "avx512_bf16", "amx")
 AVX512 = {**BF16, **_since((3, 2), "avx512")}
 WIDE = {**AVX512, **_since((3, 2), "sve")}
@@ -72,7 +73,8 @@ THIN_PRODUCT = _row("product", "thin plain matrices", ALL_BUT_NEON, "alone")
 LARGE_PRODUCT = _row("product", "large plain matrices", WIDE, "alone")
 FEW_ROWS = _row("product", "a few rows by a plain matrix", _since((3, 2), "avx512_bf16"), "always")
 BF16_PRODUCT = _row("product", "bf16 by bf16", BF16)
-HALF_PRODUCT = _row("product", "fp32 by weights stored as bf16", PORTABLE)
+HALF_PRODUCT = _row("product", "fp32 by weights stored in 16 bits", PORTABLE)
+CODED_PRODUCT = _row("product", "by weights in 4-bit or 8-bit blocks, convolutions too")
 CHANGING_PRODUCT = _row("product", "sizes that change, or small under jit", PORTABLE)
 VECTOR_PRODUCT = _row("product", "with a vector, or in float64", numpy="alone")
 
@@ -81,9 +83,12 @@ GROUPED_CONV = _row("convolution", "in groups", {**WIDE, **_since((3, 13), "avx2
 BF16_CONV = _row("convolution", "bf16 by bf16", BF16)
 WINOGRAD_CONV = _row("convolution", "frozen 3x3 with stride 1", PORTABLE)
 SHALLOW_CONV = _row("convolution", "short sums with a residual or a costly activation", PORTABLE)
-CHANGING_CONV = _row("convolution", "sizes that change, or bf16 weights alone", PORTABLE)
+CHANGING_CONV = _row("convolution", "sizes that change, or 16-bit weights alone", PORTABLE)
 EVEN_TRANSPOSED = _row("convolution", "transposed, kernel a multiple of the stride", ALL_BUT_NEON)
 OTHER_TRANSPOSED = _row("convolution", "other transposed")
+
+PLAIN_BYTES = _row("int8", "a fixed-size model's uint8 inputs, with no residual", AMX)
+OTHER_BYTES = _row("int8", "other products and convolutions")
 
 AVERAGES = _row("pooling", "fp32 averages", EVERYWHERE)
 SMALL_MAXIMA = _row("pooling", "fp32 maxima, within the cache", AVX512)

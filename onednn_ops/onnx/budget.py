@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from onnx import TypeProto
 
+from onednn_ops.compiler.graph import Value
 from onednn_ops.onnx import types
 
 MAX_CONSTANT_BYTES = 1 << 31
@@ -49,7 +50,9 @@ class Budget:
 
     def spend(self, values: Iterable[Any], args: Sequence[Any] = ()) -> None:
         for x in values:
-            if type(x) is np.ndarray and not self._is_weights(x):
+            if type(x) is Value and x.known_shape and x.node and not x.node.op.view:
+                self.spent += x.size * x.dtype.itemsize  # widened weights, which a pass may fold
+            elif type(x) is np.ndarray and not self._is_weights(x):
                 self.spent += x.nbytes
                 if any(self._is_weights(arg) and x.size <= arg.size for arg in args):
                     self._add_weights(x)

@@ -15,25 +15,28 @@ Operator = tuple[str, str, int]  # its name, its domain and that domain's opset
 
 def check_operators(
     nodes: Iterable[NodeProto], functions: structure.Functions, opsets: dict[str, int]
-) -> None:
-    used: set[Operator] = set()
+) -> list[Operator]:
+    """Returns what is lacking if it is all in branches, which may turn out never to be taken."""
+    used: set[tuple[Operator, bool]] = set()
     called: set[object] = set()
 
-    def visit(nodes: Iterable[NodeProto], opsets: dict[str, int]) -> None:
+    def visit(nodes: Iterable[NodeProto], opsets: dict[str, int], surely: bool) -> None:
         for node in nodes:
             for graph in structure.subgraphs(node).values():
-                visit(graph.node, opsets)
+                visit(graph.node, opsets, surely and node.op_type != "If")
             if (key := (node.domain, node.op_type, node.overload)) not in functions:
                 domain = structure.domain_of(node)
-                used.add((node.op_type, domain, opsets.get(domain, 0)))
-            elif key not in called:
-                called.add(key)
+                used.add(((node.op_type, domain, opsets.get(domain, 0)), surely))
+            elif (key, surely) not in called:
+                called.add((key, surely))
                 function = functions[key]
-                visit(function.node, opsets | structure.opsets_of(function.opset_import))
+                visit(function.node, opsets | structure.opsets_of(function.opset_import), surely)
 
-    visit(nodes, opsets)
-    if lacking := [operator for operator in sorted(used) if not _can_run(*operator)]:
+    visit(nodes, opsets, True)
+    lacking = [operator for operator in sorted(dict(used)) if not _can_run(*operator)]
+    if any((operator, True) in used for operator in lacking):
         raise refusal(lacking)
+    return lacking
 
 
 def refusal(lacking: list[Operator]) -> NotImplementedError:

@@ -65,7 +65,7 @@ def import_model(source: loader.Source, fed: Collection[str] = ()) -> Imported:
         )
     importer = Importer(model, source.parent if isinstance(source, Path) else None)
     structure.check_nodes(model.graph.node, importer.functions)
-    coverage.check_operators(model.graph.node, importer.functions, opsets)
+    importer.lacking = coverage.check_operators(model.graph.node, importer.functions, opsets)
     stored = {tensor.name for tensor in model.graph.initializer}.difference(fed)
     declared = {info.name: types.declared(info) for info in model.graph.input}
     inputs = {name: kind for name, kind in declared.items() if name not in stored}
@@ -128,6 +128,7 @@ class Importer:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.names: Counter[str] = Counter()
         self.budget = Budget()
+        self.lacking: list[coverage.Operator] = []
 
     def add_graph(
         self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = (), raw: Any = None
@@ -182,7 +183,7 @@ class Importer:
             foreign.schema if foreign else schemas.standard_schema(node.op_type, domain, version)
         )
         if schema is None:
-            raise coverage.refusal([(node.op_type, domain, version)])
+            raise coverage.refusal(self.lacking or [(node.op_type, domain, version)])
         schemas.check_node(node, schema, version)
         inputs = [scope[x] for x in node.input]
         args, kinds = [x.value for x in inputs], [x.kind for x in inputs]

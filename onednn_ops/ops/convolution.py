@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
+from onednn_ops.backends.native.panels import coding_of
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import BF16, Array
 from onednn_ops.base.errors import Refusal
@@ -180,6 +181,8 @@ def _auto(
     activation: Activation | None,
     **geometry: Any,
 ) -> table.Row:
+    if coding_of(w):
+        return table.CODED_PRODUCT
     size = windows.split_shape(x.shape, channels_last)[2]
     if varies(*size):
         return table.CHANGING_CONV

@@ -182,6 +182,8 @@ def stored_narrow(w: Tensor) -> bool:
 def _auto(
     b: Builder, x: Tensor, w: Tensor, *addends: Tensor | None, activation: Activation | None = None
 ) -> table.Row:
+    if panels.coding_of(w):
+        return table.CODED_PRODUCT
     if x.dtype == w.dtype == BF16 and (w.packed or not varies(x.size, w.size)):
         return table.BF16_PRODUCT
     if stored_narrow(w):

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
+from onednn_ops.backends.native import integers
 from onednn_ops.backends.native.formula import times
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
+from onednn_ops.base.grids import BYTES
 from onednn_ops.base.sizes import at_most, varies
 from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
@@ -135,6 +137,11 @@ def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
     return native.convert(b, y, out.shape, out.dtype)
 
 
+def _max_native(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
+    pool = integers.max_pool if x.dtype in BYTES else native.windows.pool
+    return pool(b, out, x, window)
+
+
 def _max_auto(b: Builder, x: Tensor, **attrs: object) -> table.Row:
     """The guard reads x again."""
     return (
@@ -160,8 +167,9 @@ MAX_POOL = _pooling(
     _max_reference,
     _max_grad,
     _max_onednn,
-    native.windows.pool,
+    _max_native,
     auto=_max_auto,
+    arithmetic=(F32, *BYTES),
     samples=_samples(),
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.compiler.explain import Source, Watch
-from onednn_ops.compiler.passes.rounding import PRECISIONS
+from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
 from onednn_ops.compiler.program import Program
 from onednn_ops.precision.differences import Agreement, Difference, Metric, Score, is_real, leaves
 from onednn_ops.precision.nonfinite import INHERITED, Seen, first_nonfinite
@@ -34,7 +34,7 @@ def audit(
     `logits` names the outputs that get KL and top-1 agreement: by default those with "logit" in
     their name. `progress(stage, done, total)` is called as the work goes on.
     """
-    if not isinstance(precision, str) or precision not in PRECISIONS[1:]:
+    if not isinstance(precision, str) or precision not in BF16_PRECISIONS[1:]:
         raise ValueError(f"audit: precision must be bf16 or bf16-weights, got {precision!r}")
     for label, function in (("metric", metric), ("progress", progress)):
         if function is not None and not callable(function):

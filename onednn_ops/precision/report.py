@@ -10,7 +10,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from onednn_ops.compiler.passes.rounding import PRECISIONS
+from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
 from onednn_ops.precision.subject import Progress, Subject
 
 SHOWN_STEPS, TIMED_ROUNDS = 5, 5
@@ -118,7 +118,7 @@ class Report:
     def modes(self) -> list[Mode]:
         """Each precision's latency, weight memory and error, measured on first use."""
         subject = self._subject
-        programs = [subject.program(mode, self.kept) for mode in PRECISIONS]
+        programs = [subject.program(mode, self.kept) for mode in BF16_PRECISIONS]
         errors = [*map(subject.error, programs)]  # which also compiles them
         rounds: list[list[float]] = [[] for _ in programs]
         for done in range(TIMED_ROUNDS):  # in turns, since machines drift
@@ -131,7 +131,7 @@ class Report:
         return [
             Mode(mode, median(seconds), program.weight_bytes, error)
             for mode, seconds, program, error in zip(
-                PRECISIONS, rounds, programs, errors, strict=True
+                BF16_PRECISIONS, rounds, programs, errors, strict=True
             )
         ]
 

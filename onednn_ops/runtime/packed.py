@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -25,13 +25,34 @@ def _unchanged(array: Array) -> Array:
     return array
 
 
+class Coding(NamedTuple):
+    """The fields of `coding` in csrc/kernels/api.h."""
+
+    bits: int
+    block: int
+    terms: int
+    scale_type: int
+    zero_type: int
+    span: int
+
+
 class Packed(Spec):
     """Values that never change, held in the one layout that was last asked for.
 
-    It takes over `array`. An earlier layout lasts only while a plan still reads it.
+    It takes over `array`. An earlier layout lasts only while a plan still reads it. Weights that
+    have a `coding` are always held as their codes.
     """
 
-    __slots__ = ("__weakref__", "_beside", "_derived", "_held", "_layouts", "on_relayout", "token")
+    __slots__ = (
+        "__weakref__",
+        "_beside",
+        "_derived",
+        "_held",
+        "_layouts",
+        "coding",
+        "on_relayout",
+        "token",
+    )
 
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape, array.dtype)
@@ -41,6 +62,17 @@ class Packed(Spec):
         self._layouts: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
         self._beside: dict[Hashable, Array] = {}
         self._derived: dict[Hashable, Packed] = {}
+        self.coding: Coding | None = None
+
+    @staticmethod
+    def coded(like: Array, coding: Coding, codes: Array, decode: Conversion) -> "Packed":
+        made = Packed(like)
+        made._held, made.coding = (codes, decode), coding
+        return made
+
+    def codes(self) -> Array:
+        assert self.coding
+        return self._held[0]
 
     def array(self) -> Array:
         """The values, C-contiguous. They must not be written to or handed to a user."""
@@ -51,6 +83,8 @@ class Packed(Spec):
         made = self._layouts.get(key)
         if made is None:
             made = self._layouts.setdefault(key, make(self._values()))
+        if self.coding:
+            return made
         before, self._held = self._held[0], (made, undo)
         if before is not made and self.on_relayout:
             self.on_relayout()
@@ -62,10 +96,11 @@ class Packed(Spec):
             self._beside.setdefault(key, make(self._values()))
         return self._beside[key]
 
-    def derived(self, key: Hashable, make: Conversion) -> "Packed":
+    def derived(self, key: Hashable, make: "Callable[[Array], Array | Packed]") -> "Packed":
         """Other frozen values that follow from these, made once."""
         if key not in self._derived:
-            self._derived.setdefault(key, Packed(make(self._values())))
+            made = make(self._values())
+            self._derived.setdefault(key, made if isinstance(made, Packed) else Packed(made))
         return self._derived[key]
 
     @property

@@ -51,13 +51,18 @@ def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any
     return [draw(operand) if type(operand) is tuple else operand for operand in sample.operands]
 
 
+def _named(operand: object) -> str:
+    large = type(operand) is np.ndarray and operand.size > 8
+    return f"{operand.dtype}{operand.shape}" if large else str(operand)  # type: ignore[attr-defined]
+
+
 def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]]]:
     """Each sample as it is, in every memory form, and with special values."""
     rng = np.random.default_rng(zlib.crc32(op.name.encode()))
     for sample in op.samples:
         args = operands(sample, dtype, rng)
         label = " ".join(
-            [*map(str, sample.operands), *(f"{k}={v}" for k, v in sample.attrs.items())]
+            [*map(_named, sample.operands), *(f"{k}={v}" for k, v in sample.attrs.items())]
         )
         floats = [i for i, a in enumerate(args) if type(a) is np.ndarray and is_float(a.dtype)]
 
@@ -74,6 +79,7 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
                 yield f"{label}, {value} in operand {i}", special, sample.attrs
         if weights := [i for i in op.weights if i]:
             yield f"{label}, packed", changed(lambda x: Packed(x.copy()), weights), sample.attrs
+        if weights and 0 in floats:
             special = changed(lambda x: Packed(x.copy()), weights)
             special[0] = forms.planted(forms.planted(args[0], np.inf, rng), np.nan, rng)
             yield f"{label}, packed, inf and nan in operand 0", special, sample.attrs

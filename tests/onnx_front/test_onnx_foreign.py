@@ -1,5 +1,6 @@
 """Operators that onnx does not define, and those that we lack."""
 
+import numpy as np
 import onnx
 import pytest
 from building import assert_agrees, floats, model
@@ -46,3 +47,16 @@ def test_a_refusal_lists_all_that_we_lack():
         "'Frobnicate' in domain 'ai.onnx', opset 17; "
         "'Inverse', 'Rfft' in domain 'com.microsoft', opset 1"
     )
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_what_we_lack_matters_only_in_a_branch_that_may_be_taken(taken):
+    text = """g (float[2] x) => (y) { y = If<
+        then_branch = t () => (float[2] p) { a = local.One(x) p = local.Two(a) },
+        else_branch = e () => (float[2] q) { q = Neg(x) }>(c) }"""
+    made, x = model(text, c=np.array(taken)), floats(2)
+    if taken:
+        with pytest.raises(NotImplementedError, match="'One', 'Two'"):
+            InferenceSession(made)
+    else:
+        np.testing.assert_array_equal(InferenceSession(made).run(None, {"x": x})[0], -x)

@@ -177,7 +177,7 @@ def test_a_converted_model_has_the_steps_of_fp32(device, keep_io_types, blocked)
     assert_near(results, peer(converted).run(None, feeds), 2e-3)
     assert_near(results, [exact.astype(feeds["mask"].dtype)], 2e-3)
     fused = [step.op for step in steps if step.op != "astype"]
-    assert fused[:4] == ["take", "layer_norm", "matmul", "attention"]
+    assert fused == ["take", "layer_norm", "matmul", "attention", "linear+gelu"]
     assert {step.precision for step in steps} == {"fp16 (emulated)"}
     if device in ("auto", "native"):
         assert "numpy" not in {step.backend for step in steps}

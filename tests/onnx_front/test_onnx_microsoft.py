@@ -326,6 +326,13 @@ def test_a_cache_that_another_layer_filled(seed):
     check("GroupQueryAttention", inputs, outputs=3, num_heads=2, kv_num_heads=1, **how)
 
 
+def test_an_fp16_cache_is_read_where_it_lies():
+    d = Draws(3)
+    inputs = [d(1, 1, 64), None, None, d(1, 1, 4, 16), d(1, 1, 4, 16), np.int32([4]), np.int32(5)]
+    made, feeds = node("GroupQueryAttention", inputs, outputs=3, num_heads=2, kv_num_heads=1)
+    assert "map" not in assert_agrees(made, feeds, limit=3e-3).explain()[-1].kernel
+
+
 def test_what_lies_unused_in_a_cache_is_never_read():
     past = floats(2, 1, 8, 16)
     lengths = [np.int32([4, 2]), np.int32([5])]

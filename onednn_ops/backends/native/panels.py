@@ -8,7 +8,7 @@ from onednn_ops.base.dtypes import BF16, F32, Array
 from onednn_ops.base.sizes import ceil_div
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
-from onednn_ops.runtime.packed import Packed
+from onednn_ops.runtime.packed import Coding, Packed
 from onednn_ops.runtime.plan import compute
 from onednn_ops.runtime.tensor import Tensor, constant
 
@@ -41,9 +41,13 @@ def _holds_bf16(w: Array) -> Array:
 
 def halves(w: Packed | None) -> bool:
     """Whether these are fp32 weights that are bf16 values, as many checkpoints' are."""
-    if w is None or w.dtype != F32 or w.size < FEWEST_HALVED:
+    if w is None or w.coding or w.dtype != F32 or w.size < FEWEST_HALVED:
         return False
     return bool(w.beside("halves", _holds_bf16))
+
+
+def coding_of(w: Tensor) -> Coding | None:
+    return w.packed.coding if w.packed else None
 
 
 def frozen(
@@ -72,5 +76,7 @@ def panels_of(b: Builder, w: Tensor) -> Tensor:
     """`w` as panels: made once if it is frozen, and otherwise on each call."""
     if not w.packed:
         return pack(b, w)
+    if w.packed.coding:
+        return constant(w.packed.codes()[0])
     n = int(w.shape[-1])
     return frozen(b, w.packed, "panels", pack, lambda panels: unpack(panels, n))

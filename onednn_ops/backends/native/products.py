@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
+from onednn_ops.backends.native.coded import rounded_rows
 from onednn_ops.backends.native.copies import copy
 from onednn_ops.backends.native.formula import Formula, Term, opcode, times
 from onednn_ops.backends.native.maps import convert, dense, evaluate
-from onednn_ops.backends.native.panels import panels_of
+from onednn_ops.backends.native.panels import coding_of, panels_of
 from onednn_ops.backends.native.rows import add_parts
 from onednn_ops.base.dtypes import F16, F32, KERNEL_FLOATS, DType
 from onednn_ops.base.sizes import at_most, larger, same, smaller
@@ -35,6 +36,10 @@ def ending(epilogue: Epilogue, activates: bool = True) -> tuple[Ending, Epilogue
         ) if source is x and low <= high:
             return {"clamp": 1, "low": low, "high": high}, None
     return {}, epilogue
+
+
+def product_options(end: Ending, w: Tensor) -> dict[str, object]:
+    return {"ending": end, "coding": coding_of(w) or ()}
 
 
 def _in_rows(b: Builder, x: Tensor) -> Tensor:
@@ -66,7 +71,9 @@ def product(
     x, w = _in_rows(b, x), w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
     # Unless the rows are sure to be many, each task packs the part of w that it needs.
     packs = w.packed or (at_most(385, m) and not at_most(k * n, 1 << 12))
-    options, pending = ending(epilogue)
+    end, pending = ending(epilogue)
+    if (coding := coding_of(w)) and coding.span:
+        x = rounded_rows(b, x, coding)
     operands = {
         "a": _stacked(x, batch),
         "b": _stacked(panels_of(b, w), batch, 3) if packs else _stacked(w, batch),
@@ -75,7 +82,7 @@ def product(
         "gate": _in_rows(b, gate) if gate and not pending else None,
     }
     out = b.empty(shape, F32 if pending else dtype)
-    b.emit("gemm", {"out": out, **operands}, options, pitched=True)
+    b.emit("gemm", {"out": out, **operands}, product_options(end, w), pitched=True)
     if not pending:
         return out
     return evaluate(b, times(pending(out), gate) if gate else pending(out), shape, dtype)

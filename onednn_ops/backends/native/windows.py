@@ -11,7 +11,7 @@ from onednn_ops.backends.native.copies import copy_into, reshape, zero_into
 from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import dense, evaluate, evaluate_into
 from onednn_ops.backends.native.panels import PANEL
-from onednn_ops.backends.native.products import Ending, Epilogue, ending
+from onednn_ops.backends.native.products import Ending, Epilogue, ending, product_options
 from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller, varies
@@ -29,8 +29,11 @@ WINOGRAD_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # as in csrc/kernels/winograd.h
 Ends = dict[str, Tensor | None]
 
 
-def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
+def zero_padded(
+    b: Builder, x: Tensor, window: Window, zero: Tensor | None = None
+) -> tuple[Tensor, Window]:
     """`x` with a convolution's padding written out, and the same windows on that."""
+    zero = zero or constant(np.zeros((), x.dtype))
     if all(same(amount, 0) for amount in window.before + window.after):
         return x, window
     axes = [*zip(window.before, window.size, window.after, strict=True)]
@@ -41,7 +44,7 @@ def zero_padded(b: Builder, x: Tensor, window: Window) -> tuple[Tensor, Window]:
         length = before + size + after
         low, high = (n if is_fixed(n) else smaller(larger(n, 2), length) for n in (before, after))
         for edge in (inside.narrow(axis, 0, low), inside.narrow(axis, length - high, high)):
-            zero_into(b, edge)
+            copy_into(b, edge, zero.broadcast(edge.shape))
         inside = inside.narrow(axis, before, size)
     copy_into(b, inside, x)
     nothing = (0,) * len(window.size)
@@ -62,8 +65,14 @@ def _pixels(b: Builder, y: Tensor) -> Tensor:
 def _slide(
     b: Builder, kernel: str, x: Tensor, window: Window, operands: Ends, options: dict[str, object]
 ) -> None:
+    slide(b, kernel, _channels_last(b, x), window, operands, options)
+
+
+def slide(
+    b: Builder, kernel: str, x: Tensor, window: Window, operands: Ends, options: dict[str, object]
+) -> None:
     """Kernels always see three spatial axes."""
-    x, missing = _channels_last(b, x), 5 - x.ndim
+    missing = 5 - x.ndim
     ones, zeros = (1,) * missing, (0,) * missing
     x = x.view(x.shape[:2] + ones + x.shape[2:], x.strides[:2] + zeros + x.strides[2:])
     counts = window.out, window.kernel, window.strides, window.dilations
@@ -90,6 +99,7 @@ def conv(
     lower = _winograd if suits_winograd(w, window, groups) else _as_product
     lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
+    lower = _as_product if panels.coding_of(w) else lower
     end, pending = ending(epilogue, lower is _as_product)
     y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
     lower(b, x, w, window, ends | {"out": _pixels(b, y)}, end)
@@ -98,6 +108,8 @@ def conv(
 
 def _panels(b: Builder, w: Tensor, groups: Dim) -> Tensor:
     """For each group, a matrix with a row for each tap and input channel, packed."""
+    if w.packed and w.packed.coding:
+        return constant(w.packed.codes())
     each, last = w.shape[0] // groups, own_axes(w.ndim, True)
 
     def lay_out(b: Builder, w: Tensor) -> Tensor:
@@ -129,7 +141,14 @@ def _as_product(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, en
         return y and y.view((groups, y.shape[0], each), (each * (groups > 1), y.strides[0], 1))
 
     stacks = {name: by_group(ends[name]) for name in ("out", "residual")}
-    _slide(b, "conv", x, window, ends | stacks | {"panels": _panels(b, w, groups)}, end)
+    _slide(
+        b,
+        "conv",
+        x,
+        window,
+        ends | stacks | {"panels": _panels(b, w, groups)},
+        product_options(end, w),
+    )
 
 
 def _in_fp32(

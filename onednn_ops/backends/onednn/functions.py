@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,25 +40,27 @@ class Function:
     def commutes(self) -> bool:
         return self.spelling in COMMUTING
 
-    @cached_property
-    def expected(self) -> Array:
-        """At `VALUES`; or for a binary one, in a row for each of `OTHERS`."""
-        binary = isinstance(self.spelling, str)
-        with np.errstate(all="ignore"):
-            others = [OTHERS[:, None].astype(F64)] if binary else []
-            return np.asarray(self.exact(VALUES.astype(F64), *others))
-
     def is_right(self, found: Array, forced: bool = False) -> Array:
         """For each result. A margin stands in for the values that were not tried."""
+        expected = _expected(self)
         loose = self.forced_tolerance if forced else None
         ulps, absolute, _ = self.tolerance
         ulps, absolute, _ = loose or (ulps - ulps // 8, 0.8 * absolute, False)
         with np.errstate(all="ignore"):
-            rounded = self.expected.astype(F32)
+            rounded = expected.astype(F32)
             slack = np.maximum(ulps * np.spacing(abs(rounded)), absolute)
-            near = abs(found - self.expected) <= slack
+            near = abs(found - expected) <= slack
         flushed = (found == 0) & (rounded != 0) & ((abs(VALUES) > 1) | (loose is None))
         return (found == rounded) | (np.isnan(found) & np.isnan(rounded)) | (near & ~flushed)
+
+
+# Before Python 3.12, a `cached_property` takes a lock that a forked child may find held for good.
+@lru_cache(maxsize=64)
+def _expected(function: Function) -> Array:
+    """At `VALUES`; or for a binary one, in a row for each of `OTHERS`."""
+    with np.errstate(all="ignore"):
+        others = [OTHERS[:, None].astype(F64)] if isinstance(function.spelling, str) else []
+        return np.asarray(function.exact(VALUES.astype(F64), *others))
 
 
 class PostOp(NamedTuple):

@@ -15,6 +15,7 @@ from onednn_ops.runtime import extension
 __all__ = [
     "BF16_BLOCK",
     "ERROR",
+    "EXACT_BYTES",
     "LEVEL",
     "LIBRARY",
     "NATIVE_BF16",
@@ -130,6 +131,8 @@ LEVEL = level_of(LIBRARY.isa if LIBRARY else "")
 VERSION = tuple(map(int, LIBRARY.version.split(".")[:2])) if LIBRARY else (0, 0)
 # Early AVX-512 accepts bf16 but emulates it, at a third of fp32's speed.
 NATIVE_BF16 = LEVEL in ("avx512_bf16", "amx")
+# Whether its products of bytes are summed in 32 bits from the start, and so cannot saturate.
+EXACT_BYTES = NATIVE_BF16 or extension.ON_ARM or bool(LIBRARY and "vnni" in LIBRARY.isa)
 # bf16 kernels sum this many items at once. Some fill a short block with whatever follows it in
 # memory, times zero, and so spread a NaN or an infinity that is there.
 BF16_BLOCK = 32 if LEVEL == "amx" else 2

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from onednn_ops.backends.onednn.library import LIBRARY, ffi
-from onednn_ops.base.dtypes import BF16, F32, U8, Array, DType
+from onednn_ops.base.dtypes import BF16, F32, INT32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.grids import I8
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.packed import aligned_empty
 from onednn_ops.runtime.tensor import Tensor
 
 api: Any = LIBRARY and LIBRARY.api
-TYPE_NAMES = {F32: "dnnl_f32", BF16: "dnnl_bf16", U8: "dnnl_u8"}
+TYPE_NAMES = {F32: "dnnl_f32", BF16: "dnnl_bf16", U8: "dnnl_u8", I8: "dnnl_s8", INT32: "dnnl_s32"}
 AT_RUN_TIME = -(1 << 63)  # in place of a size: DNNL_RUNTIME_DIM_VAL
 
 

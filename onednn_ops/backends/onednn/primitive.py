@@ -16,7 +16,8 @@ from onednn_ops.base.spec import Ints
 from onednn_ops.runtime import extension, threads
 
 Made = TypeVar("Made")
-# "eltwise", an algorithm, its alpha and its beta; or "binary", an algorithm and its operand.
+# "eltwise", an algorithm, its alpha and its beta; "binary", an algorithm and its operand; or
+# "scales" and the mask of the axes of the weights along which they vary.
 Appended = tuple[Hashable, ...]
 # oneDNN 3.13's matmuls hold a third of a megabyte each.
 _primitives, _offers = Cache(192), Cache(1024)
@@ -62,8 +63,8 @@ class Request(NamedTuple):
         found: Offer | None = _offers.get(self)
         return found or _offers.put(self, _with_team(self.team, self._offer))
 
-    def primitive(self, memories: Sequence[Memory] = ()) -> Primitive:
-        """One with sizes that are left for run time needs the `memories` of its first `ids`."""
+    def primitive(self, memories: Sequence[tuple[int, Memory]] = ()) -> Primitive:
+        """`memories` describe, by id, the arguments that the primitive leaves open."""
         found: tuple[object, Primitive] | None = _primitives.get(self)
         if not found:
             handle = _with_team(self.team, self._create)
@@ -96,12 +97,10 @@ class Request(NamedTuple):
     def _create(self) -> object:
         return new("struct dnnl_primitive *", "primitive", "primitive_create", self._describe())
 
-    def _bound(self, handle: object, memories: Sequence[Memory]) -> Primitive:
+    def _bound(self, handle: object, memories: Sequence[tuple[int, Memory]]) -> Primitive:
         layouts = self.offer().layouts
         scratchpad = layouts[api.DNNL_ARG_SCRATCHPAD]
-        own: list[Memory | Layout] = [*layouts.values()]
-        own[: len(memories)] = memories
-        kept = [each.create() for each in own]
+        kept = [each.create() for each in (layouts | dict(memories)).values()]
         descriptors = [ffi.cast("void *", descriptor) for descriptor in kept]
         count = len(self.ids) + bool(scratchpad.nbytes)
         fields = ffi.cast("void *", handle), count, [*layouts], descriptors, scratchpad.nbytes
@@ -119,6 +118,11 @@ def _attributes(post_ops: Sequence[Appended]) -> Any:
     check(api.dnnl_primitive_attr_set_fpmath_mode(attr, api.dnnl_fpmath_mode_strict), "mode")
     chain = new("struct dnnl_post_ops *", "post_ops", "post_ops_create")
     for kind, algorithm, *values in post_ops:
+        if kind == "scales":
+            check(
+                api.dnnl_primitive_attr_set_scales_mask(attr, api.DNNL_ARG_WEIGHTS, algorithm), kind
+            )
+            continue
         values = [v.create() if isinstance(v, Memory) else v for v in values]
         append = getattr(api, f"dnnl_post_ops_append_{kind}")
         check(append(chain, getattr(api, f"dnnl_{kind}_{algorithm}"), *values), "post-op")

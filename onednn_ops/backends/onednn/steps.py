@@ -37,7 +37,7 @@ Operands = Mapping[str | int, Tensor | Relaid | None]
 
 def _argument_id(role: str | int) -> int:
     if isinstance(role, str):
-        return getattr(api, f"DNNL_ARG_{role}")
+        return sum(getattr(api, f"DNNL_ARG_{part}") for part in role.split("|"))
     return api.DNNL_ARG_ATTR_MULTIPLE_POST_OP_BASE * (role + 1) | api.DNNL_ARG_SRC_1
 
 
@@ -80,11 +80,19 @@ class Call(NamedTuple):
         sizes, choose = sizes_in(recipe), _Chooser(recipe, frozen)
         if not b.guarding:
             choose(tuple(map(hint, sizes)))
-        # Only the bias is a vector.
+        # Only the bias and the scales are vectors.
         batched = sum(1 << i for i, t in enumerate(given.values()) if self.by_image and t.ndim > 1)
         b.steps.append(
             Step(extension.lib.K_ONEDNN, offer.name, tensors, choose, sizes, batched=batched)
         )
+
+    def scaled(self, scales: Tensor) -> "Call":
+        """With the sums of each output multiplied by one of these, before the bias is added."""
+        src, w = self.operands["SRC"], self.operands["WEIGHTS"]
+        assert isinstance(src, Tensor) and isinstance(w, Relaid)
+        mask = 0b10 if self.kind == "matmul" else 0b11 if w.tensor.ndim > src.ndim else 0b1
+        operands = {**self.operands, "ATTR_SCALES|WEIGHTS": scales}
+        return self._replace(operands=operands, post_ops=(("scales", mask), *self.post_ops))
 
     def describe(self, t: Tensor) -> Memory:
         return memory(t.narrow(0, 0, 1) if self.by_image else t)
@@ -100,14 +108,16 @@ class Call(NamedTuple):
         # Asking `==` of a symbolic size would record a guard.
         shapes = (arg.shape for arg in self.args if isinstance(arg, Memory))
         is_open = any(n is AT_RUN_TIME for shape in shapes for n in shape)
-        memories = tuple(map(memory, given.values())) if is_open else ()
+        scales = given.get(_argument_id("ATTR_SCALES|WEIGHTS"))  # no query describes these
+        own = given if is_open else {i: t for i, t in given.items() if t is scales}
+        memories = tuple((i, memory(t)) for i, t in own.items())
         work = self.work or given[api.DNNL_ARG_SRC].size
         return _Recipe(request, memories, work, self.accepts, b.only_fast)
 
 
 class _Recipe(NamedTuple):
     request: Request
-    memories: tuple[Memory, ...]
+    memories: tuple[tuple[int, Memory], ...]
     work: Dim
     accepts: Callable[[str], bool]
     only_fast: bool

@@ -24,7 +24,7 @@ def channels_last(b: Builder, x: Tensor, dtype: DType) -> Tensor:
     return plain(b, x, dtype, x.shape, own_axes(x.ndim, True))
 
 
-def _geometry(window: Window) -> tuple[Shape, Shape, Shape]:
+def geometry_of(window: Window) -> tuple[Shape, Shape, Shape]:
     """The dilations, which oneDNN counts from 0, and the padding before and after."""
     if any(n >= 1 << 15 for n in window.strides + window.spans + window.before + window.beyond):
         raise Refusal("oneDNN's 32-bit offsets may overflow for windows this far apart or wide")
@@ -36,7 +36,7 @@ def is_heavy(b: Builder, pixels: Dim, w: Tensor) -> bool:
     return at_most(b.threads << 21, pixels * w.size)
 
 
-def _sliding(
+def sliding(
     b: Builder,
     kind: str,
     operands: tuple[Tensor, Tensor, Tensor | None, Tensor],
@@ -52,7 +52,7 @@ def _sliding(
     work = (1 if by_image else src.shape[0]) * pixels * (w.size // 16 + dst.shape[1])
     named: Operands = {"SRC": src, "WEIGHTS": Relaid(w), "BIAS": bias, "DST": dst}
     call = Call(f"{kind}_forward", (), named, work, by_image=by_image)
-    wanted = Memory(w.shape, src.dtype, None)
+    wanted = Memory(w.shape, w.dtype, None)
     memories = call.describe(src), wanted, bias and memory(bias), call.describe(dst)
     return call._replace(args=(INFERENCE, f"{kind}_direct", *memories, *geometry))
 
@@ -81,7 +81,7 @@ def conv(
     edges = zip(window.spans * 2, window.before + window.beyond, strict=True)
     if not (w.packed and w.packed.is_finite) or any(edge >= span for span, edge in edges):
         x, window = zero_padded(b, x, window)
-    geometry, shape = _geometry(window), (x.shape[0], w.shape[0], *window.out)
+    geometry, shape = geometry_of(window), (x.shape[0], w.shape[0], *window.out)
 
     def build(working: DType) -> Tensor:
         image, filters = _with_whole_channels(b, x, w, groups) if working == BF16 else (x, w)
@@ -89,7 +89,7 @@ def conv(
         src, dst = channels_last(b, image, working), b.empty(shape, F32, own_axes(x.ndim, True))
         weights = plain(b, filters, working, outputs + filters.shape[1:])
         operands = src, weights, bias and plain(b, bias, F32, bias.shape), dst
-        call = _sliding(b, "convolution", operands, (window.strides, *geometry))
+        call = sliding(b, "convolution", operands, (window.strides, *geometry))
         ending = [PostOp(f, t and channels_last(b, t, F32)) for f, t in post_ops]
         count = emit_fused(b, call, ending)
         return finished(b, dst, ending[count:], dtype)
@@ -99,7 +99,7 @@ def conv(
 
 def pool(b: Builder, x: Tensor, window: Window, algorithm: str) -> Tensor:
     """Pool with "max" or "avg_exclude_padding", in fp32."""
-    geometry = _geometry(window)
+    geometry = geometry_of(window)
     if math.prod(window.kernel) > 1024:
         raise Refusal("oneDNN's sums drift over windows of more than 1,024 items")
     # Without dilation, only padding as wide as a window can fill one.
@@ -125,13 +125,13 @@ def transposed_conv(
         for span, cut in zip(window.spans * 2, window.before + window.after, strict=True)
     ):
         raise Refusal("oneDNN takes no padding that is negative, or wider than the kernel")
-    (dilations, before, _), groups = _geometry(window), w.shape[0]
+    (dilations, before, _), groups = geometry_of(window), w.shape[0]
     filters = w.permute((0, w.ndim - 1, w.ndim - 2, *range(1, w.ndim - 2)))
     filters = filters if groups > 1 else filters.view(filters.shape[1:], filters.strides[1:])
     src, shift = channels_last(b, x, F32), bias and plain(b, bias, F32, bias.shape)
     dst = b.empty((x.shape[0], groups * w.shape[-1], *window.size), F32, own_axes(x.ndim, True))
     geometry = window.strides, dilations, before, window.after
-    _sliding(b, "deconvolution", (src, filters, shift, dst), geometry).emit(b)
+    sliding(b, "deconvolution", (src, filters, shift, dst), geometry).emit(b)
     return dst
 
 

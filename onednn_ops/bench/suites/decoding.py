@@ -14,7 +14,8 @@ from onednn_ops.bench.llama import LLAMA_CPP, Step
 Start = Callable[[Path], Step]  # takes the ONNX file
 
 WARM_UP, TOKENS = 4, 64
-# llama.cpp rounds activations to 16 bits, so its row needs a text that has no near ties.
+# llama.cpp rounds activations to 16 bits, and a 4-bit file to 8, so those rows need a text that has
+# no near ties.
 _COUNTING = "<|im_start|>user\nCount from 1 to 40.<|im_end|>\n<|im_start|>assistant\n1, 2, 3, 4, 5,"
 _STORY = (
     "The ferry leaves at seven, unless the fog comes back. Nobody had told the new clerk where "
@@ -24,7 +25,7 @@ _STORY = (
 
 def greedy(session: Session) -> Step:
     """Steps on a decoder that has optimum-onnx's names for its inputs and outputs."""
-    past = {}
+    past, names = {}, {x.name for x in session.get_inputs()}
     for x in session.get_inputs():
         if x.name.startswith("past_key_values."):
             heads, width = (size for size in (x.shape or ())[1:] if isinstance(size, int))
@@ -40,6 +41,7 @@ def greedy(session: Session) -> Step:
             "attention_mask": np.ones((1, length), np.int64),
             "position_ids": np.arange(length - len(tokens), length)[None],
         }
+        feeds = {name: x for name, x in feeds.items() if name in names}
         logits, *present = session.run(outputs, feeds | past)
         past.update(zip([*past], present, strict=True))
         return int(logits[0, -1].argmax())
@@ -61,15 +63,22 @@ def after_the_prompt(start: Start, path: Path, prompt: list[int]) -> Series:
     return Series([advance] * TOKENS)
 
 
-def _inputs(repository: str, text: str) -> tuple[Path, list[int]]:
+def _inputs(export: Callable[[str], Path], repository: str, text: str) -> tuple[Path, list[int]]:
     from tokenizers import Tokenizer
 
-    folder = exports.with_past(repository)
+    folder = export(repository)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     return folder / "model.onnx", tokenizer.encode(text).ids
 
 
-def _case(label: str, repository: str, text: str, precision: str, peer: Side) -> Case:
+def _case(
+    label: str,
+    repository: str,
+    text: str,
+    precision: str,
+    peer: Side,
+    export: Callable[[str], Path] = exports.with_past,
+) -> Case:
     starts: dict[Side, Start] = {
         OURS: lambda path: greedy(engines.our_session(path, precision=precision)),
         ONNXRUNTIME: lambda path: greedy(engines.onnxruntime_session(path)),
@@ -77,8 +86,8 @@ def _case(label: str, repository: str, text: str, precision: str, peer: Side) ->
     }
     reference = partial(after_the_prompt, lambda path: greedy(engines.reference_session(path)))
     return Case(
-        f"decode {label} {precision}",
-        partial(_inputs, repository, text),
+        f"decode {label} {precision if export is exports.with_past else 'int4'}",
+        partial(_inputs, export, repository, text),
         {side: partial(after_the_prompt, starts[side]) for side in (OURS, peer)},
         reference=lambda *inputs: reference(*inputs)(),
         timing="unseen",
@@ -109,6 +118,14 @@ SUITES = [
         [_case("smollm2", exports.SMOLLM2, _COUNTING, "bf16-weights", LLAMA_CPP)],
         against=[LLAMA_CPP],
         floor_speedup=1.1,
+        downloads=True,
+    ),
+    Suite(
+        "decode-int4",
+        "a token of SmolLM2-135M from onnxruntime-genai's builder, against onnxruntime",
+        [_case("smollm2", exports.SMOLLM2, _COUNTING, "fp32", ONNXRUNTIME, exports.in_4_bits)],
+        against=[ONNXRUNTIME],
+        floor_speedup=1.0,
         downloads=True,
     ),
 ]

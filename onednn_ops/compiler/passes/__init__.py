@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from onednn_ops.compiler.graph import Graph
-from onednn_ops.compiler.passes import decoders, epilogues, patterns, simplify, weights
+from onednn_ops.compiler.passes import decoders, epilogues, patterns, quantised, simplify, weights
 
 
 class Pass(NamedTuple):
@@ -18,9 +18,12 @@ class Pass(NamedTuple):
 _PASSES = (
     Pass("drop_dead", simplify.drop_dead, on_stages=False),  # a stage always drops its own
     Pass("merge_duplicates", simplify.merge_duplicates),
+    Pass("keep_integers", quantised.find_products, on_stages=False),
+    Pass("keep_integers", simplify.fold_widened),
     Pass("recognise", decoders.straighten_views, at_load=False),
     Pass("recognise", patterns.recognise),
     Pass("recognise", decoders.recognise, at_load=False),
+    Pass("keep_integers", quantised.fuse_endings, at_load=False),
     Pass("fold_batch_norm", epilogues.fold_batch_norm, on_stages=False),
     Pass("fuse_epilogues", epilogues.split_broadcasts, at_load=False),
     Pass("fuse_epilogues", epilogues.fuse_epilogues),

@@ -36,7 +36,7 @@ class Product(NamedTuple):
     attrs: dict[str, Hashable]
 
 
-def _rank(arg: Argument) -> int | None:
+def rank_of(arg: Argument) -> int | None:
     if isinstance(arg, Value):
         return arg.known_ndim
     return arg.ndim if isinstance(arg, np.ndarray | Packed) else None
@@ -48,7 +48,7 @@ def _open_product(m: Match, value: Argument) -> Product:
         return _regrouped(m, m.take(value, RESHAPE).args[0], shape)
     node = m.take(value, MATMUL, LINEAR, CONV)
     if node.op is MATMUL:
-        require(_rank(node.args[1]) == 2)
+        require(rank_of(node.args[1]) == 2)
         return Product(LINEAR, [*node.args, None, None], {"activation": None})
     require(node.attrs["activation"] is None)
     return Product(node.op, [*node.args], node.attrs)
@@ -58,7 +58,7 @@ def _regrouped(m: Match, product: Argument, shape: Shape) -> Product:
     """A reshape that keeps a product's rows whole can be done to its operand instead."""
     op, (x, w, bias, residual), attrs = _open_product(m, product)
     require(op is LINEAR and residual is None and same(shape[-1], as_shaped(w).shape[-1]))
-    require(bias is None or _rank(bias) == 1)
+    require(bias is None or rank_of(bias) == 1)
     rows = m.add(RESHAPE, x, shape=(*shape[:-1], as_shaped(x).shape[-1]))
     return Product(op, [rows, w, bias, None], attrs)
 
@@ -133,18 +133,25 @@ def _addend(m: Match, root: Node) -> Replacement:
         if (shape := root.outputs[0].known_shape) is not None:
             require(all_same(as_value(y).shape, shape))
             require(op is LINEAR or all_same(addend.shape, shape))
-        is_bias = op is LINEAR and args[2] is None and _rank(addend) == 1
+        is_bias = op is LINEAR and args[2] is None and rank_of(addend) == 1
         args[2 if is_bias else 3] = addend
         return op, args, attrs
 
     return m.either(root, attempt)
 
 
+ACTIVATING = (CLIP, *(a.op for a in ACTIVATIONS.values()))
+
+
+def activation_of(m: Match, node: Node) -> Activation:
+    constants = tuple(map(m.number, node.args[1:]))
+    require(all((c is None) == (a is None) for c, a in zip(constants, node.args[1:], strict=True)))
+    return Activation(node.op, constants, (*node.attrs.items(),))
+
+
 def _activation(m: Match, root: Node) -> Replacement:
     op, args, attrs = _open_product(m, root.args[0])
-    constants = tuple(map(m.number, root.args[1:]))
-    require(all((c is None) == (a is None) for c, a in zip(constants, root.args[1:], strict=True)))
-    return op, args, attrs | {"activation": Activation(root.op, constants, (*root.attrs.items(),))}
+    return op, args, attrs | {"activation": activation_of(m, root)}
 
 
 def _gate(m: Match, root: Node) -> Replacement:
@@ -164,7 +171,7 @@ def _gate(m: Match, root: Node) -> Replacement:
 RULES: dict[Op, list[Rule]] = {
     MULTIPLY: [_gate],
     ADD: [_addend],
-    **{op: [_activation] for op in (CLIP, *(a.op for a in ACTIVATIONS.values()))},
+    **{op: [_activation] for op in ACTIVATING},
 }
 
 

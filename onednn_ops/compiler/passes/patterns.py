@@ -116,7 +116,8 @@ def _gate(m: Match, root: Node) -> Replacement:
     require(constant == 0.5)
     node = m.either(m.take(gate, ADD), curve)
     found, wanted = _polynomial(m, node.args[0], x), GELU_ARGUMENTS[node.op]
-    require(len(found) == len(wanted) and np.allclose(found, wanted, rtol=1e-6, atol=0))
+    slack = 2.0**-10 if root.outputs[0].fp16 else 1e-6  # two constants, each rounded
+    require(len(found) == len(wanted) and np.allclose(found, wanted, rtol=slack, atol=0))
     return GELU, [x], {"approximate": "tanh" if node.op is TANH else "none"}
 
 

@@ -112,18 +112,23 @@ def _may_fuse(node: Node) -> bool:
     return dtype is None or dtype in FLOATS
 
 
-def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]]) -> None:
-    """Apply the first rule that fits each node, by its op. The node keeps its place and result."""
+def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keeps_dtype: bool = True) -> None:
+    """Apply the first rule that fits each node, by its op. The node keeps its place and result.
+
+    Rules that go between floats and integers answer for dtypes and ranks themselves.
+    """
     uses, nodes, changed = None, [], False
     for node in graph.nodes:
-        for rule in rules[node.op] if node.op in rules and _may_fuse(node) else ():
+        for rule in (
+            rules[node.op] if node.op in rules and (_may_fuse(node) or not keeps_dtype) else ()
+        ):
             uses = graph.uses() if uses is None else uses
             match = Match(graph, node, uses)
             try:
                 replacement = rule(match, node)
             except NoMatch:
                 continue
-            if match.is_legal(replacement[1][0]):
+            if not keeps_dtype or match.is_legal(replacement[1][0]):
                 _replace(match, replacement)
                 nodes += match.added
                 changed = True

@@ -1,4 +1,4 @@
-"""Where a program rounds to bf16: its weights, its constants and the results of its steps."""
+"""Where a program rounds: its weights, its constants and the results of its steps."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakSet
 
 import ml_dtypes
 import numpy as np
 
-from onednn_ops.base.dtypes import BF16, F32
+from onednn_ops.base.dtypes import BF16, F32, KERNEL_FLOATS
 from onednn_ops.base.settings import Settings, using
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, behind_views
 from onednn_ops.compiler.passes.epilogues import RULES as EPILOGUES
+from onednn_ops.compiler.passes.integer_weights import BITS, ROUND_WEIGHTS, as_integers, role_of
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.rounding import ROUND
 from onednn_ops.runtime.packed import Packed
 
-PRECISIONS = ("fp32", "bf16-weights", "bf16")
+BF16_PRECISIONS = ("fp32", "bf16-weights", "bf16")
+PRECISIONS = (*BF16_PRECISIONS, *BITS)
 BF16_MAX = float(ml_dtypes.finfo(BF16).max)
 Kind = TypeVar("Kind")
 
@@ -77,6 +80,7 @@ class Rounding:
         self.precision, self.exact, self.fed_weights = precision, set(exact), set(fed_weights)
         self.saturated: dict[str, float] = {}  # by node: its constant that is furthest out
         self.narrowed_late: set[Packed] = set()
+        self._narrowed: WeakSet[Packed] = WeakSet()
         self._saturating: set[Node] = set()
         self._clamped: dict[int, Argument] = {}
         if not precision.narrows:
@@ -115,12 +119,20 @@ class Rounding:
         return undecided
 
     def _narrow(self, node: Node) -> list[Packed]:
-        made = []
-        for i in node.op.weights if self.precision.of(node) != "fp32" else ():
-            if type(w := node.args[i]) is Packed and w.dtype == F32:
-                with using(Settings()):
+        made, mode = [], self.precision.of(node)
+        for i in node.op.weights if mode != "fp32" else ():
+            if type(w := node.args[i]) is not Packed or w.coding or w in self._narrowed:
+                continue
+            with using(Settings()):
+                if mode in BITS and w.dtype in KERNEL_FLOATS:
+                    how = BITS[mode], *role_of(node, i)
+                    made.append(w.derived(how, lambda a: as_integers(a, *how)))  # noqa: B023
+                elif w.dtype == F32:
                     made.append(w.derived("bf16", lambda a: astype(saturated(a), BF16)))
-                node.args[i] = made[-1]
+                else:
+                    continue
+            node.args[i] = made[-1]
+        self._narrowed.update(made)
         return made
 
     def exact_among(self, values: Sequence[Value]) -> frozenset[int]:
@@ -157,7 +169,11 @@ class Rounding:
                 # Weights that are read afresh are rounded on every run.
                 if type(w := node.args[i]) is Value and w.dtype == F32 and behind_views(w) in fed:
                     node.args[i] = narrow = Value(graph, F32, w.shape)
-                    nodes.append(rounding(node, w, narrow))
+                    if mode in BITS:
+                        attrs = {"bits": BITS[mode], "role": role_of(node, i)[0]}
+                        nodes.append(Node(ROUND_WEIGHTS, [w], attrs, node.names, [narrow]))
+                    else:
+                        nodes.append(rounding(node, w, narrow))
             nodes.append(node)
             for i, y in enumerate(node.outputs if mode == "bf16" and not node.op.view else ()):
                 if y.dtype == F32 and y not in exact:

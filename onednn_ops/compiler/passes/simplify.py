@@ -1,12 +1,13 @@
 """Passes that only remove work."""
 
+import math
 from collections.abc import Hashable
 
 import numpy as np
 
 from onednn_ops.base.dtypes import SCALARS
 from onednn_ops.base.sizes import map_sizes, simplest
-from onednn_ops.compiler.graph import Argument, Graph, Node, Value
+from onednn_ops.compiler.graph import Argument, Graph, Node, Value, as_results, is_foldable
 
 
 def drop_dead(graph: Graph) -> None:
@@ -17,6 +18,26 @@ def drop_dead(graph: Graph) -> None:
             needed.update([x for x in node.args if type(x) is Value])
             kept.append(node)
     graph.nodes = kept[::-1]
+
+
+def fold_widened(graph: Graph) -> None:
+    """Work out the weights that no step took narrow, and whatever follows from them alone."""
+    folded: dict[Value, Argument] = {}
+    kept = []
+    for node in graph.nodes if any(node.op.widens for node in graph.nodes) else ():
+        node.args = [folded.get(arg, arg) if type(arg) is Value else arg for arg in node.args]
+        largest = max((arg.size for arg in node.args if type(arg) is np.ndarray), default=0)
+        shapes = [y.known_shape for y in node.outputs]
+        bounded = all(shape is not None and math.prod(shape) <= largest for shape in shapes)
+        if bounded and is_foldable(node.op, node.args, node.attrs):
+            with np.errstate(all="ignore"):
+                results = as_results(node.op(*node.args, **node.attrs))
+            folded.update(zip(node.outputs, results, strict=True))
+        else:
+            kept.append(node)
+    if folded:
+        graph.nodes = kept
+        graph.outputs = [folded.get(y, y) if type(y) is Value else y for y in graph.outputs]
 
 
 def _identity(arg: Argument) -> Hashable:

@@ -71,7 +71,7 @@ def window(rank: int, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints)
     }
 
 
-def _check_kernel(w: Array, kernel_shape: Ints) -> None:
+def check_kernel(w: Array, kernel_shape: Ints) -> None:
     if kernel_shape and type(w) is np.ndarray and kernel_shape != w.shape[2:]:
         raise ValueError(f"kernel_shape {kernel_shape} does not fit weights of shape {w.shape}")
 
@@ -89,7 +89,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     attrs = window(len(kernel_shape) or w.ndim - 2, auto_pad, pads, strides, dilations)
     return CONV(x, w, bias, None, **attrs, groups=group, activation=None)
 
@@ -109,7 +109,7 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     (channels, each, *kernel), rank = w.shape, w.ndim - 2
     attrs = window(rank, auto_pad, pads, strides, dilations)
     strides, dilations, cuts = attrs["strides"], attrs["dilations"], []

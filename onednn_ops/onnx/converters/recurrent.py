@@ -154,7 +154,9 @@ def _batch_first(y: Array, *last: Array) -> tuple[Array, ...]:
     return PERMUTE(y, axes=(2, 0, 1, 3)), *(PERMUTE(s, axes=SWAPPED) for s in last)
 
 
-def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Step) -> None:
+def _declare(
+    name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Step
+) -> Callable[..., tuple[Array, ...]]:
     states = op.results - 1
     own_part = part(name)
     faults, time_first, initial = own_part(_faults), own_part(_time_first), own_part(_initial)
@@ -242,7 +244,9 @@ def _declare(name: str, op: Op, gates: int, defaults: tuple[str, ...], step: Ste
         )
         return _batch_first(y, *last) if layout else (y, *last)
 
+    return code
+
 
 _declare("RNN", RNN, 1, ("Tanh",), cells.rnn)
 _declare("GRU", GRU, 3, ("Sigmoid", "Tanh"), cells.gru)
-_declare("LSTM", LSTM, 4, ("Sigmoid", "Tanh", "Tanh"), cells.lstm)
+lstm = _declare("LSTM", LSTM, 4, ("Sigmoid", "Tanh", "Tanh"), cells.lstm)
