@@ -266,8 +266,9 @@ enum {
 };
 typedef ending winograd_options;
 
-/* Stacks with one shape of stack, of fp32 q (queries, depth), k (depth, keys), v (keys, width) and
- * maybe a mask (queries, keys). Only k and v may have a column stride other than 1. */
+/* Stacks with one shape of stack, of q (queries, depth), k (depth, keys) and v (keys, width) of one
+ * type, and maybe an fp32 mask (queries, keys). Only k and v may have a column stride other than 1.
+ */
 enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK };
 typedef struct {
     int zero_nan;
@@ -335,8 +336,8 @@ typedef struct {
     ending ending;
 } integer_options;
 
-/* The same for each channel by itself, with fp32 weights (taps, channels), less their zero points,
- * and at most 256 taps. Without weights, each window's maximum. */
+/* The same for each channel by itself. The weights, less their zero points, are int16: (pairs of
+ * taps, channels, 2). Without weights, each window's maximum. */
 enum {
     BYTE_WINDOW_OUT,
     BYTE_WINDOW_X,

@@ -12,6 +12,7 @@
 #endif
 
 #define AVX512
+#include "byte_windows.h"
 #include "coded.h"
 #include "integers.h"
 #include "lookout.h"

@@ -55,6 +55,42 @@ INLINE void store_bytes(void *p, vi x, int64_t n) {
 INLINE vf saturate(vf x, vf low, vf high) { return below(above(x, low), high); }
 INLINE vf snap(vf x, vf low, vf high) { return saturate(x, low, high) + ROUNDER - ROUNDER; }
 
+/* Rounds, adds `zero` and saturates to T_U8 or T_I8: four whole vectors, or n lanes of one. */
+INLINE void store_rounded(int type, char *p, const vf *x, int zero, const int vectors, int64_t n) {
+    const int lowest = type == T_I8 ? -128 : 0;
+    const vf low = splat(lowest - zero), high = low + 255.0f;
+#ifdef AVX2
+    if (vectors == 4) { /* packing saturates, and NaN converts to the lowest integer */
+        __m256i whole[4], halves[2];
+        UNROLLED (v, 4) whole[v] = _mm256_cvtps_epi32(below(high, x[v]));
+        UNROLLED (v, 2)
+            halves[v] = _mm256_adds_epi16(_mm256_packs_epi32(whole[2 * v], whole[2 * v + 1]),
+                                          _mm256_set1_epi16(zero - lowest));
+        __m256i bytes = _mm256_packus_epi16(halves[0], halves[1]) ^ _mm256_set1_epi8(lowest);
+        store(p, (vf)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        return;
+    }
+#endif
+    UNROLLED (v, vectors)
+        store_bytes(p + v * LANES, (vi)(saturate(x[v], low, high) + ROUNDER) + zero, n);
+}
+
+/* Vector v of items from each of two places, side by side in 16 bits. There are four whole
+ * vectors, or n lanes of one. */
+INLINE vs load_pairs(int type, const char *a, const char *b, const int v, const int vectors,
+                     int64_t n) {
+#ifdef AVX2
+    if (vectors == 4) { /* two vectors share their loads */
+        __m128i x = _mm_loadu_si128((const __m128i *)a + v / 2),
+                y = _mm_loadu_si128((const __m128i *)b + v / 2);
+        __m128i both = v % 2 ? _mm_unpackhi_epi8(x, y) : _mm_unpacklo_epi8(x, y);
+        return (vs)(type == T_U8 ? _mm256_cvtepu8_epi16(both) : _mm256_cvtepi8_epi16(both));
+    }
+#endif
+    a += v * LANES, b += v * LANES;
+    return (vs)((vu)(load_bytes(type, a, n) & 0xffff) | (vu)load_bytes(type, b, n) << 16);
+}
+
 /* In a dot product x86 takes one side unsigned, and Arm both signed. That side is "shifted": it
  * holds 0 to 255, less SHIFT. */
 #ifdef NEON
@@ -72,8 +108,7 @@ INLINE vi half_products(vs a, vs b) {
 #elif defined(NEON)
     return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
-    vi products = (vi)(a * b); /* those of bytes fit */
-    return ((vi)((vu)products << 16) >> 16) + (products >> 16);
+    return ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16) + ((vi)a >> 16) * ((vi)b >> 16);
 #endif
 }
 INLINE vs odd_bytes(int type, vi x) { return type == T_U8 ? (vs)((vw)x >> 8) : (vs)x >> 8; }

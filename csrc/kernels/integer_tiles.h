@@ -69,14 +69,26 @@ INLINE int tile_height(int instruction) {
     return VECTOR_BYTES == 64 || (SUMS_PAIRS && instruction) ? 6 : 4;
 }
 
-#define TILE_CASE(rows)                                                                        \
-    case rows:                                                                                 \
-        if (!ops_dots && rows <= tile_height(0)) integer_tile(t, rows, 1, 0);                  \
-        else if (VECTOR_BYTES == 64 && panels > 1) integer_tile(t, rows, SUMS_ROW / PANEL, 1); \
-        else if (rows <= tile_height(1)) integer_tile(t, rows, 1, 1);                          \
+/* `count` tiles, one below the other. */
+INLINE void tile_run(byte_tile *shared, int64_t count, const int rows, const int panels,
+                     const int instruction) {
+    byte_tile t = *shared;
+    for (; count; count--, t.rows += rows * t.row_bytes, t.sums += rows * SUMS_ROW) {
+        integer_tile(&t, rows, panels, instruction);
+        t.ahead += t.ahead_step * t.octets;
+    }
+    *shared = t;
+}
+
+#define TILE_CASE(rows)                                                                           \
+    case rows:                                                                                    \
+        if (!ops_dots && rows <= tile_height(0)) tile_run(t, count, rows, 1, 0);                  \
+        else if (VECTOR_BYTES == 64 && panels > 1) tile_run(t, count, rows, SUMS_ROW / PANEL, 1); \
+        else if (rows <= tile_height(1)) tile_run(t, count, rows, 1, 1);                          \
         break;
 
-static __attribute__((noinline)) void any_integer_tile(const byte_tile *t, int rows, int panels) {
+static
+    __attribute__((noinline)) void any_tile_run(byte_tile *t, int64_t count, int rows, int panels) {
     switch (rows) {
         TILE_CASE(1)
         TILE_CASE(2)
@@ -95,11 +107,7 @@ static void sum_strip(byte_tile t, int64_t m, int panels) {
     for (; panels; panels -= across, t.panel += across * t.panel_bytes, t.sums += across * PANEL) {
         byte_tile each = t;
         each.ahead = t.panel + across * t.panel_bytes;
-        for (int64_t i = 0; i < down; i++) {
-            int rows = height + (i < taller);
-            any_integer_tile(&each, rows, across);
-            each.rows += rows * t.row_bytes, each.sums += rows * SUMS_ROW;
-            each.ahead += t.ahead_step * t.octets;
-        }
+        if (taller) any_tile_run(&each, taller, height + 1, across);
+        any_tile_run(&each, down - taller, height, across);
     }
 }

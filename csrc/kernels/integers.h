@@ -1,4 +1,4 @@
-/* Products and convolutions of bytes, whose sums are exact; and pooling of bytes. */
+/* Products and convolutions of bytes, whose sums are exact. */
 #pragma once
 #include "requantise.h"
 #include "windows.h"
@@ -9,7 +9,7 @@ enum { INTEGER_WORK = 1 << 19 };
 typedef struct {
     int64_t m, n, k, panel_bytes, group_bytes, block_m, block_n, row_bytes;
     int64_t x_row; /* if the rows are x's pixels; and else 0, since they are windows */
-    int x_type, in_place, whole_runs;
+    int x_type, in_place;
     integer_ending end;
     window window;
 } integer_params;
@@ -24,7 +24,6 @@ static effort integer_prepare(const request *r, void *params) {
     p->end = integer_ending_of(r), p->x_type = x->type, p->x_row = pointwise_pitch(w, x);
     p->m = out->shape[0], p->n = out->shape[1] / groups, p->k = w->taps * w->channels;
     p->panel_bytes = panels->shape[2], p->group_bytes = panels->stride[0];
-    p->whole_runs = w->step[3] == w->channels && w->dilation[2] == 1;
     p->in_place = p->x_row && x->type == SHIFTED && p->k % 8 == 0;
     /* An odd number of cache lines, so that a tile's rows do not compete for one set. */
     p->row_bytes = p->in_place ? p->x_row : round_up(p->k, 64) | 64;
@@ -41,19 +40,24 @@ static effort integer_prepare(const request *r, void *params) {
     return (effort){tasks, p->block_m * (4 * SUMS_ROW + 4 + (p->in_place ? 0 : p->row_bytes))};
 }
 
+/* A first layer's runs are so short that a call would cost more than the copy. */
+INLINE void copy_bytes(char *dst, const char *src, int64_t count) {
+    if (count < 8 || count > 32) memcpy(dst, src, count);
+    else if (count <= 16) memcpy(dst, src, 8), memcpy(dst + count - 8, src + count - 8, 8);
+    else memcpy(dst, src, 16), memcpy(dst + count - 16, src + count - 16, 16);
+}
+
 /* A pixel's window as one row. Padding is the zero point. */
-static void gather_bytes(const integer_params *p, place at, const char *x, char *dst, int zero) {
-    const window *w = &p->window;
-    const int64_t left = at.x * w->stride[2] - w->before[2], run = w->kernel[2] * w->channels;
-    const int whole = p->whole_runs && left >= 0 && left + w->kernel[2] <= w->size[2];
+INLINE void gather_bytes(const window *w, place at, const char *x, char *dst, int zero) {
+    const int64_t first = at.x * w->stride[2] - w->before[2], run = w->kernel[2] * w->channels;
+    const int whole = w->step[3] == w->channels && w->dilation[2] == 1 && first >= 0 &&
+                      first + w->kernel[2] <= w->size[2];
     EACH_TAP (0, z, at.z)
         EACH_TAP (1, y, at.y) {
             int inside = (uint64_t)z < (uint64_t)w->size[0] && (uint64_t)y < (uint64_t)w->size[1];
             const char *row =
-                inside ? x + at.image * w->step[0] + z * w->step[1] + y * w->step[2] : x;
-            if (inside && whole)
-                memcpy(dst, row + (at.x * w->stride[2] - w->before[2]) * w->step[3], run),
-                    dst += run;
+                x + (inside ? at.image * w->step[0] + z * w->step[1] + y * w->step[2] : 0);
+            if (inside && whole) copy_bytes(dst, row + first * w->step[3], run), dst += run;
             else
                 EACH_TAP (2, column, at.x) {
                     if (inside && (uint64_t)column < (uint64_t)w->size[2])
@@ -67,17 +71,15 @@ static void gather_bytes(const integer_params *p, place at, const char *x, char 
 /* m rows from `row` on, shifted, in `dst`. */
 static void read_byte_rows(const integer_params *p, const char *x, int64_t row, int64_t m,
                            char *dst, int zero) {
-    const int64_t k = p->k;
-    const char flip = p->x_type == SHIFTED ? 0 : 0x80;
-    place at = place_of(&p->window, row);
-    for (int64_t r = row; r < row + m; r++, dst += p->row_bytes, advance(&p->window, &at)) {
-        const char *src = p->x_row ? x + r * p->x_row : dst;
-        if (!p->x_row) gather_bytes(p, at, x, dst, zero);
-        if (p->x_row || flip) {
-            INDEPENDENT
-            for (int64_t i = 0; i < k; i++) dst[i] = src[i] ^ flip;
-        }
-    }
+    const window w = p->window; /* a copy, which the compiler knows that no store changes */
+    const int64_t k = p->k, x_row = p->x_row, row_bytes = p->row_bytes;
+    const int flips = p->x_type != SHIFTED;
+    place at = place_of(&w, row);
+    for (int64_t r = 0; r < m; r++, advance(&w, &at))
+        if (x_row) copy_bytes(dst + r * row_bytes, x + (row + r) * x_row, k);
+        else gather_bytes(&w, at, x, dst + r * row_bytes, zero);
+    for (char *at = dst; flips && at < dst + m * row_bytes; at += VECTOR_BYTES)
+        store(at, (vf)((vu)load_words(at) ^ 0x80808080));
 }
 
 static uint32_t sum_of_row(const char *row, int64_t k) {
@@ -89,10 +91,6 @@ static uint32_t sum_of_row(const char *row, int64_t k) {
     EACH_LANE (lane) total += sums[lane];
     for (; i < k; i++) total += SHIFTED == (int)T_U8 ? (uint8_t)row[i] : (int8_t)row[i];
     return total;
-}
-
-INLINE int zero_point(int type, const char *zero) {
-    return !zero ? 0 : type == T_U8 ? *(const uint8_t *)zero : *(const int8_t *)zero;
 }
 
 /* With x and w as they are multiplied, and their zero points moved with them, the sum of
@@ -135,85 +133,3 @@ static void integer_task(const void *params, char *const *operands, int64_t task
 }
 
 static const kernel integer_kernel = {integer_prepare, integer_task, sizeof(integer_params)};
-
-static effort byte_window_prepare(const request *r, void *params) {
-    integer_params *p = params;
-    const window w = p->window = window_of(&r->operands[INTEGER_X], r->sizes);
-    p->end = integer_ending_of(r), p->x_type = r->operands[INTEGER_X].type;
-    p->m = r->operands[INTEGER_OUT].shape[0];
-    p->block_m = least(64, ceil_div(8 * GRAIN, most(w.channels, 32) * w.taps));
-    return (effort){ceil_div(p->m, p->block_m),
-                    p->block_m * (4 * SUMS_ROW + 8 * w.taps) + w.channels};
-}
-
-/* The sums are exact in fp32, since there are at most 256 terms. */
-INLINE void depthwise_sums(const window *w, const char **taps, const float *weights, int64_t column,
-                           int32_t *sums, const int type, const int vectors, int64_t n) {
-    vf total[4] = {{0}};
-    for (int64_t t = 0; t < w->taps; t++)
-        UNROLLED (v, vectors) {
-            const int64_t c = column + v * LANES;
-            total[v] = madd(to_floats(load_bytes(type, taps[t] + c, n)),
-                            load_n(weights + t * w->channels + c, n), total[v]);
-        }
-    UNROLLED (v, vectors) store(sums + v * LANES, (vf) __builtin_convertvector(total[v], vi));
-}
-
-INLINE void depthwise_strip(const window *w, const char **taps, const float *weights,
-                            const strip *s, int32_t *sums, const int type) {
-    for (int64_t r = 0; r < s->m; r++, taps += w->taps, sums += SUMS_ROW) {
-        int64_t i = 0;
-        for (; i + 4 * LANES <= s->n; i += 4 * LANES)
-            depthwise_sums(w, taps, weights, s->column + i, sums + i, type, 4, LANES);
-        EACH_VECTOR(j, n, s->n - i,
-                    depthwise_sums(w, taps, weights, s->column + i + j, sums + i + j, type, 1, n));
-    }
-}
-
-#define LARGEST_BYTES(name, item)                                                              \
-    static void name(item *dst, const char **taps, int64_t count, int64_t channels) {          \
-        memcpy(dst, taps[0], channels);                                                        \
-        for (int64_t t = 1; t < count; t++) {                                                  \
-            const item *src = (const item *)taps[t];                                           \
-            INDEPENDENT                                                                        \
-            for (int64_t c = 0; c < channels; c++) dst[c] = src[c] > dst[c] ? src[c] : dst[c]; \
-        }                                                                                      \
-    }
-LARGEST_BYTES(largest_unsigned, uint8_t)
-LARGEST_BYTES(largest_signed, int8_t)
-
-static void byte_window_task(const void *params, char *const *operands, int64_t task,
-                             worker *worker) {
-    const integer_params *p = params;
-    const window *w = &p->window;
-    const float *weights = (const float *)operands[INTEGER_WEIGHTS];
-    const int64_t row = task * p->block_m, m = least(p->block_m, p->m - row);
-    const int zero = zero_point(p->x_type, operands[INTEGER_X_ZERO]), is_signed = p->x_type == T_I8;
-    int32_t *sums = (int32_t *)worker->scratch, start[SUMS_ROW];
-    const char **taps = (const char **)(sums + p->block_m * SUMS_ROW);
-    char *padding =
-        memset(taps + p->block_m * w->taps, weights ? zero : 128 * is_signed, w->channels);
-    place at = place_of(w, row);
-    for (int64_t r = 0; r < m; r++, advance(w, &at)) {
-        void *out = operands[INTEGER_OUT] + (row + r) * p->end.out_row;
-        find_taps(w, at, operands[INTEGER_X], 1, padding, taps + r * w->taps);
-        if (!weights && is_signed) largest_signed(out, taps + r * w->taps, w->taps, w->channels);
-        else if (!weights) largest_unsigned(out, taps + r * w->taps, w->taps, w->channels);
-    }
-    for (int64_t column = 0; weights && column < w->channels; column += SUMS_ROW) {
-        strip s = {row, column, m, least(SUMS_ROW, w->channels - column), sums, start};
-        EACH_VECTOR(i, n, s.n, {
-            vf total = {0};
-            for (int64_t t = 0; t < w->taps; t++)
-                total += load_n(weights + t * w->channels + column + i, n);
-            store(start + i, (vf)(__builtin_convertvector(total, vi) * -zero));
-        });
-        if (is_signed) depthwise_strip(w, taps, weights, &s, sums, T_I8);
-        else depthwise_strip(w, taps, weights, &s, sums, T_U8);
-        finish_strip(&p->end, operands, &s);
-    }
-    activate(&p->end, operands[INTEGER_OUT], row, m, 0, w->channels);
-}
-
-static const kernel byte_window_kernel = {byte_window_prepare, byte_window_task,
-                                          sizeof(integer_params)};

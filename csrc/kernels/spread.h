@@ -43,16 +43,21 @@ static void spread_task(const void *params, char *const *operands, int64_t task,
         highest = maximum(highest, splat(extremes[2 * i + 1]));
     }
     const vf scale = pick(lowest == highest, splat(1), (highest - lowest) / 255.0f);
-    const vf zero = snap(-lowest / scale, splat(0), splat(255)), low = -zero, high = 255.0f - zero;
-    const vi offset = __builtin_convertvector(zero, vi);
-    if (!task) *(float *)operands[SPREAD_SCALE] = scale[0], *operands[SPREAD_ZERO] = offset[0];
+    const int zero = snap(-lowest / scale, splat(0), splat(255))[0];
+    if (!task) *(float *)operands[SPREAD_SCALE] = scale[0], *operands[SPREAD_ZERO] = zero;
     const int64_t first = task * p->each, count = least(p->each, p->count - first);
     const float *x = (const float *)operands[SPREAD_X] + first;
     char *out = operands[SPREAD_OUT] + first;
-    EACH_VECTOR(i, n, count,
-                store_bytes(out + i,
-                            (vi)(saturate(load_n(x + i, n) / scale, low, high) + ROUNDER) + offset,
-                            n));
+    int64_t i = 0;
+    vf steps[4];
+    for (; i + 4 * LANES <= count; i += 4 * LANES) {
+        UNROLLED (v, 4) steps[v] = load(x + i + v * LANES) / scale;
+        store_rounded(T_U8, out + i, steps, zero, 4, LANES);
+    }
+    for (; i < count; i += LANES) {
+        steps[0] = load_n(x + i, count - i) / scale;
+        store_rounded(T_U8, out + i, steps, zero, 1, count - i);
+    }
 }
 
 static const kernel extremes_kernel = {spread_prepare, extremes_task, sizeof(spread_params)};

@@ -1,5 +1,6 @@
 /* The kernels are written once, on simd.h, and compiled once per instruction set. */
 #include "attention.h"
+#include "byte_windows.h"
 #include "copy.h"
 #include "cross.h"
 #include "gemm.h"

@@ -24,7 +24,6 @@ def _since(version: tuple[int, int], *levels: str) -> Levels:
 
 NOWHERE: Levels = {}
 PORTABLE = _since((3, 2), "portable")
-AMX = _since((3, 2), "portable", "amx")
 BF16 = _since((3, 2), "portable", "avx512_bf16", "amx")
 AVX512 = {**BF16, **_since((3, 2), "avx512")}
 WIDE = {**AVX512, **_since((3, 2), "sve")}
@@ -87,7 +86,8 @@ CHANGING_CONV = _row("convolution", "sizes that change, or 16-bit weights alone"
 EVEN_TRANSPOSED = _row("convolution", "transposed, kernel a multiple of the stride", ALL_BUT_NEON)
 OTHER_TRANSPOSED = _row("convolution", "other transposed")
 
-PLAIN_BYTES = _row("int8", "a fixed-size model's uint8 inputs, with no residual", AMX)
+# These levels all have VNNI. Without it, one large weight costs oneDNN a second pass.
+PLAIN_BYTES = _row("int8", "fixed sizes, uint8 inputs and no residual", BF16)
 OTHER_BYTES = _row("int8", "other products and convolutions")
 
 AVERAGES = _row("pooling", "fp32 averages", EVERYWHERE)

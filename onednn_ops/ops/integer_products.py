@@ -10,6 +10,7 @@
 x has one zero point. The bias has an item for each output; so do w's and the scale, or just one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from onednn_ops.backends.native import integers as native_integers
 from onednn_ops.backends.native import reshape
 from onednn_ops.backends.native.integers import Finish
 from onednn_ops.backends.onednn import integers as onednn_integers
+from onednn_ops.backends.onednn.windows import is_heavy
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import F32, F64, INT32, INT64, U8, Array
 from onednn_ops.base.grids import BYTES, I8, Grid
@@ -128,10 +130,15 @@ def _lower_linear(
     return reshape(b, product(b, as_rows(x), w, x_zero, w_zero, finish), out.shape)
 
 
-def _auto(b: Builder, x: Tensor, w: Tensor, *rest: Tensor | None, **attrs: object) -> table.Row:
+def _auto(b: Builder, x: Tensor, w: Tensor, *rest: Tensor | None, **attrs: Any) -> table.Row:
+    """oneDNN needs a primitive for each size, and passes of our own for the other endings."""
+    if x.dtype != U8 or rest[-1] or attrs["between"] or (attrs["grid"] and attrs["activation"]):
+        return table.OTHER_BYTES
     fixed = b.sizes != "open" and not varies(x.size)
-    plain = rest[-1] is None and not attrs["between"] and x.dtype == U8
-    return table.PLAIN_BYTES if fixed and plain else table.OTHER_BYTES
+    if not fixed and "groups" in attrs and not varies(*x.shape[2:]):  # it goes an image at a time
+        pixels = math.prod(x.shape[2:]) // math.prod(attrs["strides"])
+        fixed = is_heavy(b, pixels // 4, w)
+    return table.PLAIN_BYTES if fixed else table.OTHER_BYTES
 
 
 def _samples(

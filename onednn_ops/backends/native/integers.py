@@ -7,23 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from onednn_ops.backends.native import byte_panels
-from onednn_ops.backends.native.copies import reshape
+from onednn_ops.backends.native.copies import reshape, zero_into
 from onednn_ops.backends.native.formula import Formula, Term, times, within
-from onednn_ops.backends.native.maps import convert, dense, evaluate
+from onednn_ops.backends.native.maps import convert, dense, evaluate_into, settled
 from onednn_ops.backends.native.products import Epilogue, ending
 from onednn_ops.backends.native.windows import slide
 from onednn_ops.base.dtypes import F32, INT32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.grids import Grid
-from onednn_ops.base.sizes import Dim, same
+from onednn_ops.base.sizes import Dim, ceil_div, same
 from onednn_ops.base.spec import Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.tensor import Tensor, constant
-
-# So many products of a byte and a difference of bytes still sum exactly in fp32.
-EXACT_TERMS = 256
 
 
 def quantised(x: Term, scale: Term, zero: Term, dtype: DType) -> Term:
@@ -126,11 +123,21 @@ def _panels(
     return made
 
 
-def _by_tap(b: Builder, w: Tensor, zero: Tensor | None) -> Tensor:
-    view = w.permute((*range(1, w.ndim), 0))
-    zero = _per_channel(b, zero)
-    centred = Formula("subtract", view, zero) if zero else view
-    return evaluate(b, centred, view.shape, F32, range(w.ndim))
+def _in_pairs(b: Builder, w: Tensor, zero: Tensor | None) -> Tensor:
+    channels, taps = w.shape[0], math.prod(w.shape[1:])
+    by_tap, zero = reshape(b, w, (channels, taps)).permute((1, 0)), _per_channel(b, zero)
+    pairs = b.empty((ceil_div(taps, 2), channels, 2), np.dtype(np.int16))
+    zero_into(b, pairs)
+    for first in 0, 1:
+        shape = ceil_div(taps - first, 2), channels
+        own = by_tap.view(
+            shape, (2 * by_tap.strides[0], by_tap.strides[1]), first * by_tap.strides[0]
+        )
+        if own.size:
+            evaluate_into(
+                b, pairs.view(shape, pairs.strides[:2], first), Formula("subtract", own, zero or 0)
+            )
+    return pairs
 
 
 def _emit(
@@ -178,8 +185,8 @@ def conv(
     groups: int,
     finish: Finish,
 ) -> Tensor:
-    if groups == w.shape[0] == x.shape[1] > 1 and math.prod(w.shape[1:]) <= EXACT_TERMS:
-        operands = {"weights": _by_tap(b, w, w_zero), "x_zero": x_zero, "w_zero": None}
+    if groups == w.shape[0] == x.shape[1] > 1:
+        operands = {"weights": settled(b, _in_pairs, w, w_zero), "x_zero": x_zero, "w_zero": None}
         return _emit(b, "byte_window", operands, x, groups, window, finish)
     last = own_axes(w.ndim, True)
     shape = [int(w.shape[axis]) for axis in last]

@@ -1,6 +1,6 @@
 """Steps that compute item by item: formulas, casts, and sizes and ranges as values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onednn_ops.backends.native.assembly import assemble, assemble_once
 from onednn_ops.backends.native.copies import aligned, copy
@@ -11,7 +11,8 @@ from onednn_ops.base.sizes import Dim, at_most, is_fixed, same
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
-from onednn_ops.runtime.tensor import Tensor
+from onednn_ops.runtime.plan import compute
+from onednn_ops.runtime.tensor import CONSTANT, Tensor, constant
 
 
 def dense(
@@ -83,6 +84,13 @@ def convert(b: Builder, term: Term | Fused, shape: Shape, dtype: DType) -> Tenso
     if isinstance(term, Tensor) and (term.shape, term.dtype) == (shape, dtype):
         return term
     return evaluate(b, term, shape, dtype)
+
+
+def settled(b: Builder, lower: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+    """A lowering's result. If it reads only constants, it is worked out now and is one too."""
+    if all(x is None or x.buffer.slot == CONSTANT for x in operands):
+        return constant(compute(lambda own: lower(own, *operands)))
+    return lower(b, *operands)
 
 
 def sizes(b: Builder, values: Sequence[Dim], shape: Shape) -> Tensor:

@@ -13,6 +13,7 @@ from onednn_ops.backends import native
 from onednn_ops.backends.native.byte_panels import SAFE_SUM
 from onednn_ops.backends.native.formula import Formula, Term, times, within
 from onednn_ops.backends.native.integers import Finish, dequantised, snapped
+from onednn_ops.backends.native.maps import settled
 from onednn_ops.backends.native.windows import zero_padded
 from onednn_ops.backends.onednn import library
 from onednn_ops.backends.onednn.lowerings import plain
@@ -71,7 +72,10 @@ def _finished(
         raise Refusal("oneDNN may round these sums to fp32")
 
     def vector(term: Term, dtype: DType = F32) -> Tensor:
-        return native.evaluate(b, within(dtype, term), shape[1:2], dtype)
+        def lower(b: Builder, *read: Tensor | None) -> Tensor:
+            return native.evaluate(b, within(dtype, term), shape[1:2], dtype)
+
+        return settled(b, lower, scale, bias, zero)
 
     def along_outputs(t: Tensor) -> Tensor:
         return t.view((t.size, *[1] * (len(shape) - 2)), (1,) * (len(shape) - 1))

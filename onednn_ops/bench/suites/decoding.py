@@ -14,6 +14,7 @@ from onednn_ops.bench.llama import LLAMA_CPP, Step
 Start = Callable[[Path], Step]  # takes the ONNX file
 
 WARM_UP, TOKENS = 4, 64
+WIDTH = 64  # of SmolLM2's heads, which onnxruntime-genai's builder leaves open
 # llama.cpp rounds activations to 16 bits, and a 4-bit file to 8, so those rows need a text that has
 # no near ties.
 _COUNTING = "<|im_start|>user\nCount from 1 to 40.<|im_end|>\n<|im_start|>assistant\n1, 2, 3, 4, 5,"
@@ -28,7 +29,7 @@ def greedy(session: Session) -> Step:
     past, names = {}, {x.name for x in session.get_inputs()}
     for x in session.get_inputs():
         if x.name.startswith("past_key_values."):
-            heads, width = (size for size in (x.shape or ())[1:] if isinstance(size, int))
+            heads, width = (*(n for n in (x.shape or ())[1:] if isinstance(n, int)), WIDTH)[:2]
             past[x.name] = np.zeros((1, heads, 0, width), np.float32)
     outputs = ["logits", *(name.replace("past_key_values", "present") for name in past)]
     length = 0

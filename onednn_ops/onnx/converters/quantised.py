@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.backends.native.integers import EXACT_TERMS
 from onednn_ops.base.dtypes import F32, INT32, U8, Array
 from onednn_ops.base.grids import I8
 from onednn_ops.base.sizes import ceil_div, larger
@@ -23,6 +22,8 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.quantising import DEQUANTISE, QUANTISE, SPREAD
 
 Optional = Array | None
+# So many products of two differences of bytes still sum exactly in fp32.
+EXACT_TERMS = 256
 
 
 def _is_single(values: Array) -> bool:
