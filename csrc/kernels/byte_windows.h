@@ -62,10 +62,16 @@ INLINE void depthwise_strip(const byte_window_params *p, const char **taps, cons
 LARGEST_BYTES(largest_unsigned, uint8_t)
 LARGEST_BYTES(largest_signed, int8_t)
 
+/* Whether neither this window nor the one before it meets the padding at the ends of its rows. */
+INLINE int slides_inside(const window *w, int64_t x) {
+    const int64_t first = x * w->stride[2] - w->before[2];
+    return x && first >= w->stride[2] && first + (w->kernel[2] - 1) * w->dilation[2] < w->size[2];
+}
+
 static void byte_window_task(const void *params, char *const *operands, int64_t task,
                              worker *worker) {
     /* A copy, which the compiler knows that no store changes. */
-    const byte_window_params own = *(const byte_window_params *)params, *p = &own;
+    const byte_window_params copy = *(const byte_window_params *)params, *p = &copy;
     const window *w = &p->window;
     const float *weights = (const float *)operands[INTEGER_WEIGHTS]; /* only their bits matter */
     const int64_t row = task * p->pixels_per_task, m = least(p->pixels_per_task, p->pixels - row);
@@ -78,9 +84,15 @@ static void byte_window_task(const void *params, char *const *operands, int64_t 
     place at = place_of(w, row);
     for (int64_t r = 0; r < m; r++, advance(w, &at)) {
         void *out = operands[INTEGER_OUT] + (row + r) * p->end.out_row;
-        find_taps(w, at, operands[INTEGER_X], 1, padding, taps + r * p->slots);
-        if (!weights && is_signed) largest_signed(out, taps + r * p->slots, w->taps, w->channels);
-        else if (!weights) largest_unsigned(out, taps + r * p->slots, w->taps, w->channels);
+        const char **own = taps + r * p->slots;
+        if (r && slides_inside(w, at.x))
+            for (int64_t t = 0; t < p->slots; t++) {
+                const char *last = own[t - p->slots];
+                own[t] = last + (last == padding ? 0 : w->stride[2] * w->step[3]);
+            }
+        else find_taps(w, at, operands[INTEGER_X], 1, padding, own);
+        if (!weights && is_signed) largest_signed(out, own, w->taps, w->channels);
+        else if (!weights) largest_unsigned(out, own, w->taps, w->channels);
     }
     const integer_ending *end = &((const byte_window_params *)params)->end;
     for (int64_t column = 0; weights && column < w->channels; column += SUMS_ROW) {

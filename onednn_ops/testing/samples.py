@@ -28,7 +28,7 @@ from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.rounding import ROUND
 from onednn_ops.runtime.packed import Packed
-from onednn_ops.testing import forms
+from onednn_ops.testing import coded, forms
 
 STATUSES = ("passed", "failed", "unsupported")
 
@@ -79,6 +79,8 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
                 yield f"{label}, {value} in operand {i}", special, sample.attrs
         if weights := [i for i in op.weights if i]:
             yield f"{label}, packed", changed(lambda x: Packed(x.copy()), weights), sample.attrs
+        for name, given in coded.variants(op, args, sample.attrs, rng):
+            yield f"{label}, {name}", given, sample.attrs
         if weights and 0 in floats:
             special = changed(lambda x: Packed(x.copy()), weights)
             special[0] = forms.planted(forms.planted(args[0], np.inf, rng), np.nan, rng)
