@@ -63,7 +63,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add, usual = parser.add_argument, usual_folder(SMOLLM2)
     add("folder", nargs="?", type=Path, default=usual, help="default: %(default)s")
-    add("--precision", default="fp32", help="fp32 (the default), bf16-weights or bf16")
+    add(
+        "--precision",
+        default="fp32",
+        help="fp32 (the default), bf16-weights, int8-weights and so on",
+    )
     add("--max-tokens", type=int, default=256, metavar="N", help="in a reply (default: 256)")
     args = parser.parse_args()
     if not all((args.folder / name).exists() for name in ("model.onnx", "tokenizer.json")):

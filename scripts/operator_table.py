@@ -3,8 +3,10 @@
 import inspect
 
 import onednn_ops as dnn
-from onednn_ops.core.op import OPERATORS, Op, Tolerance
+from onednn_ops.core.op import Op, Tolerance
+from onednn_ops.ops.catalogue import every_operator
 
+OPERATORS = every_operator()
 HEADER = """\
 # Operators
 
@@ -29,6 +31,8 @@ LAYERS = {
     },
     "conv_transpose": "`ConvTranspose`",
     "resample": "`Resize` of images: nearest by whole factors, or linear by powers of two",
+    "integer_linear": "[int8 products](quantised.md), whose sums are exact",
+    "integer_conv": "int8 convolutions, likewise",
 }
 
 

@@ -11,6 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization as tools
 
 from onednn_ops.bench import models
+from onednn_ops.cli import divergence
+from onednn_ops.cli.main import main
 from onednn_ops.onnx import InferenceSession
 
 F32, U8, I8 = np.float32, np.uint8, np.int8
@@ -329,3 +331,11 @@ MISFITS = [
 def test_what_does_not_fit_is_a_clear_error(op, inputs, attrs, message):
     with pytest.raises(ValueError, match=f"{op}.*{message}"):
         run(*one_node(op, inputs, 21, **attrs))
+
+
+def test_the_check_allows_for_ties_only_once_a_model_has_rounded():
+    assert main(["run", str(models.path("minilm-int8")), "--check", "--json"]) == 0
+    session, feeds = InferenceSession(models.path("minilm-int8")), models.feeds("minilm", 1, 8)
+    allowed = [each.tolerance for each in divergence.compare(session, session, feeds, None)]
+    assert (allowed[0], allowed[-1]) == (1e-4, 0.25)
+    assert allowed == sorted(allowed)
