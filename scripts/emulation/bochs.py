@@ -20,7 +20,8 @@ BOOTS, BOOT_SECONDS = 5, 600
 WITHOUT_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
 FAULT = (
     "Bochs scales the displacement of vdpbf16ps wrongly, so oneDNN 3.13's bf16 products with one "
-    "row or one column fail here though the code may be right."
+    "row or one column fail here though the code may be right. So do oneDNN's int8 products on "
+    "AMX, whose signed bytes Bochs reads as unsigned."
 )
 
 
@@ -132,7 +133,7 @@ def run(level: str | None, versions: Sequence[str], command: Sequence[str]) -> i
                 say(f"with oneDNN {version}")
                 start, status = time.monotonic(), next(statuses)
                 say(f"oneDNN {version}: status {status} after {time.monotonic() - start:.0f} s")
-                if status and version == "3.13" and level not in WITHOUT_BF16:
+                if status and level not in WITHOUT_BF16:
                     say(FAULT)
                 failure = failure or status
     return failure

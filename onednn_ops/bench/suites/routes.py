@@ -3,19 +3,23 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import onednn_ops as dnn
 from onednn_ops.backends.onednn import library
 from onednn_ops.backends.onednn.primitive import is_reference
-from onednn_ops.base.dtypes import BF16, F32, Array, DType
+from onednn_ops.base.dtypes import BF16, F32, U8, Array, DType
+from onednn_ops.base.grids import Grid
 from onednn_ops.base.spec import Ints
 from onednn_ops.bench.case import OURS, Call, Case, Ran, Side, Suite, normal, shape_name
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.table import MARGIN
 from onednn_ops.ops.catalogue import every_operator
+from onednn_ops.ops.integer_products import UNFINISHED
 from onednn_ops.ops.matmul import ACTIVATIONS
+from onednn_ops.ops.quantising import scrambled
 from onednn_ops.runtime.packed import Packed
 
 ROUTES = [Side(name, "onednn_ops") for name in ("onednn", "native", "numpy")]
@@ -118,6 +122,29 @@ def _convolutions() -> Iterator[Case]:
         yield _case("conv_transpose", layer, packed=True)
 
 
+def _integers() -> Iterator[Case]:
+    """With weights so small that no sum of a pair saturates, which is oneDNN's best."""
+    ending: dict[str, Any] = UNFINISHED | {"grid": Grid(1.0, 0, U8)}
+    grids = np.array(9, U8), None, np.array(2**-10, F32), None, None
+    x, w = scrambled((128, 768), np.uint8), scrambled((768, 1536), np.int8, 2)
+    yield _case("integer_linear", Sample(x, w, *grids, **ending), packed=True)
+    images = scrambled((1, 28, 28, 256), np.uint8).transpose(0, 3, 1, 2)
+    for k, groups in (1, 1), (3, 1), (3, 256):
+        w = scrambled((256, 256 // groups, k, k), np.int8, 2)
+        window: dict[str, Any] = {
+            "strides": (1, 1),
+            "pads": "same_upper",
+            "dilations": (1, 1),
+            "groups": groups,
+        }
+        yield _case(
+            "integer_conv",
+            Sample(images, w, *grids, **ending | window),
+            shape_name(w.shape),
+            packed=True,
+        )
+
+
 def _others() -> Iterator[Case]:
     for name, gates in ("rnn", 1), ("gru", 3), ("lstm", 4):
         for batch, size in (1, 128), (16, 256), (1, 512):
@@ -150,7 +177,7 @@ def _grown(sample: Sample, shape: Ints) -> Sample:
 
 def _cases() -> list[Case]:
     """An operator that has none above gets its first sample, made large if it is elementwise."""
-    cases = [*_products(), *_convolutions(), *_others()]
+    cases = [*_products(), *_convolutions(), *_integers(), *_others()]
     covered = {case.name.split()[0] for case in cases}
     for name, op in every_operator().items():
         if op.samples and (op.native or op.onednn) and name not in covered:
