@@ -86,8 +86,9 @@ CHANGING_CONV = _row("convolution", "sizes that change, or 16-bit weights alone"
 EVEN_TRANSPOSED = _row("convolution", "transposed, kernel a multiple of the stride", ALL_BUT_NEON)
 OTHER_TRANSPOSED = _row("convolution", "other transposed")
 
-# These levels all have VNNI. Without it, one large weight costs oneDNN a second pass.
-PLAIN_BYTES = _row("int8", "fixed sizes, uint8 inputs and no residual", BF16)
+# Without VNNI, one large weight costs oneDNN a second pass.
+VNNI = AVX512 if library.EXACT_BYTES else PORTABLE
+PLAIN_BYTES = _row("int8", "fixed sizes, uint8 inputs and no residual", VNNI)
 OTHER_BYTES = _row("int8", "other products and convolutions")
 
 AVERAGES = _row("pooling", "fp32 averages", EVERYWHERE)

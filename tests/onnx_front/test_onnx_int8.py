@@ -10,6 +10,7 @@ from building import assert_near, floats, model, one_node, peer
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization as tools
 
+import onednn_ops as dnn
 from onednn_ops.bench import models
 from onednn_ops.cli import divergence
 from onednn_ops.cli.main import main
@@ -261,6 +262,24 @@ def test_a_quantised_network_stays_in_integers(form, device, tmp_path):
         assert {step.backend for step in steps} <= {"native", "onednn"}
     if device == "onednn" and form not in ("dynamic", "operators, unsigned"):
         assert {step.backend for step in products} == {"onednn"}
+
+
+def test_auto_gives_onednn_a_plain_layer_where_it_has_avx512_vnni():
+    info, rng = dnn.info(), np.random.default_rng(0)
+    if not info["onednn"] or info["kernels"] != "avx2":
+        pytest.skip("the choice is between oneDNN and our x86 kernels")
+    text = """g (uint8[1,32,14,14] x) => (uint8[1,64,14,14] y)
+        { y = QLinearConv(x, scale, zero, w, scale, w_zero, scale, zero) }"""
+    grids = {"scale": np.array(2**-9, F32), "zero": np.array(120, U8), "w_zero": np.array(0, I8)}
+    made = model(text, w=integers(rng, (64, 32, 1, 1), I8, 1), **grids)
+    session, feeds = (
+        InferenceSession(made, device="auto"),
+        {"x": integers(rng, (1, 32, 14, 14), U8)},
+    )
+    np.testing.assert_array_equal(session.run(None, feeds), peer(made).run(None, feeds))
+    (backend,) = (each.backend for each in session.explain() if "integer_conv" in each.op)
+    isa = info["onednn"]["isa"]
+    assert backend == ("onednn" if isa.startswith(("avx512_core_", "avx10")) else "native")
 
 
 @pytest.mark.parametrize("form", ["pairs", "pairs, by channel", "pairs, symmetric"])
