@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, U8, Array, DType
+from onednn_ops.base.dtypes import F32, I8, U8, Array, DType
 
-I8 = np.dtype(np.int8)
 BYTES = (U8, I8)
 
 

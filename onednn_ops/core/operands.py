@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.base.dtypes import BF16, SCALARS, Array, is_float, widened
+from onednn_ops.base.dtypes import BF16, F16, SCALARS, Array, is_float, widened
 from onednn_ops.base.errors import named
 from onednn_ops.base.sizes import Size
 from onednn_ops.base.spec import Spec, broadcast_shapes
@@ -89,7 +89,7 @@ def check_out(name: str, out: Any, result: Spec) -> Array:
     if not out.flags.writeable:
         raise ValueError(f"{name}: out is read-only")
     if out.dtype != result.dtype:
-        target = np.dtype(np.float16) if is_float(out.dtype) else out.dtype
+        target = F16 if is_float(out.dtype) else out.dtype
         if not np.can_cast(widened(result.dtype), target, "same_kind"):
             raise TypeError(f"{name}: cannot cast the {result.dtype} result to out's {out.dtype}")
     if out.shape != result.shape:

@@ -23,8 +23,8 @@ from onednn_ops.backends.native.integers import Finish
 from onednn_ops.backends.onednn import integers as onednn_integers
 from onednn_ops.backends.onednn.windows import is_heavy
 from onednn_ops.base import windows
-from onednn_ops.base.dtypes import F32, F64, INT32, INT64, U8, Array
-from onednn_ops.base.grids import BYTES, I8, Grid
+from onednn_ops.base.dtypes import F32, F64, I8, INT32, INT64, U8, Array
+from onednn_ops.base.grids import BYTES, Grid
 from onednn_ops.base.sizes import Dim, varies
 from onednn_ops.base.spec import Shape, Spec
 from onednn_ops.core import reference, table

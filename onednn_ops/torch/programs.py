@@ -13,6 +13,7 @@ from onednn_ops.compiler.passes import prepare
 from onednn_ops.compiler.program import Program
 from onednn_ops.onnx import importer, structure
 from onednn_ops.onnx.converters.registry import in_fp32, part
+from onednn_ops.onnx.slow_nodes import slow_operators
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.torch.translations import UFUNCS
 
@@ -54,8 +55,7 @@ def compiled(
         scope = importer.Scope(graph, values, structure.opsets_of(model.opset_import))
         graph.outputs, graph.names = [y.value for y in reader.add_graph(model.graph, scope)], ()
     prepare(graph)
-    ops = {node.op for part in graph.nested() for node in part.nodes}
-    if slow := sorted({op.name for op in ops if op.fallback == "onnx.reference"}):
+    if slow := slow_operators(graph):
         raise Refusal(f"{', '.join(slow)} would run in onnx.reference")
     fed = [i for i in range(len(model.graph.input)) if i not in frozen]
     fed_weights = [place for place, i in enumerate(fed) if i in weights]

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import fx
 
+from onednn_ops.base.spec import inverse
+
 aten = torch.ops.aten
 ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg, aten._assert_scalar.default}
 
@@ -113,10 +115,8 @@ class Split:
         if self.results:
             ran = graph.call_function(run, tuple(copies[node] for node in self.inputs))
         for i, (node, order) in enumerate(zip(self.results, self._orders, strict=True)):
-            inverse = sorted(range(len(order)), key=order.__getitem__)
-            copies[node] = _permuted(
-                graph, graph.call_function(operator.getitem, (ran, i)), inverse
-            )
+            result = graph.call_function(operator.getitem, (ran, i))
+            copies[node] = _permuted(graph, result, [*inverse(order)])
         for node in nodes:
             if node in self._shell and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -59,6 +59,12 @@ def assert_near(actual, expected, limit=1e-5):
             assert np.linalg.norm(a - e) <= limit * np.linalg.norm(e)
 
 
+def assert_ended_on(device, session):
+    """The last step ran on the device, unless oneDNN has no fast code for it on this CPU."""
+    step, own = session.explain()[-1], {"native", "onednn"} if device == "auto" else {device}
+    assert step.backend in own or (device == "onednn" and "oneDNN offers only" in step.reason)
+
+
 def assert_agrees(source, *all_feeds, limit=1e-5):
     """We give onnxruntime's answers, with no step in onnx.reference."""
     session, theirs = InferenceSession(source), peer(source)

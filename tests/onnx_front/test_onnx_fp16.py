@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from building import assert_near, floats, model, one_node, peer
+from building import assert_ended_on, assert_near, floats, model, one_node, peer
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from scipy import special
 
@@ -17,9 +17,11 @@ def halves(*shape, seed=0):
     return floats(*shape, seed=seed).astype(F16)
 
 
-def run(source, feeds, **options):
-    session = InferenceSession(source, **options)
-    return session.run(None, feeds), [step.op for step in session.explain()]
+def run(source, feeds, device="auto", backend=None, **options):
+    session = InferenceSession(source, device=device, **options)
+    results = session.run(None, feeds)
+    assert_ended_on(backend or device, session)
+    return results, [step.op for step in session.explain()]
 
 
 def assert_rounded_once(actual, exact):
@@ -42,7 +44,7 @@ def test_casts_have_numpys_bits():
 
 def test_float64_is_not_rounded_twice(device):
     source, feeds = one_node("Cast", [np.full(2000, 1 + 2.0**-11 + 2.0**-40)], to=10)
-    assert (run(source, feeds, device=device)[0][0] == 1 + 2.0**-10).all()
+    assert (run(source, feeds, device, backend="numpy")[0][0] == 1 + 2.0**-10).all()
 
 
 @pytest.mark.parametrize("fed", [False, True], ids=["frozen", "fed"])
@@ -82,6 +84,7 @@ def test_recurrent_layers(device, op, gates, rare):
     source, feeds = one_node(op, operands, hidden_size=32, outputs=2, **rare)
     session = InferenceSession(source, device=device)
     assert_near(session.run(None, feeds), peer(source).run(None, feeds), 1e-3)
+    assert_ended_on("numpy" if rare else device, session)
     assert rare or session._latest.weight_bytes == w.nbytes + r.nbytes
 
 
@@ -118,7 +121,8 @@ def test_a_cast_there_and_back_rounds(device, source):
     x = np.float32([2049, 1e-8, 3e-7, 7e4, np.nan, *floats(20)])
     with np.errstate(over="ignore"):
         expected = np.abs(x.astype(F16).astype(np.float32))
-    np.testing.assert_array_equal(run(model(text), {"x": x}, device=device)[0][0], expected)
+    backend = "native" if (device, source) == ("onednn", "d") else device  # a chain with a Neg
+    np.testing.assert_array_equal(run(model(text), {"x": x}, device, backend)[0][0], expected)
 
 
 def test_arithmetic_in_fp32_is_not_merged_with_its_twin_in_fp16(device):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from building import assert_near, floats, model, one_node, peer
+from building import assert_ended_on, assert_near, floats, model, one_node, peer
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization as tools
 
@@ -47,6 +47,15 @@ def agrees(*args, share=0.02, **attrs):
     assert {step.backend for step in session.explain()} <= {"native", "onednn"}
 
 
+def sums(op, x, w, x_zero, w_zero, device, **attrs):
+    made, feeds = one_node(op, [x, w, x_zero, w_zero], **attrs)
+    session = InferenceSession(made, device=device)
+    (y,) = session.run(None, feeds)
+    refused = device == "onednn" and (w.dtype == U8 or w_zero.any())
+    assert_ended_on("numpy" if refused else device, session)
+    return y
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_sums_of_products_are_exact(seed, device):
     rng = np.random.default_rng(seed)
@@ -55,7 +64,7 @@ def test_sums_of_products_are_exact(seed, device):
     x, w = integers(rng, (2, m, k), x_type), integers(rng, (k, n), w_type, seed % 3)
     x_zero = integers(rng, (), x_type)
     w_zero = integers(rng, [(), (n,)][seed % 2], w_type) * w_type(seed % 4 < 2)
-    (y,) = run(*one_node("MatMulInteger", [x, w, x_zero, w_zero]), device)
+    y = sums("MatMulInteger", x, w, x_zero, w_zero, device)
     np.testing.assert_array_equal(y, (x.astype(int) - x_zero) @ (w.astype(int) - w_zero))
     assert y.dtype == np.int32
 
@@ -83,7 +92,7 @@ def test_sums_of_convolutions_are_exact(seed, device):
     x = integers(rng, (2, groups * inputs, *rng.integers(5, 9, rank)), x_type)
     w = integers(rng, (groups * outputs, inputs, *kernel), w_type, seed % 3)
     zeros = integers(rng, (), x_type), integers(rng, len(w), w_type) * w_type(seed % 2)
-    (y,) = run(*one_node("ConvInteger", [x, w, *zeros], **attrs), device)
+    y = sums("ConvInteger", x, w, *zeros, device, **attrs)
 
     centred = x.astype(float) - zeros[0], (w.astype(float).T - zeros[1]).T
     pads = [attrs["pads"][axis + rank * end] for axis in reversed(range(rank)) for end in (0, 1)]

@@ -312,8 +312,10 @@ def test_other_devices_and_precisions(seed, options, limit):
         pytest.skip("needs oneDNN")
     inputs, attrs = grouped_case(Draws(4 * seed))
     made, feeds = node("GroupQueryAttention", inputs, outputs=3, **attrs)
-    results = InferenceSession(made, **options).run(None, feeds)
-    assert_near(results, peer(made).run(None, feeds), limit)
+    session = InferenceSession(made, **options)
+    assert_near(session.run(None, feeds), peer(made).run(None, feeds), limit)
+    (*_, product) = (step for step in session.explain() if step.op in ("attention", "matmul"))
+    assert product.backend in ({options["device"]} if "device" in options else {"native", "onednn"})
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -3,8 +3,7 @@
 import numpy as np
 
 from onednn_ops.backends.native.panels import PANEL
-from onednn_ops.base.dtypes import INT32, U8, Array, DType
-from onednn_ops.base.grids import I8
+from onednn_ops.base.dtypes import I8, INT32, U8, Array, DType
 from onednn_ops.runtime.extension import ffi, lib
 from onednn_ops.runtime.packed import aligned_empty
 

@@ -11,7 +11,7 @@ from onednn_ops.backends.native.copies import reshape, zero_into
 from onednn_ops.backends.native.formula import Formula, Term, times, within
 from onednn_ops.backends.native.maps import convert, dense, evaluate_into, settled
 from onednn_ops.backends.native.products import Epilogue, ending
-from onednn_ops.backends.native.windows import slide
+from onednn_ops.backends.native.windows import pixels, slide
 from onednn_ops.base.dtypes import F32, INT32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.grids import Grid
@@ -86,16 +86,6 @@ def _per_channel(b: Builder, x: Tensor | None, dtype: DType | None = None) -> Te
     return x.view((1,), (0,)) if same(x.size, 1) else x.dense_as(x.size)
 
 
-def _channels_last(b: Builder, x: Tensor, dtype: DType) -> Tensor:
-    fits = x.dtype == dtype and same(x.strides[1], 1)
-    return x if fits else dense(b, x, dtype, own_axes(x.ndim, True))
-
-
-def _pixels(b: Builder, y: Tensor, dtype: DType) -> Tensor:
-    y = _channels_last(b, y, dtype).permute(own_axes(y.ndim, True))
-    return reshape(b, y, (math.prod(y.shape[:-1]), y.shape[-1]))
-
-
 def _panels(
     b: Builder,
     w: Tensor,
@@ -154,12 +144,12 @@ def _emit(
     shape, residual, bias = (x.shape[0], channels, *window.out), own.residual, own.bias
     y = b.empty(shape, own.dtype, own_axes(x.ndim, True))
     operands = operands | {
-        "out": _pixels(b, y, y.dtype),
+        "out": pixels(b, y, y.dtype),
         "scale": _per_channel(b, own.scale, F32),
         "bias": bias and dense(b, bias, INT32 if bias.dtype == INT32 else F32),
-        "residual": residual and _pixels(b, residual, residual.dtype if own.residual_grid else F32),
+        "residual": residual and pixels(b, residual, residual.dtype if own.residual_grid else F32),
     }
-    slide(b, kernel, _channels_last(b, x, x.dtype), window, operands, _options(own, end))
+    slide(b, kernel, x, window, operands, _options(own, end), x.dtype)
     if not pending:
         return y
     return convert(
@@ -223,8 +213,8 @@ def product(
 def max_pool(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
     y = b.empty(out.shape, x.dtype, own_axes(x.ndim, True))
     absent = dict.fromkeys(("weights", "x_zero", "w_zero", "scale", "bias", "residual"))
-    operands = {"out": _pixels(b, y, y.dtype), **absent}
-    slide(b, "byte_window", _channels_last(b, x, x.dtype), window, operands, {})
+    operands = {"out": pixels(b, y, y.dtype), **absent}
+    slide(b, "byte_window", x, window, operands, {}, x.dtype)
     return y
 
 

@@ -12,7 +12,7 @@ from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import dense, evaluate, evaluate_into
 from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.backends.native.products import Ending, Epilogue, ending, product_options
-from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array
+from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller, varies
 from onednn_ops.base.spec import Spec
@@ -51,27 +51,32 @@ def zero_padded(
     return whole, window._replace(size=padded, before=nothing, after=nothing)
 
 
-def _channels_last(b: Builder, x: Tensor, gapless: bool = False) -> Tensor:
-    if x.dtype in KERNEL_FLOATS and same(x.strides[1], 1) and not gapless:
+def _channels_last(
+    b: Builder, x: Tensor, dtype: DType | None = None, gapless: bool = False
+) -> Tensor:
+    """In `dtype`; or, with none given, in a float that kernels read."""
+    dtype = dtype or (x.dtype if x.dtype in KERNEL_FLOATS else F32)
+    if x.dtype == dtype and same(x.strides[1], 1) and not gapless:
         return x
-    return dense(b, x, x.dtype if x.dtype in KERNEL_FLOATS else F32, own_axes(x.ndim, True))
+    return dense(b, x, dtype, own_axes(x.ndim, True))
 
 
-def _pixels(b: Builder, y: Tensor) -> Tensor:
-    y = _channels_last(b, y).permute(own_axes(y.ndim, True))
+def pixels(b: Builder, y: Tensor, dtype: DType | None = None) -> Tensor:
+    y = _channels_last(b, y, dtype).permute(own_axes(y.ndim, True))
     return reshape(b, y, (math.prod(y.shape[:-1]), y.shape[-1]))
 
 
-def _slide(
-    b: Builder, kernel: str, x: Tensor, window: Window, operands: Ends, options: dict[str, object]
-) -> None:
-    slide(b, kernel, _channels_last(b, x), window, operands, options)
-
-
 def slide(
-    b: Builder, kernel: str, x: Tensor, window: Window, operands: Ends, options: dict[str, object]
+    b: Builder,
+    kernel: str,
+    x: Tensor,
+    window: Window,
+    operands: Ends,
+    options: dict[str, object],
+    dtype: DType | None = None,
 ) -> None:
     """Kernels always see three spatial axes."""
+    x = _channels_last(b, x, dtype)
     missing = 5 - x.ndim
     ones, zeros = (1,) * missing, (0,) * missing
     x = x.view(x.shape[:2] + ones + x.shape[2:], x.strides[:2] + zeros + x.strides[2:])
@@ -95,14 +100,14 @@ def conv(
 ) -> Tensor:
     """epilogue(conv(x, w) + bias + residual)."""
     w = w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
-    ends = {"bias": bias and dense(b, bias, F32), "residual": residual and _pixels(b, residual)}
+    ends = {"bias": bias and dense(b, bias, F32), "residual": residual and pixels(b, residual)}
     lower = _winograd if suits_winograd(w, window, groups) else _as_product
     lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
     lower = _as_product if panels.coding_of(w) else lower
     end, pending = ending(epilogue, lower is _as_product)
     y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
-    lower(b, x, w, window, ends | {"out": _pixels(b, y)}, end)
+    lower(b, x, w, window, ends | {"out": pixels(b, y)}, end)
     return evaluate(b, pending(y), out.shape, out.dtype) if pending else y
 
 
@@ -141,7 +146,7 @@ def _as_product(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, en
         return y and y.view((groups, y.shape[0], each), (each * (groups > 1), y.strides[0], 1))
 
     stacks = {name: by_group(ends[name]) for name in ("out", "residual")}
-    _slide(
+    slide(
         b,
         "conv",
         x,
@@ -171,7 +176,7 @@ def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end
 
     taps = _in_fp32(b, w, "taps", by_tap, lambda taps: np.moveaxis(taps, -1, 0))
     options = {"opcode": opcode("multiply"), "ending": end}
-    _slide(b, "window", x, window, ends | {"weights": taps}, options)
+    slide(b, "window", x, window, ends | {"weights": taps}, options)
 
 
 def _suits_narrow(w: Tensor, groups: int) -> bool:
@@ -198,7 +203,7 @@ def _narrow(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: E
     padded = outputs < lib.NARROW_OUTPUTS  # then they are not worth holding so
     weights = by_group(b, w) if padded else _in_fp32(b, w, ("narrow", groups), by_group, undo)
     x = x if x.dtype == F32 else dense(b, x, F32, own_axes(x.ndim, True))
-    _slide(b, "narrow", x, window, ends | {"weights": weights}, end)
+    slide(b, "narrow", x, window, ends | {"weights": weights}, end)
 
 
 def pool(
@@ -209,9 +214,9 @@ def pool(
         raise Refusal("a running sum drifts over windows of more than 1,024 items")
     y = b.empty(out.shape, out.dtype, own_axes(x.ndim, True))
     name = "maximum" if count_padding is None else "add"
-    operands = {"out": _pixels(b, y), "weights": None, "bias": None, "residual": None}
+    operands = {"out": pixels(b, y), "weights": None, "bias": None, "residual": None}
     options: dict[str, object] = {"opcode": opcode(name), "count_padding": bool(count_padding)}
-    _slide(b, "window", x, window, operands, options)
+    slide(b, "window", x, window, operands, options)
     return y
 
 
@@ -249,4 +254,4 @@ def _winograd(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end:
     assert w.packed
     with np.errstate(all="ignore"):
         points = constant(w.packed.beside("winograd", _at_points))
-    _slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)
+    slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)

@@ -20,9 +20,8 @@ from onednn_ops.backends.onednn.lowerings import plain
 from onednn_ops.backends.onednn.memory import Memory, memory
 from onednn_ops.backends.onednn.steps import Call, Operands, Relaid
 from onednn_ops.backends.onednn.windows import geometry_of, sliding
-from onednn_ops.base.dtypes import F32, INT32, U8, Array, DType
+from onednn_ops.base.dtypes import F32, I8, INT32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.grids import I8
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.base.windows import Window, own_axes
 from onednn_ops.runtime.builder import Builder

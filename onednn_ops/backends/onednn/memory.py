@@ -6,9 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from onednn_ops.backends.onednn.library import LIBRARY, ffi
-from onednn_ops.base.dtypes import BF16, F32, INT32, U8, Array, DType
+from onednn_ops.base.dtypes import BF16, F32, I8, INT32, U8, Array, DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.grids import I8
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime.packed import aligned_empty
 from onednn_ops.runtime.tensor import Tensor

@@ -87,7 +87,7 @@ def _case(
     }
     reference = partial(after_the_prompt, lambda path: greedy(engines.reference_session(path)))
     return Case(
-        f"decode {label} {precision if export is exports.with_past else 'int4'}",
+        f"decode {label}",
         partial(_inputs, export, repository, text),
         {side: partial(after_the_prompt, starts[side]) for side in (OURS, peer)},
         reference=lambda *inputs: reference(*inputs)(),
@@ -100,7 +100,7 @@ SUITES = [
     Suite(
         "decode",
         "a token of SmolLM2-135M in fp32, against onnxruntime",
-        [_case("smollm2", exports.SMOLLM2, _STORY, "fp32", ONNXRUNTIME)],
+        [_case("smollm2 fp32", exports.SMOLLM2, _STORY, "fp32", ONNXRUNTIME)],
         against=[ONNXRUNTIME],
         floor_speedup=1.8,
         downloads=True,
@@ -108,7 +108,7 @@ SUITES = [
     Suite(
         "decode-fp32-weights",
         "a token of a decoder whose weights need all 32 bits, against onnxruntime",
-        [_case("distilgpt2", models.EXPORTED["distilgpt2"][0], _STORY, "fp32", ONNXRUNTIME)],
+        [_case("distilgpt2 fp32", models.EXPORTED["distilgpt2"][0], _STORY, "fp32", ONNXRUNTIME)],
         against=[ONNXRUNTIME],
         floor_speedup=1.1,
         downloads=True,
@@ -116,7 +116,7 @@ SUITES = [
     Suite(
         "decode-bf16-weights",
         "a token of SmolLM2-135M with bf16 weights, against llama.cpp in bf16",
-        [_case("smollm2", exports.SMOLLM2, _COUNTING, "bf16-weights", LLAMA_CPP)],
+        [_case("smollm2 bf16-weights", exports.SMOLLM2, _COUNTING, "bf16-weights", LLAMA_CPP)],
         against=[LLAMA_CPP],
         floor_speedup=1.1,
         downloads=True,
@@ -124,7 +124,7 @@ SUITES = [
     Suite(
         "decode-int4",
         "a token of SmolLM2-135M from onnxruntime-genai's builder, against onnxruntime",
-        [_case("smollm2", exports.SMOLLM2, _COUNTING, "fp32", ONNXRUNTIME, exports.in_4_bits)],
+        [_case("smollm2 int4", exports.SMOLLM2, _COUNTING, "fp32", ONNXRUNTIME, exports.in_4_bits)],
         against=[ONNXRUNTIME],
         floor_speedup=1.0,
         downloads=True,

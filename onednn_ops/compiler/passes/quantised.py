@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, INT32, Array
-from onednn_ops.base.grids import BYTES, I8, Grid
+from onednn_ops.base.dtypes import F32, I8, INT32, Array
+from onednn_ops.base.grids import BYTES, Grid
 from onednn_ops.base.sizes import all_same
 from onednn_ops.compiler.graph import Argument, Graph, Node
 from onednn_ops.compiler.passes.epilogues import ACTIVATING, activation_of, rank_of
@@ -126,7 +126,7 @@ def _moved_as_bytes(m: Match, root: Node) -> Replacement:
             require(_grid_of(m.take(value, DEQUANTISE, uses=ANY_USES)) == grid)
             return source.args[0]
         require(source.op.view or source.op in (MAX_POOL, TAKE, CONCATENATE))
-        count = len(m.take(value, source.op).args) if source.op is CONCATENATE else 1
+        count = len(source.args) if source.op is CONCATENATE else 1
         m.take(value, source.op)
         moved = map(as_bytes, source.args[:count])
         return m.add(source.op, *moved, *source.args[count:], **source.attrs)

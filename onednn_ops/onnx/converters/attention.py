@@ -12,12 +12,12 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, larger
 from onednn_ops.onnx.converters.layers import matmul
 from onednn_ops.onnx.converters.padding import padded_along
-from onednn_ops.onnx.converters.reductions import softmax
 from onednn_ops.onnx.converters.registry import cast, converter, counting, cut, in_fp32, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY, SUBTRACT
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL, WHERE
+from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.reductions import MAX
 from onednn_ops.ops.rotary import ROTARY
 from onednn_ops.ops.sizes import as_values
@@ -94,7 +94,7 @@ def attention(
     half = math.sqrt(abs(scale))
     keys = MULTIPLY(swap_last(repeated(k, 1, group)), half)
     scores = matmul(MULTIPLY(q, math.copysign(half, scale)), keys)
-    weights = softmax(scores if bias is None else ADD(scores, bias))
+    weights = SOFTMAX(scores if bias is None else ADD(scores, bias), axis=-1)
     y = cast(matmul(cast(weights, v.dtype), repeated(v, 1, group)), q.dtype)
     may_see_nothing = mask is not None or lengths is not None
     if may_see_nothing and bias is not None and bias.size:

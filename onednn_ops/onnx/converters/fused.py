@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.onnx.converters import elementwise, layers
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
@@ -191,11 +192,11 @@ def fused_conv(
 
 
 def channels_first(x: Array) -> Array:
-    return PERMUTE(x, axes=(0, x.ndim - 1, *range(1, x.ndim - 1)))
+    return PERMUTE(x, axes=first_axes(x.ndim, True))
 
 
 def channels_last(x: Array, rank: int) -> Array:
-    return PERMUTE(x, axes=(0, *range(2, rank), 1))
+    return PERMUTE(x, axes=own_axes(rank, True))
 
 
 @converter("NhwcConv", domain=MICROSOFT)

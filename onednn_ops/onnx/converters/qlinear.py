@@ -7,6 +7,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, INT32, Array
 from onednn_ops.base.spec import Trailing
+from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.onnx.converters import layers
 from onednn_ops.onnx.converters.fused_norms import embed_layer_normalization
 from onednn_ops.onnx.converters.multi_head import MASK_FILTER, self_attention
@@ -111,12 +112,11 @@ def reduce_mean(
     )
 
 
-def _pooled(function: Callable[[Array], Array], x: Array, real: Array, channels_last: int) -> Array:
-    if not channels_last:
+def _pooled(function: Callable[[Array], Array], x: Array, real: Array, last: int) -> Array:
+    if not last:
         return function(real)
-    spatial = range(1, x.ndim - 1)
-    y = function(PERMUTE(real, axes=(0, x.ndim - 1, *spatial)))
-    return PERMUTE(y, axes=(0, *(axis + 1 for axis in spatial), 1))
+    y = function(PERMUTE(real, axes=first_axes(x.ndim, True)))
+    return PERMUTE(y, axes=own_axes(x.ndim, True))
 
 
 @converter("QLinearGlobalAveragePool", domain=MICROSOFT)

@@ -6,8 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onednn_ops.base.dtypes import F32, INT32, U8, Array
-from onednn_ops.base.grids import I8
+from onednn_ops.base.dtypes import F32, I8, INT32, U8, Array
 from onednn_ops.base.sizes import ceil_div, larger
 from onednn_ops.compiler.graph import Value
 from onednn_ops.onnx.converters.elementwise import convert

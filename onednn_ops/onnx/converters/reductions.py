@@ -104,10 +104,6 @@ def _cumulative(op: Op, identity: int) -> Callable[..., Array]:
     return code
 
 
-def softmax(x: Any, axis: Axes = -1) -> Any:
-    return SOFTMAX(x, axis=axis)
-
-
 def _log_of_rest(share: Array) -> Array:
     """log(1 - share) for a share up to 0.1: in fp32, by the series of -2 atanh."""
     s = DIVIDE(share, SUBTRACT(2.0, share))
@@ -139,7 +135,7 @@ converter("ArgMax")(_arg_extreme(largest=True))
 converter("ArgMin")(_arg_extreme(largest=False))
 converter("CumSum")(_cumulative(CUMSUM, 0))
 converter("CumProd")(_cumulative(CUMPROD, 1))
-_declare_softmax("Softmax", softmax)
+_declare_softmax("Softmax", SOFTMAX)
 _declare_softmax("LogSoftmax", _log_softmax)
 
 
