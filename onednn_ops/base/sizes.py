@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 # A product of atoms, by their numbers in the scope; and a sum of those, with coefficients.
 Monomial = tuple[int, ...]
@@ -366,6 +366,10 @@ def smaller(a: Dim, b: Dim) -> Dim:
     return -larger(-a, -b)
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 

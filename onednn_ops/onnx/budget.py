@@ -51,9 +51,8 @@ class Budget:
     def spend(self, values: Iterable[Any], args: Sequence[Any] = ()) -> None:
         for x in values:
             if type(x) is Value and x.known_shape and x.node and not x.node.op.view:
-                self.spent += (
-                    int(x.size) * x.dtype.itemsize
-                )  # widened weights, which a pass may fold
+                # Widened weights, which a pass may fold.
+                self.spent += int(x.size) * x.dtype.itemsize
             elif type(x) is np.ndarray and not self._is_weights(x):
                 self.spent += x.nbytes
                 if any(self._is_weights(arg) and x.size <= arg.size for arg in args):

@@ -7,6 +7,7 @@ import numpy as np
 
 from onednn_ops.backends.native import coded
 from onednn_ops.base.dtypes import F32, U8
+from onednn_ops.base.sizes import ceil_div
 from onednn_ops.compiler.passes.integer_weights import as_integers
 from onednn_ops.core.op import Op
 from onednn_ops.ops.convolution import CONV
@@ -24,7 +25,7 @@ def variants(
         if isinstance(made, Packed):
             yield f"int{bits} weights", [x, made, *rest]
         for block in (8, 64) if w.ndim == 2 else ():
-            blocks = w.shape[1], -(-len(w) // block)
+            blocks = w.shape[1], ceil_div(len(w), block)
             data = rng.integers(0, 256, (*blocks, block * bits // 8), U8)
             grid = rng.uniform(-1, 1, blocks), rng.integers(0, 1 << bits, blocks)
             made = coded.encoded(data, *grid, bits, len(w), F32, rounds_input=True)

@@ -26,8 +26,8 @@ def integers(rng, shape, dtype, shift=0):
     return np.asarray(values + 128 * (dtype == U8)).astype(dtype)
 
 
-def run(made, feeds, device=None):
-    return InferenceSession(made, device=device).run(None, feeds)
+def run(made, feeds):
+    return InferenceSession(made).run(None, feeds)
 
 
 def assert_within_a_step(ours, theirs, share=0.02):
@@ -76,6 +76,7 @@ def test_the_largest_sums_do_not_saturate(weight, terms, device):
     made, feeds = one_node("MatMulInteger", [x, w])
     session = InferenceSession(made, device=device)
     assert (session.run(None, feeds)[0] == 255 * weight * terms).all()
+    assert_ended_on("numpy" if device == "onednn" and terms > 64 else device, session)
     if terms == 64 and device != "auto":
         assert [step.backend for step in session.explain()] == [device]
 
@@ -271,6 +272,8 @@ def test_a_quantised_network_stays_in_integers(form, device, tmp_path):
         assert {step.backend for step in steps} <= {"native", "onednn"}
     if device == "onednn" and form not in ("dynamic", "operators, unsigned"):
         assert {step.backend for step in products} == {"onednn"}
+    elif device in ("onednn", "numpy"):
+        assert {step.backend for step in products} == {"numpy"}
 
 
 def test_auto_gives_onednn_a_plain_layer_where_it_has_avx512_vnni():

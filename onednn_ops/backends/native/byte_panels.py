@@ -4,6 +4,7 @@ import numpy as np
 
 from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.base.dtypes import I8, INT32, U8, Array, DType
+from onednn_ops.base.sizes import ceil_div
 from onednn_ops.runtime.extension import ffi, lib
 from onednn_ops.runtime.packed import aligned_empty
 
@@ -15,9 +16,9 @@ _ORDER: int = ffi.offsetof("byte_panel", "order")
 
 
 def shape_of(groups: int, n: int, k: int) -> tuple[int, int, int]:
-    octets = -(-k // 8)
+    octets = ceil_div(k, 8)
     head = _ORDER + 2 * octets * lib.ops_sums_pairs()
-    return groups, -(-n // PANEL), -(-head // 64) * 64 + octets * OCTET
+    return groups, ceil_div(n, PANEL), ceil_div(head, 64) * 64 + octets * OCTET
 
 
 def signed(w: Array) -> Array:
@@ -38,7 +39,7 @@ def _risks(octets: Array) -> Array:
 def pack(w: Array) -> Array:
     """w is (groups, columns, terms)."""
     groups, n, k = w.shape
-    made, count = aligned_empty(shape_of(groups, n, k), U8), -(-k // 8)
+    made, count = aligned_empty(shape_of(groups, n, k), U8), ceil_div(k, 8)
     padded = np.zeros((groups, made.shape[1] * PANEL, 8 * count), I8)
     padded[:, :n, :k] = signed(w)
     quads = padded.view(INT32).reshape(groups, -1, PANEL, 2 * count).swapaxes(2, 3)
@@ -59,7 +60,7 @@ def _order(made: Array, count: int) -> Array:
 
 
 def unpack(made: Array, n: int, k: int, dtype: DType) -> Array:
-    groups, count = len(made), -(-k // 8)
+    groups, count = len(made), ceil_div(k, 8)
     octets = made[..., -count * OCTET :].reshape(groups, -1, count, OCTET)
     if lib.ops_sums_pairs():
         places = _order(made, count).argsort()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from onednn_ops.backends.native.panels import PANEL
 from onednn_ops.base.dtypes import BF16, F16, F32, U8, Array, DType
 from onednn_ops.base.sizes import ceil_div
 from onednn_ops.runtime.builder import Builder
@@ -12,7 +13,6 @@ from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.packed import Coding, Packed, aligned_empty
 from onednn_ops.runtime.tensor import TYPES, Tensor
 
-PANEL: int = lib.PANEL
 # From a matrix with a row for each output, to the shape that an operator gives its weights.
 Arrangement = Callable[[Array], Array]
 

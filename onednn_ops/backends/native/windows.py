@@ -33,9 +33,9 @@ def zero_padded(
     b: Builder, x: Tensor, window: Window, zero: Tensor | None = None
 ) -> tuple[Tensor, Window]:
     """`x` with a convolution's padding written out, and the same windows on that."""
-    zero = zero or constant(np.zeros((), x.dtype))
     if all(same(amount, 0) for amount in window.before + window.after):
         return x, window
+    zero = zero or constant(np.zeros((), x.dtype))
     axes = [*zip(window.before, window.size, window.after, strict=True)]
     padded = tuple(before + size + after for before, size, after in axes)
     inside = whole = b.empty(x.shape[:2] + padded, x.dtype, own_axes(x.ndim, True))

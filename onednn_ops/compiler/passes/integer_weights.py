@@ -8,6 +8,7 @@ import numpy as np
 
 from onednn_ops.backends.native import coded
 from onednn_ops.base.dtypes import F32, U8, Array
+from onednn_ops.base.sizes import ceil_div
 from onednn_ops.base.spec import Spec
 from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.compiler.graph import Node
@@ -51,7 +52,7 @@ def _symmetric(w: Array, bits: int, role: Role) -> tuple[Array, Array, int]:
     )
     terms, most = rows.shape[1], (1 << bits - 1) - 1
     steps = coded.in_blocks(
-        rows.astype(F32, copy=False), INT4_BLOCK if bits == 4 else -(-terms // 8) * 8
+        rows.astype(F32, copy=False), INT4_BLOCK if bits == 4 else ceil_div(terms, 8) * 8
     )
     scales = np.maximum(steps.max(-1), -steps.min(-1)) / F32.type(most)
     steps /= np.where(scales, scales, 1)[..., None]
@@ -94,7 +95,7 @@ def from_file(codes: Array, scales: Array, zeros: Array) -> Packed:
     require(bits and codes.ndim == 2 and codes.size)
     scales, zeros, terms = scales.astype(F32, copy=False), zeros.astype(np.int16), len(codes)
     changes = ((scales[1:] != scales[:-1]) | (zeros[1:] != zeros[:-1])).any(axis=1)
-    block = math.gcd(*(np.flatnonzero(changes) + 1).tolist()) or -(-terms // 8) * 8
+    block = math.gcd(*(np.flatnonzero(changes) + 1).tolist()) or ceil_div(terms, 8) * 8
     require(block % 8 == 0)
     offset = 0 if codes.dtype.name.startswith("u") else 1 << bits - 1
     unsigned = coded.in_blocks((codes.T.astype(np.int16) + offset).astype(U8), block)

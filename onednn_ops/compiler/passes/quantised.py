@@ -1,6 +1,5 @@
 """Keeps quantised models in integers: finds their products, and fuses what follows those."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -233,7 +232,7 @@ def _snapped(m: Match, root: Node) -> Replacement:
     return SNAP, there.args[:1], {"grid": grid}
 
 
-_ENDINGS: dict[Op, list[Callable[[Match, Node], Replacement]]] = {
+_ENDINGS: dict[Op, list[Rule]] = {
     MULTIPLY: [_scaled],
     ADD: [_biased, _summed],
     QUANTISE: [_quantised],

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.backends.native import coded
 from onednn_ops.base.dtypes import F32, U8, Array, is_float
+from onednn_ops.base.sizes import ceil_div
 from onednn_ops.onnx.converters.quantised import Optional
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
@@ -44,7 +45,9 @@ def _zero_points(zeros: Array, scales: Array, bits: int) -> Array:
         return _shaped("zero_points", zeros, n, blocks).astype(F32)
     if zeros.dtype != U8:
         raise TypeError(f"zero_points must be uint8 or floats, got {zeros.dtype}")
-    return coded.split(_shaped("zero_points", zeros, n, -(-blocks * bits // 8)), bits)[:, :blocks]
+    return coded.split(_shaped("zero_points", zeros, n, ceil_div(blocks * bits, 8)), bits)[
+        :, :blocks
+    ]
 
 
 def _weights(
@@ -93,8 +96,11 @@ def matmul_nbits(
         raise ValueError(f"K, N and block_size must be positive, got {K}, {N} and {block_size}")
     if b.dtype != U8:
         raise TypeError(f"B must be uint8, got {b.dtype}")
-    blocks, fit = -(-K // block_size), f"for K={K}, N={N}, bits={bits} and block_size={block_size},"
-    data = _shaped(f"{fit} B", np.asarray(b), N, blocks, -(-block_size * bits // 8))
+    blocks, fit = (
+        ceil_div(K, block_size),
+        f"for K={K}, N={N}, bits={bits} and block_size={block_size},",
+    )
+    data = _shaped(f"{fit} B", np.asarray(b), N, blocks, ceil_div(block_size * bits, 8))
     scales = _shaped(f"{fit} scales", np.asarray(scales), N, blocks)
     zeros = None if zero_points is None else _zero_points(np.asarray(zero_points), scales, bits)
     groups, rounds = None if g_idx is None else np.asarray(g_idx), accuracy_level == ROUNDS_TO_BYTES
@@ -156,14 +162,14 @@ def gather_block_quantized(
     picked, axis = (normalize_axis_index(each, data.ndim) for each in (gather_axis, quantize_axis))
     in_bytes, last = data.dtype == U8, data.ndim - 1
     shape = (*data.shape[:-1], data.shape[-1] * (8 // bits if in_bytes else 1))
-    blocks = (*shape[:axis], -(-shape[axis] // max(block_size, 1)), *shape[axis + 1 :])
+    blocks = (*shape[:axis], ceil_div(shape[axis], max(block_size, 1)), *shape[axis + 1 :])
     if block_size < 1 or scales.shape != blocks:
         raise ValueError(
             f"scales of shape {scales.shape} do not fit axis {axis} of shape {shape}"
             f" in blocks of {block_size}"
         )
     if zeros is not None:
-        stored = (*blocks[:-1], -(-blocks[-1] * bits // 8)) if in_bytes else blocks
+        stored = (*blocks[:-1], ceil_div(blocks[-1] * bits, 8)) if in_bytes else blocks
         check_shape("zero_points", zeros, *stored)
         zeros = coded.split(zeros, bits)[..., : blocks[-1]] if in_bytes else zeros
     default = 1 << bits - 1 if in_bytes else 0

@@ -227,20 +227,6 @@ def gemm(
     return y if scale is None else _like(a, y, scale, zero)
 
 
-def _real_product(
-    a: Array,
-    b: Array,
-    a_scale: Array,
-    b_scale: Array,
-    a_zero: Optional,
-    b_zero: Optional,
-    bias: Optional,
-) -> Array:
-    y = scaled_product(a, b, a_zero, b_zero, joint_scale(a, a_scale, b, b_scale))
-    y = y if bias is None else ADD(y, cast(bias, F32))
-    return y if b_scale.dtype == F32 else cast(y, b_scale.dtype)
-
-
 @converter(
     "MatMulIntegerToFloat",
     domain=MICROSOFT,
@@ -256,7 +242,9 @@ def matmul_integer_to_float(
     b_zero: Optional = None,
     bias: Optional = None,
 ) -> Array:
-    return _real_product(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    y = scaled_product(a, b, a_zero, b_zero, joint_scale(a, a_scale, b, b_scale))
+    y = y if bias is None else ADD(y, cast(bias, F32))
+    return y if b_scale.dtype == F32 else cast(y, b_scale.dtype)
 
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT, ranks=lambda a, b, *_: max(a.ndim, b.ndim))
@@ -264,7 +252,7 @@ def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero: Optional = None, bias: Optional = None
 ) -> Array:
     q, scale, zero = SPREAD(a)
-    return _real_product(q, b, scale, b_scale, zero, b_zero, bias)
+    return matmul_integer_to_float(q, b, scale, b_scale, zero, b_zero, bias)
 
 
 @converter("QAttention", domain=MICROSOFT, dtypes=lambda *x: x[2].dtype, ranks=lambda *_: (3, 5))
@@ -288,7 +276,7 @@ def attention(
     outputs: Literal[1, 2],
 ) -> tuple[Array, ...]:
     return self_attention(
-        _real_product(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias),
+        matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias),
         mask_index,
         past,
         num_heads=num_heads,
