@@ -12,10 +12,9 @@ from typing import Any
 
 from onednn_ops.base import output
 from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
 from onednn_ops.precision import audit, page
 from onednn_ops.precision.differences import Agreement, Difference, Metric
-from onednn_ops.precision.report import BudgetError, Report
+from onednn_ops.precision.report import BF16_PRECISIONS, BudgetError, Report
 
 # For each: what it means, what adds it up, and how to read that so that lower is better.
 METRICS: dict[str, tuple[str, Any, Callable[[Any], float]]] = {

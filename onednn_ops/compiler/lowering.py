@@ -42,7 +42,7 @@ from onednn_ops.core.tracer import Operand
 from onednn_ops.ops.buffers import STORE
 from onednn_ops.ops.integer_products import INTEGER_CONV, INTEGER_LINEAR
 from onednn_ops.ops.matmul import Activation
-from onednn_ops.ops.rounding import ROUND
+from onednn_ops.ops.rounding import ROUND, ROUND_FP8
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
 from onednn_ops.runtime.packed import Packed
@@ -113,8 +113,8 @@ class Lowering:
         self._formats |= _absorb_rounds(graph) | {y: F16 for y in halves if y.fp16 == "cast"}
 
         def device_for(node: Node) -> str:
-            ours = self.device != "numpy" and (node.op is ROUND or node.outputs[0] in from_sizes)
-            return "auto" if ours else self.device
+            ours = node.op in (ROUND, ROUND_FP8) or node.outputs[0] in from_sizes
+            return "auto" if ours and self.device != "numpy" else self.device
 
         def is_ours(node: Node) -> bool:
             if device_for(node) == "onednn":
@@ -360,7 +360,9 @@ class Lowering:
         weights = [NARROW[x.dtype] for x in last.args if type(x) is Packed and x.dtype in NARROW]
         precision = NARROW.get(self._stored(result), f"{weights[0]}-weights" if weights else "fp32")
         codings = [x.coding for x in last.args if type(x) is Packed and x.coding]
-        if codings:
+        if any(x.node and x.node.op is ROUND_FP8 for x in (*last.inputs, *last.outputs)):
+            precision = "fp8 (emulated)"
+        elif codings:
             precision = f"int{codings[0].bits}-weights" + ", int8 inputs" * bool(codings[0].span)
         elif last.op in (INTEGER_LINEAR, INTEGER_CONV):
             precision = "int8"

@@ -18,6 +18,9 @@ from onednn_ops.compiler.graph import Argument, Node, Value, behind_views, thawe
 from onednn_ops.compiler.items import SymbolicGraph, is_readable
 from onednn_ops.compiler.lowering import Lowering, label
 from onednn_ops.compiler.passes import halves, refine
+from onednn_ops.compiler.passes.addresses import real_addresses
+from onednn_ops.compiler.passes.rounding import source_results
+from onednn_ops.compiler.passes.simplify import drop_dead
 from onednn_ops.compiler.routine import Routine, owner_of
 from onednn_ops.compiler.specialize import Known, Unplanned, specialize
 from onednn_ops.runtime.builder import Builder, Sizes
@@ -225,7 +228,12 @@ class _Draft:
         graph, rounding, before = self.graph, self.routine.rounding, [*self.graph.outputs]
         if not self.routine.traced:
             halves.widen_fp16(graph)
+        if every_op := rounding.precision.scheme.every_op:
+            drop_dead(graph)
+            graph.outputs += source_results(graph)  # no pass fuses an output away
         refine(graph, self.routine.disabled)
+        handed_on = {behind_views(y) for y in graph.outputs if type(y) is Value}
+        del graph.outputs[len(before) :]
         self._note_sizes()
         shown = filter(self.start.target.shows, graph.nodes) if self.start.target.watching else ()
         steps = [node for node in shown if not node.op.view]
@@ -236,9 +244,22 @@ class _Draft:
         if rounding.precision.narrows:
             exact = [merged.get(id(x), x) for x in map(self.known.get, rounding.exact)]
             unrounded = self.from_sizes.union(behind_views(x) for x in exact if type(x) is Value)
-            fed = {x for x in map(self.known.get, rounding.fed_weights) if type(x) is Value}
+            unrounded |= self._from_addresses()
+            if every_op:
+                unrounded |= {y for node in graph.nodes for y in node.outputs} - handed_on
+            fed = {x for x in map(self.known.get, rounding.fed) if type(x) is Value}
             rounding.insert_rounds(graph, unrounded | halves.in_fp16(graph), fed)
         return observed
+
+    def _from_addresses(self) -> set[Value]:
+        """What a node such as Resize works out from its scales, on its way to indices."""
+        readers = real_addresses(self.routine.nodes)
+        found = {x for x in map(self.known.get, readers) if type(x) is Value}
+        for node in self.graph.nodes if found else ():
+            others = set(node.inputs) - self.from_sizes
+            if others and found.issuperset(others) and node.name in readers.values():
+                found.update(node.outputs)
+        return found
 
     def lower(self) -> tuple[Plan, list[StepInfo], list[int | None]]:
         """The plan, its rows for explain(), and the row that each of its steps belongs to."""

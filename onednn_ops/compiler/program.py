@@ -9,7 +9,7 @@ from onednn_ops.base.settings import Settings, checked_device, current
 from onednn_ops.compiler.calls import Caller, Witness, explanation
 from onednn_ops.compiler.explain import Explanation, Watch
 from onednn_ops.compiler.graph import Graph
-from onednn_ops.compiler.passes.addresses import fragile_nodes
+from onednn_ops.compiler.passes.addresses import fragile_parts
 from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.compiler.planning import Start, Target
 from onednn_ops.compiler.routine import Routine
@@ -41,17 +41,18 @@ class Program:
         arenas: list[Array] | None = None,
         most_threads: int = 0,
     ) -> None:
-        """`fed_weights` are the positions of inputs that the bf16 modes round where they are
-        weights. Programs may share one pool of `arenas`. `most_threads` of 0 sets no limit."""
+        """`fed_weights` are the positions of inputs that are rounded where they are weights.
+        Programs may share one pool of `arenas`. `most_threads` of 0 sets no limit."""
         self._most_threads = most_threads or sys.maxsize
         self.precision = Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
-        self.kept = self.precision.keep_fp32.union(
-            fragile_nodes(graph) if self.precision.narrows else ()
-        )
+        addresses, fragile = fragile_parts(graph) if self.precision.narrows else ((), ())
+        self.kept = self.precision.keep_fp32.union(fragile)
         whole = replace(self.precision, keep_fp32=self.kept)
-        outputs = range(len(graph.outputs))
-        self.routine = Routine(graph, whole, frozenset(disabled), outputs, fed_weights)
+        exact, fed = range(len(graph.outputs)), fed_weights
+        if whole.scheme.every_op:
+            exact, fed = range(0), [i for i, x in enumerate(graph.inputs) if x not in addresses]
+        self.routine = Routine(graph, whole, frozenset(disabled), exact, fed)
         self._sizes = _sizes_of(graph)
         self._caller = Caller([] if arenas is None else arenas)
         self._junctions = Junctions()
@@ -117,6 +118,11 @@ class Program:
         return sum(w.nbytes for w in self.weights())
 
     def saturations(self) -> dict[str, float]:
-        """By node, the constant that was furthest beyond bf16's range."""
+        """By node, the constant that was furthest beyond the format's range."""
         roundings = (each.rounding for each in self.routine.nested())
         return {name: value for each in roundings for name, value in each.saturated.items()}
+
+    def changed_nodes(self) -> set[str]:
+        """Those that the precision has touched in the runs so far, or whose bodies it has."""
+        touched = [each for each in self.routine.nested() if each.rounding.changed]
+        return {name for each in touched for name in (each.inside, *each.rounding.changed)}

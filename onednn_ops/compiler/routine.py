@@ -30,11 +30,11 @@ class Routine:
         precision: Precision,
         disabled: frozenset[str],
         exact: Collection[int],
-        fed_weights: Collection[int] = (),
+        fed: Collection[int] = (),
         inside: str = "",
     ) -> None:
-        """`exact` gives the positions of the outputs that are not rounded, and `fed_weights` those
-        of the inputs that are rounded where they are weights. It is a body of the node `inside`."""
+        """`exact` gives the positions of the outputs that are not rounded, and `fed` those of
+        the inputs that are, as in `Rounding`. It is a body of the node `inside`."""
         self.disabled, self.inside = disabled, inside
         self.inputs, self.outputs = [*graph.inputs], [*graph.outputs]
         copies = precision.narrows or not graph.traced  # nothing else changes a traced one
@@ -54,8 +54,7 @@ class Routine:
                 self._freeze(node, node.args)
             self._frozen.clear()
         unrounded = [y for i, y in enumerate(self.outputs) if i in exact and type(y) is Value]
-        fed = [self.inputs[i] for i in fed_weights]
-        self.rounding = Rounding(precision, self.nodes, unrounded, fed)
+        self.rounding = Rounding(precision, self.nodes, unrounded, [self.inputs[i] for i in fed])
 
         self.bodies = {node: self._bodies(node) for node in self.nodes if "bodies" in node.attrs}
         for node in self.bodies:
@@ -67,11 +66,14 @@ class Routine:
 
     def _bodies(self, node: Node) -> list[Routine]:
         precision = self.rounding.precision
-        precision = Precision() if precision.of(node) == "fp32" else precision
+        precision = precision if precision.of(node).narrows else Precision()
         # A branch's results are the node's. A loop reads its own again, so they are all rounded.
         exact = self.rounding.exact_among(node.outputs) if node.op.flow == "branch" else ()
+        # A body's last inputs are the node's last operands.
+        handed = enumerate(node.args[1:], 1 - len(node.args))
+        fed = [i for i, x in handed if type(x) is Value and x in self.rounding.fed]
         return [
-            Routine(body, precision, self.disabled, exact, (), node.name) for body in node.bodies
+            Routine(body, precision, self.disabled, exact, fed, node.name) for body in node.bodies
         ]
 
     def stores(self, array: Array) -> bool:

@@ -64,14 +64,14 @@ class Stage:
             for step, total in zip(planned.steps, totals, strict=True)
         ]
         if node := planned.node:
-            mode, op = planned.routine.rounding.precision.of(node), node.op
-            rounds = mode == "bf16" or (mode != "fp32" and self.bodies)
+            scheme, op = planned.routine.rounding.precision.of(node), node.op
+            rounds = scheme.results or (scheme.narrows and self.bodies)
             backend = "native" if op.flow and planned.target.device != "numpy" else op.fallback
             how = (
                 backend,
                 op.flow or "python",
                 planned.why,
-                f"{mode} (emulated)" if rounds else "fp32",
+                f"{scheme.name} (emulated)" if rounds else "fp32",
             )
             steps.append(StepInfo(op.name, node.name, node.names, *how, ()))
         inside = planned.routine.inside

@@ -1,6 +1,5 @@
 """A finished trace: its guard, its program, and how results reach the caller."""
 
-from collections.abc import Collection
 from enum import Enum
 from typing import Any
 
@@ -13,6 +12,7 @@ from onednn_ops.base.spec import inverse
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.graph import Value
 from onednn_ops.compiler.passes import prepare
+from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.compiler.program import Program
 from onednn_ops.jitting import steps, worth
 from onednn_ops.jitting.arrays import Traced
@@ -150,7 +150,7 @@ class Compiled:
 
     program: Program
 
-    def __init__(self, recording: Recording, copier: Copier, result: Any, prepares: bool) -> None:
+    def __init__(self, recording: Recording, copier: Copier, result: Any) -> None:
         graph, guard, inputs = recording.graph, recording.guard, recording.inputs
         self.graph, self.places = graph, recording.places
         finisher = _Finisher(recording, copier, result)
@@ -175,8 +175,6 @@ class Compiled:
                 graph.input(INT64, ()).holds = (size,)
         for node in graph.nodes if guard.symbols else ():
             node.attrs = dict(map_sizes(simplest, (*node.attrs.items(),)))
-        if prepares:
-            prepare(graph)
         self.count, self.symbolic = len(inputs), bool(guard.symbols)
         self.written = [inputs.index(root.source) for root in recording.written]
         arrays = [x for x in recording.read_roots if x.captured and type(x.value) is np.ndarray]
@@ -205,8 +203,11 @@ class Compiled:
                 kept.append(node)
         graph.nodes = kept[::-1]
 
-    def build(self, precision: str, keep_fp32: Collection[str], arenas: list[Any]) -> None:
-        self.program = Program(self.graph, precision, keep_fp32, None, (), self.weights, arenas)
+    def build(self, precision: Precision, arenas: list[Any]) -> None:
+        if precision.narrows:  # it rounds where a model would, after the passes at its loading
+            prepare(self.graph, (), precision.scheme)
+        settings = precision.mode, precision.keep_fp32, None, ()
+        self.program = Program(self.graph, *settings, self.weights, arenas)
         self.graph.nodes.clear()  # and with them the fp32 weights
         self.outputs.clear()
 

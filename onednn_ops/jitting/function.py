@@ -108,9 +108,7 @@ class Jitted:
 
     def _forget(self, compiled: Compiled) -> None:
         for form in [form for form, each in self._traces if each is compiled]:
-            self._histories.put(
-                form, History(self._insists, self._precision.narrows, symbolic=False)
-            )
+            self._histories.put(form, History(self._insists, symbolic=False))
         self._traces, self._latest = [x for x in self._traces if x[1] is not compiled], None
 
     def _dispatch(self, args: Any, kwargs: Any) -> Any:
@@ -149,9 +147,7 @@ class Jitted:
 
     def _trace(self, form: Hashable, signature: Hashable, args: Any, kwargs: Any) -> Any:
         f, precision = self.__wrapped__, self._precision
-        history = self._histories.get(form) or self._histories.put(
-            form, History(self._insists, precision.narrows)
-        )
+        history = self._histories.get(form) or self._histories.put(form, History(self._insists))
         attempt = trace(f, args, kwargs, history)
         compiled, failure = attempt.compiled, attempt.failure
         if compiled is None:
@@ -170,7 +166,7 @@ class Jitted:
             name = min(precision.keep_fp32, key=str)
             raise ValueError(f"keep_fp32: the function has no step named {name!r}")
         self._unmatched, self._patience = False, max(self._patience - 1, 0)
-        compiled.build(precision.mode, precision.keep_fp32, self._arenas)
+        compiled.build(precision, self._arenas)
         self._traces, self._latest = [(form, compiled), *self._traces[: KEPT_TRACES - 1]], compiled
         values = compiled.guard(f, args, kwargs)
         if values is not None and self._is_compiled(compiled):

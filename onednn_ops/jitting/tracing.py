@@ -33,7 +33,6 @@ class History:
     """How to trace one form of arguments, with what earlier traces have taught."""
 
     insists: bool  # the function must not run as written
-    prepares: bool = False  # it needs the passes that a model gets as it loads
     # The numbers and the sizes that were met. One that has had two values is None from then on.
     seen: dict[Path, Any] = field(default_factory=dict)
     tallies: set[Path] = field(default_factory=set)  # counters and lists that are added to
@@ -87,7 +86,7 @@ class Attempt:
         if state != random_state():
             recording.fail(RANDOM)
         self.library.effects += self.changes.find(self._copier.holders)
-        self.compiled = Compiled(recording, self._copier, result, self.history.prepares)
+        self.compiled = Compiled(recording, self._copier, result)
         self.changes.check_unread()
 
     @property

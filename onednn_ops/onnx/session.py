@@ -19,6 +19,7 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.graph import Graph
 from onednn_ops.compiler.passes import PASSES, prepare
+from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.compiler.program import Program
 from onednn_ops.onnx import options
 from onednn_ops.onnx.examples import example_feeds
@@ -161,7 +162,8 @@ class InferenceSession:
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
         settings = self._precision, self._keep_fp32, self._device, self._disabled
-        self._review(graph := prepare(model.graph, self._disabled))
+        scheme = Precision.checked(self._precision).scheme
+        self._review(graph := prepare(model.graph, self._disabled, scheme))
         return Program(graph, *settings, most_threads=self._threads), inputs
 
     def _review(self, graph: Graph) -> None:

@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.compiler.explain import Source, Watch
-from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
 from onednn_ops.compiler.program import Program
 from onednn_ops.precision.differences import Agreement, Difference, Metric, Score, is_real, leaves
 from onednn_ops.precision.nonfinite import INHERITED, Seen, first_nonfinite
-from onednn_ops.precision.report import Nonfinite, OutputError, Report, Saturated, Step
+from onednn_ops.precision.report import (
+    BF16_PRECISIONS,
+    Nonfinite,
+    OutputError,
+    Report,
+    Saturated,
+    Step,
+)
 from onednn_ops.precision.subject import Progress, Subject
 
 

@@ -17,7 +17,7 @@ from onednn_ops.base.files import replacing
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Node
 from onednn_ops.compiler.passes import prepare
-from onednn_ops.compiler.passes.rounding import saturated, saturates
+from onednn_ops.compiler.passes.saturation import saturated, saturates
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.onnx import InferenceSession, loader, structure
 from onednn_ops.onnx.examples import example_feeds
@@ -75,7 +75,7 @@ def _narrow_weights(draft: Draft, nodes: list[Node], frozen_sizes: Collection[in
     stored: dict[Any, str] = {}
 
     def narrow(proto: NodeProto, i: int, w: Array) -> None:
-        old, values = proto.input[i], astype(saturated(w), BF16)
+        old, values = proto.input[i], astype(saturated(w, BF16), BF16)
         key = w.shape, draft.dtype(old), values.tobytes()  # layers may share their weights
         if key not in stored:
             stored[key] = draft.cast(draft.constant(f"{old}_bf16", values), draft.dtype(old))
@@ -119,14 +119,16 @@ def _drop_folded(draft: Draft, protos: list[NodeProto], node: Node) -> None:
 
 
 def _saturate_constants(draft: Draft, kept: Collection[str]) -> None:
-    large = {name: array for name, array in draft.arrays.items() if saturates(array)}
-    clamped = {name: draft.constant(f"{name}_saturated", saturated(large[name])) for name in large}
+    large = {name: array for name, array in draft.arrays.items() if saturates(array, BF16)}
+    clamped = {
+        name: draft.constant(f"{name}_saturated", saturated(large[name], BF16)) for name in large
+    }
     for name, proto in draft.nodes.items():
         if name not in kept:
             proto.input[:] = [clamped.get(x, x) for x in proto.input]
             for tensor in tensors_of(proto):
-                if saturates(values := numpy_helper.to_array(tensor)):
-                    tensor.CopyFrom(numpy_helper.from_array(saturated(values), tensor.name))
+                if saturates(values := numpy_helper.to_array(tensor), BF16):
+                    tensor.CopyFrom(numpy_helper.from_array(saturated(values, BF16), tensor.name))
 
 
 def _round_results(draft: Draft, steps: list[StepInfo]) -> None:

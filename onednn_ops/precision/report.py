@@ -10,7 +10,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from onednn_ops.compiler.passes.rounding import BF16_PRECISIONS
+BF16_PRECISIONS = ("fp32", "bf16-weights", "bf16")
 from onednn_ops.precision.subject import Progress, Subject
 
 SHOWN_STEPS, TIMED_ROUNDS = 5, 5

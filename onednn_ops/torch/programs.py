@@ -7,6 +7,7 @@ import onnx
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.formats import SCHEMES
 from onednn_ops.base.settings import PLAIN, using
 from onednn_ops.compiler.graph import Graph
 from onednn_ops.compiler.passes import prepare
@@ -54,7 +55,7 @@ def compiled(
                 values[info.name] = importer._input(graph, info.type)
         scope = importer.Scope(graph, values, structure.opsets_of(model.opset_import))
         graph.outputs, graph.names = [y.value for y in reader.add_graph(model.graph, scope)], ()
-    prepare(graph)
+    prepare(graph, (), SCHEMES[precision])
     if slow := slow_operators(graph):
         raise Refusal(f"{', '.join(slow)} would run in onnx.reference")
     fed = [i for i in range(len(model.graph.input)) if i not in frozen]

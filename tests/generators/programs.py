@@ -12,6 +12,7 @@ import numpy as np
 
 import onednn_ops as dnn
 from onednn_ops.base.dtypes import F32, F64, Array
+from onednn_ops.base.formats import SCHEMES
 from onednn_ops.base.spec import Shape
 from onednn_ops.compiler.graph import Graph
 from onednn_ops.compiler.passes import prepare
@@ -53,7 +54,8 @@ def compiled(
     if not shapes_known:
         for value in (*graph.inputs, *(node.outputs[0] for node in graph.nodes)):
             value.known_shape = None
-    return Program(prepare(graph, disabled), disabled=disabled, **options)
+    prepare(graph, disabled, SCHEMES[options.get("precision", "fp32")])
+    return Program(graph, disabled=disabled, **options)
 
 
 class _Maker:

@@ -5,7 +5,7 @@ index, or the angle that stands for a position.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -52,8 +52,13 @@ def _reached(roots: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Val
     return found
 
 
-def fragile_nodes(graph: Graph) -> set[str]:
-    """Their names, in the graph and its subgraphs."""
+def real_addresses(nodes: Sequence[Node]) -> dict[Value, str]:
+    """The floats that nodes take as sizes or indices, with the name of each one's reader."""
+    return {x: n.name for n in nodes for x in _operands(n, n.op.addresses) if _is_real(x)}
+
+
+def fragile_parts(graph: Graph) -> tuple[set[Value], set[str]]:
+    """The values, and the names of the nodes, in the graph and its subgraphs."""
     nodes = [node for each in graph.nested() for node in each.nodes]
     sources: dict[Value, list[Value]] = defaultdict(list)
     for node in nodes:
@@ -80,4 +85,4 @@ def fragile_nodes(graph: Graph) -> set[str]:
         roots += [x for x in read if _is_index(x) and not node.op.formula]
     fragile = {value for value in _reached(roots, sources) if _is_real(value)}
     own = (node for node in nodes if not node.bodies and not fragile.isdisjoint(node.outputs))
-    return {node.name for node in own}
+    return fragile, {node.name for node in own}

@@ -1,6 +1,6 @@
 """Folds batch norm into convolutions, and bias, residual and activation into any product."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from onednn_ops.compiler.passes.rewrite import (
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op
 from onednn_ops.ops.arithmetic import ADD, CLIP, DIVIDE, MULTIPLY, SUBTRACT
+from onednn_ops.ops.batch_norm import BATCH_NORM, scale_and_shift
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.matmul import ACTIVATIONS, GATED_LINEAR, LINEAR, MATMUL, Activation
 from onednn_ops.ops.normalization import CHANNEL_AFFINE
@@ -105,7 +106,10 @@ def _folded(conv: Product, op: Op, vector: Array) -> Product:
 def _fold_affine(m: Match, root: Node) -> Replacement:
     conv, w = _open_conv(m, root.args[0], F16)  # the scales are in fp32, and so is the result
     require(not conv.attrs["channels_last"])
-    for op, constant in zip((MULTIPLY, ADD), root.args[1:], strict=True):
+    vectors: Sequence[Array] = [*map(as_constant, root.args[1:])]
+    if root.op is BATCH_NORM:
+        vectors = scale_and_shift(*vectors, **root.attrs)
+    for op, constant in zip((MULTIPLY, ADD), vectors, strict=True):
         conv = _folded(conv, op, _channel_vector(constant, w, w.shape[:1]))
     return conv
 
@@ -122,7 +126,7 @@ def _fold_arithmetic(m: Match, root: Node) -> Replacement:
 def fold_batch_norm(graph: Graph) -> None:
     arithmetic = {op: [_fold_arithmetic] for op in (ADD, SUBTRACT, MULTIPLY, DIVIDE)}
     with np.errstate(all="ignore"):
-        rewrite(graph, {CHANNEL_AFFINE: [_fold_affine], **arithmetic})
+        rewrite(graph, dict.fromkeys((BATCH_NORM, CHANNEL_AFFINE), (_fold_affine,)) | arithmetic)
 
 
 def _addend(m: Match, root: Node) -> Replacement:

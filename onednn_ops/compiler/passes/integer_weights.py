@@ -17,7 +17,6 @@ from onednn_ops.core.op import Op
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.runtime.packed import Packed
 
-BITS = {"int8-weights": 8, "int4-weights": 4}
 INT4_BLOCK = 32
 # Where the outputs and the inputs are: (..., inputs, outputs), its transpose, or a convolution's.
 Role = Literal["right", "left", "filters"]

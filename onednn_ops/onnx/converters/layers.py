@@ -19,6 +19,7 @@ from onednn_ops.onnx.converters.registry import (
     reshape,
 )
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.batch_norm import BATCH_NORM
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.matmul import MATMUL
@@ -234,10 +235,8 @@ def batch_normalization(
     spatial: Literal[1] = 1,
     training_mode: Literal[0] = 0,
 ) -> Array:
-    scale = DIVIDE(cast(weight, F64), SQRT(ADD(cast(variance, F64), epsilon)))
-    shift = SUBTRACT(cast(bias, F64), MULTIPLY(cast(mean, F64), scale))
     wide = F64 if x.dtype == F64 else F32
-    y = CHANNEL_AFFINE(x, cast(scale, wide), cast(shift, wide))
+    y = BATCH_NORM(x, weight, bias, mean, variance, eps=epsilon, dtype=wide)
     return y if x.dtype == wide else ASTYPE(y, dtype=x.dtype, saturate=False)
 
 

@@ -1,0 +1,31 @@
+"""Batch norm at inference, which keeps its four vectors apart until a precision has seen them."""
+
+from onednn_ops.base.dtypes import F64, Array, DType
+from onednn_ops.base.spec import Spec, broadcast_shapes
+from onednn_ops.core.op import Op
+from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.casts import ASTYPE
+from onednn_ops.ops.normalization import CHANNEL_AFFINE
+
+
+def scale_and_shift(*vectors: Array, eps: float, dtype: DType) -> tuple[Array, Array]:
+    """From the weight, the bias, the mean and the variance."""
+    weight, bias, mean, variance = (ASTYPE(v, dtype=F64, saturate=False) for v in vectors)
+    scale = DIVIDE(weight, SQRT(ADD(variance, eps)))
+    shift = SUBTRACT(bias, MULTIPLY(mean, scale))
+    return ASTYPE(scale, dtype=dtype, saturate=False), ASTYPE(shift, dtype=dtype, saturate=False)
+
+
+def _infer(x: Spec, *vectors: Spec, eps: float, dtype: DType) -> Spec:
+    shapes = [v.shape for v in vectors]
+    scale, shift = broadcast_shapes(shapes[0], shapes[3]), broadcast_shapes(*shapes)
+    return CHANNEL_AFFINE.spec(x, Spec(scale, dtype), Spec(shift, dtype))
+
+
+# Along axis 1. The scales and the shifts that the vectors come to are of `dtype`.
+BATCH_NORM = Op(
+    "batch_norm",
+    _infer,
+    expand=lambda x, *vectors, **attrs: CHANNEL_AFFINE(x, *scale_and_shift(*vectors, **attrs)),
+    listed=False,
+)
