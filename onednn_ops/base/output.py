@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,17 @@ def duration(seconds: float | None) -> str | None:
     scale, unit = (1e6, "us") if abs(seconds) < 1e-3 else (1e3, "ms")
     value = seconds * scale
     return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} {unit}"
+
+
+def size(nbytes: float) -> str:
+    power = min(int(math.log10(max(nbytes, 1)) // 3), 3)
+    value = nbytes / 1000**power
+    return f"{value:.{1 if power and value < 100 else 0}f} {('B', 'kB', 'MB', 'GB')[power]}"
+
+
+def printable(text: str) -> str:
+    """With control characters written out, so that a name cannot steer what displays it."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_json(payload: Mapping[str, object]) -> None:
@@ -73,6 +84,34 @@ def status() -> Iterator[Callable[[str], None]]:
     finally:
         if terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class ProgressBar(ExitStack):
+    """Call it with (stage, done, total). It shows how long the stage has left, until that ends."""
+
+    _WIDTH = 24
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._show: Callable[[str], None] | None = None
+        self._start = 0.0, 0  # a time, and what was done by then
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if self._show is None:  # the first item is not timed, and may include setting up
+            self._show, self._start = self.enter_context(status()), (now, done)
+        began, first = self._start
+        bar = ("#" * (self._WIDTH * done // total)).ljust(self._WIDTH, ".")
+        line = f"[{bar}] [{done}/{total}] {stage}"
+        if done > first:
+            minutes, seconds = divmod(
+                math.ceil((now - began) / (done - first) * (total - done)), 60
+            )
+            line += f", about {minutes}:{seconds:02} left"
+        self._show(line)
+        if done >= total:
+            self._show = None
+            self.close()
 
 
 def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""`onednn-ops audit`: what bf16 does to an ONNX model, and what to keep in fp32."""
+"""`onednn-ops audit`: which precision an ONNX model can ship in, and what to keep in fp32."""
 
 import argparse
 import math
@@ -6,23 +6,20 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
-from onednn_ops.base import output
-from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.precision import audit, page
-from onednn_ops.precision.differences import Agreement, Difference, Metric
-from onednn_ops.precision.report import BF16_PRECISIONS, BudgetError, Report
+import numpy as np
 
-# For each: what it means, what adds it up, and how to read that so that lower is better.
-METRICS: dict[str, tuple[str, Any, Callable[[Any], float]]] = {
-    "max": ("the largest absolute difference", Difference, lambda d: d.largest),
-    "cosine": ("1 minus the cosine", Difference, lambda d: 1 - d.cosine),
-    "kl": ("the mean KL divergence", Agreement, lambda a: a.means[0]),
-    "top1": ("the share of changed top-1 choices", Agreement, lambda a: 1 - a.means[1]),
-}
+from onednn_ops.base import output
+from onednn_ops.base.dtypes import Array
+from onednn_ops.base.files import is_descriptor, replacing
+from onednn_ops.precision import audit, text
+from onednn_ops.precision.auditing import AUDITED
+from onednn_ops.precision.decisions import Decision
+from onednn_ops.precision.report import BudgetError, Comparison, Report
+from onednn_ops.precision.scores import MEASURES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,13 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("model", nargs="?", metavar="MODEL", help="an ONNX file")
     add("--inputs", **many, metavar="X.npz", help="one feed in each file (default: made up)")
-    add("--precision", choices=BF16_PRECISIONS[1:], default="bf16", help="default: %(default)s")
+    add("--precision", choices=AUDITED, default="bf16", help="default: %(default)s")
     add("--keep-fp32", **many, metavar="NODE", help="nodes in fp32, apart by spaces or commas")
     add("--budget", type=float, metavar="E", help="find nodes to keep in fp32 for this error")
-    add("--metric", choices=["l2", *METRICS], default="l2", help="default: %(default)s")
+    add("--metric", choices=[*MEASURES], default="l2", help="default: %(default)s")
     add("--logits", **many, metavar="OUTPUT", help="outputs that get KL and top-1 agreement")
+    add("--labels", **many, metavar="Y.npy", help="a class for each row of the logits, in order")
     add("--json", nargs="?", const=True, metavar="FILE", help="print JSON, or write it to FILE")
-    add("--html", metavar="FILE", help="write a page with a plot and a sortable table")
+    add("--html", metavar="FILE", help="write a page with the decision, plots and tables")
     add("--export", metavar="FILE", help="write the chosen mix as a standard ONNX model")
 
 
@@ -52,7 +50,12 @@ def _settle(args: argparse.Namespace) -> list[str]:
         raise ValueError("give a MODEL, the path of an ONNX file, before the options")
     if args.budget is not None and not 0 <= args.budget < math.inf:
         raise ValueError(f"--budget must be a finite number from 0 up, got {args.budget}")
+    if args.export and args.precision == "all":
+        raise ValueError("--export needs one --precision, got all")
+    if args.labels and not args.inputs:
+        raise ValueError("--labels needs the --inputs that they belong to")
     roles = {os.path.realpath(path): "the inputs" for path in args.inputs or ()}
+    roles |= {os.path.realpath(path): "the labels" for path in args.labels or ()}
     roles[os.path.realpath(args.model)] = "the model"
     written = {"--json": args.json, "--html": args.html, "--export": args.export}
     written = {role: path for role, path in written.items() if isinstance(path, str)}
@@ -64,85 +67,93 @@ def _settle(args: argparse.Namespace) -> list[str]:
     return [*written.values()]
 
 
-def _read(args: argparse.Namespace) -> tuple[list[dict[str, Any]], list[str]]:
-    """The feeds and the names of the outputs."""
+def _feeds(args: argparse.Namespace) -> list[dict[str, Any]]:
     from onednn_ops.onnx import InferenceSession, npz
 
     session = InferenceSession(args.model)
-    feeds = [npz.feeds_for(session, path) for path in args.inputs or [None]]
-    return feeds, [y.name for y in session.get_outputs()]
+    return [npz.feeds_for(session, path) for path in args.inputs or [None]]
 
 
-def _metric(name: str, outputs: list[str], logits: list[str] | None) -> Metric:
-    _, kind, read = METRICS[name]
-    logits = logits or [y for y in outputs if "logit" in y.lower()]
-    if kind is Agreement and not logits:
-        raise ValueError(f"--metric {name} needs --logits, with one of the outputs {outputs}")
-
-    def worst(reference: list[Any], actual: list[Any]) -> float:
-        errors = []
-        for y, *pair in zip(outputs, reference, actual, strict=True):
-            if kind is Difference or y in logits:
-                (tally := kind()).add(*pair)
-                if kind is Agreement and None in tally.means:
-                    raise ValueError(f"--metric {name}: the output {y!r} holds no logits")
-                errors.append(math.inf if math.isnan(error := read(tally)) else error)
-        return max(errors, default=0.0)
-
-    return worst
+def _labels_in(path: str) -> Array:
+    with open(path, "rb") as file:
+        try:
+            found = np.load(file, allow_pickle=False)
+            arrays = {"labels": found} if isinstance(found, np.ndarray) else dict(found)
+        except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
+            raise ValueError(
+                f"{path} is not an .npy or .npz file of class numbers, or is damaged; "
+                "write it with numpy.save(path, labels)"
+            ) from error
+    if len(arrays) != 1 and "labels" not in arrays:
+        raise ValueError(f"{path} must have one array, or one named labels; it has {[*arrays]}")
+    return arrays.get("labels", next(iter(arrays.values())))
 
 
-def _search(report: Report, budget: float) -> dict[str, Any]:
-    try:
-        kept = report.keep_fp32(budget)
-    except BudgetError:
-        return {"limit": budget, "met": False, "keep_fp32": None, "error": None}
-    return {"limit": budget, "met": True, "keep_fp32": kept, "error": report.error_with(kept)}
+def _budget(report: Report | Comparison, decision: Decision, limit: float) -> dict[str, Any]:
+    """Whether it is met on these feeds, however few they are and whatever has to stay in fp32."""
+    (finding,), kept = decision.findings, decision.keep_fp32
+    facts = {"limit": limit, "met": True, "supported": finding.is_supported}
+    if finding.is_met:
+        return facts | {"keep_fp32": kept, "error": finding.value}
+    with suppress(BudgetError):
+        if isinstance(report, Report):
+            kept = report.keep_fp32(limit)
+            return facts | {"keep_fp32": kept, "error": report.error_with(kept)}
+    return facts | {"met": False, "keep_fp32": None, "error": None}
 
 
-def _notes(args: argparse.Namespace, report: Report, budget: dict[str, Any] | None) -> list[str]:
+def _notes(
+    args: argparse.Namespace, kept: Sequence[str], decision: Decision, budget: dict[str, Any] | None
+) -> list[str]:
     notes = [] if args.inputs else ["The inputs were made up: real ones may fare differently."]
-    if args.metric in METRICS:
-        notes.append(f"The metric is {METRICS[args.metric][0]}, on the worst feed.")
-    if report.kept:
-        notes.append(f"In fp32 throughout: {shlex.join(report.kept)}")
-    if budget and not budget["met"]:
+    if kept:
+        notes.append(f"In fp32 throughout: {shlex.join(kept)}")
+    if budget and not budget["met"] and args.precision != "all":
         skipped = ", so nothing is exported" if args.export else ""
         notes.append(f"No set of steps in fp32 meets the budget of {args.budget:g}{skipped}.")
-    elif budget:
-        kept = budget["keep_fp32"]
-        how = f"with --keep-fp32 {shlex.join(kept)}" if kept else "with nothing kept in fp32"
-        notes.append(f"The budget of {args.budget:g} is met, at {budget['error']:.3g}, {how}")
+    elif budget and budget["met"]:
+        names, count = budget["keep_fp32"], decision.findings[0].estimate.count
+        how = f"with --keep-fp32 {shlex.join(names)}" if names else "with nothing kept in fp32"
+        stands = "is met" if budget["supported"] else "is not shown to hold, though it is met"
+        notes.append(
+            f"The budget of {args.budget:g} {stands} on {count}, at {budget['error']:.3g}, {how}"
+        )
+    elif decision.keep_fp32 != [*kept]:
+        notes.append(f"To keep those steps: --keep-fp32 {shlex.join(decision.keep_fp32)}")
     return notes
 
 
 def run(args: argparse.Namespace) -> int:
     written = _settle(args)
-    feeds, outputs = _read(args)
-    with output.status() as show:
-        report = audit(
+    feeds, labels = _feeds(args), args.labels and [*map(_labels_in, args.labels)]
+    with output.ProgressBar() as progress:
+        report: Report | Comparison = audit(
             args.model,
             feeds,
             precision=args.precision,
-            metric=_metric(args.metric, outputs, args.logits) if args.metric in METRICS else None,
+            metric=MEASURES[args.metric],
             keep_fp32=[name for names in args.keep_fp32 or () for name in names.split(",") if name],
             logits=args.logits,
-            progress=lambda stage, done, total: show(f"[{done}/{total}] {stage}"),
+            labels=labels,
+            progress=progress,
         )
-        budget = None if args.budget is None else _search(report, args.budget)
-        modes = [
-            [m.precision, output.duration(m.seconds), f"{m.weight_bytes:,} B", f"{m.error:.2e}"]
-            for m in report.modes
-        ]
-    failed = not budget["met"] if budget else math.isinf(report.error)
-    notes = _notes(args, report, budget)
+        decision = report.decide(args.budget)
+        budget = None if args.budget is None else _budget(report, decision, args.budget)
+        parts = [str(report)]
+        if isinstance(report, Report):
+            parts.append(text.table_of(report.formats, MEASURES[args.metric]))
+    failed = (
+        not budget["met"] if budget else isinstance(report, Report) and math.isinf(report.error)
+    )
+    notes = _notes(args, report.kept, decision, budget)
     facts = {"model": args.model, "inputs": args.inputs or [], "made_up_inputs": not args.inputs}
-    facts |= {"metric": args.metric, "budget": budget, **report.to_json()}
+    facts |= {"metric": args.metric, "budget": budget, "decision": text.plain(decision)}
+    facts |= report.to_json()
 
     if args.html:
         title = f"Audit of {os.path.basename(args.model)}"
         with replacing(args.html) as temporary:
-            temporary.write_text(page.render(report, title, notes, failed), "utf-8")
+            temporary.write_text(report.to_html(decision, title, notes), "utf-8")
     if isinstance(args.json, str):
         with replacing(args.json) as temporary, temporary.open("w") as file, redirect_stdout(file):
             output.print_json(facts)
@@ -151,10 +162,9 @@ def run(args: argparse.Namespace) -> int:
         if args.json is True:
             output.print_json(facts)
         else:
-            parts = [str(report), output.table(["mode", "latency", "weights", "error"], modes)]
-            print("\n\n".join(filter(None, [*parts, "\n".join(map(page.printable, notes))])))
+            print("\n\n".join([*parts, "\n".join([str(decision), *map(output.printable, notes)])]))
     # Last, so that a model which cannot be exported still gets its report.
-    if args.export and not (budget and failed):
+    if args.export and isinstance(report, Report) and not (budget and failed):
         with warnings.catch_warnings(record=True) as caught:
             report.export(args.export, budget["keep_fp32"] if budget else ())
         for warning in caught:

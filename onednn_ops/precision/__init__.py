@@ -1,4 +1,4 @@
-"""Finds out what bf16 does to a model, and which steps have to stay in fp32."""
+"""Finds out which precision a model can ship in, and which steps have to stay in fp32."""
 
 from onednn_ops.precision.auditing import audit
 

@@ -1,16 +1,18 @@
-"""How far values are from their fp32 reference, summed up one feed at a time."""
+"""How far values are from their fp32 reference, as sums for each piece of each feed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.compiler.passes.saturation import MASK
+from onednn_ops.precision.evidence import Count, Estimate, jackknife, mean, share
 
-Metric = Callable[[list[Any], list[Any]], float]
 CHUNK = 1 << 16  # items that are widened to float64 at a time
-MASK = -1e9  # this and below stands for minus infinity, and would drown every other error
+MOST_PIECES = 256  # of one feed's examples
+RUN = 32  # neighbouring positions of an example are alike, so this many make one piece
 
 
 def leaves(value: Any) -> list[Array]:
@@ -29,128 +31,154 @@ def _dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i", a, b))  # BLAS would start threads that fight ours
 
 
+SQUARES, REFERENCE, ACTUAL, PRODUCT, UNEQUAL, ITEMS, LARGEST = range(7)
+
+
+def _sums(r: Array, a: Array) -> Array:
+    sums, r, a = np.zeros(LARGEST + 1), r.ravel(), a.ravel()
+    if not is_real(r):
+        sums[[UNEQUAL, ITEMS]] = np.count_nonzero(r != a), r.size
+    for i in range(0, r.size if is_real(r) or r.dtype.kind in "biu" else 0, CHUNK):
+        x, y = r[i : i + CHUNK].astype(float), a[i : i + CHUNK].astype(float)
+        if not (x.min() > -MASK and x.max() < math.inf):
+            masks = (x <= -MASK) & (y <= np.finfo(np.float16).min)
+            alike = masks | (np.isinf(x) & (x == y)) | (np.isnan(x) & np.isnan(y))
+            x, y = x[~alike], y[~alike]
+        error = y - x
+        sums[LARGEST] = np.maximum(sums[LARGEST], np.abs(error).max(initial=0))
+        sums[:UNEQUAL] += _dot(error, error), _dot(x, x), _dot(y, y), _dot(x, y)
+    return sums
+
+
+def _relative_l2(sums: Array) -> Array:
+    """Against a reference of all zeros, it is the absolute L2."""
+    squares, reference = sums[..., SQUARES], sums[..., REFERENCE]
+    return np.sqrt(np.maximum(squares, 0) / np.where(reference > 0, reference, 1))
+
+
+def _cosine_distance(sums: Array) -> Array:
+    norms = np.sqrt(sums[..., REFERENCE]) * np.sqrt(sums[..., ACTUAL])
+    cosine = np.where(norms > 0, sums[..., PRODUCT] / np.where(norms > 0, norms, 1), 0)
+    return np.where(sums[..., SQUARES] > 0, np.maximum(1 - cosine, 0), 0)
+
+
 class Difference:
     """Masks, NaN and infinities that both sides have are left out. Any other is an infinite error.
 
-    For integers, bools and strings the error is the share of items that differ.
+    For integers, bools and strings the error is the share of items that differ. The examples lie
+    along the first axis.
     """
 
-    def __init__(self) -> None:
-        self.largest = self._squares = self._reference = self._actual = self._product = 0.0
-        self._items = self._unequal = 0
+    def __init__(self, most_pieces: int = MOST_PIECES) -> None:
+        self._most_pieces, self._examples, self._broken = most_pieces, 0, False
+        self._feeds: list[Array] = []  # a row of sums for each piece
 
+    @np.errstate(all="ignore")
     def add(self, reference: Any, actual: Any) -> None:
         expected, found = leaves(reference), leaves(actual)
         if [x.shape for x in expected] != [x.shape for x in found]:
-            self.largest = math.inf
-            return
-        for r, a in zip(map(np.ravel, expected), map(np.ravel, found), strict=True):
-            if not is_real(r):
-                self._items += r.size
-                self._unequal += int(np.count_nonzero(r != a))
-            for i in range(0, r.size if is_real(r) or r.dtype.kind in "biu" else 0, CHUNK):
-                with np.errstate(all="ignore"):
-                    self._add(r[i : i + CHUNK].astype(float), a[i : i + CHUNK].astype(float))
+            self._broken, found = True, expected
+        rows: list[Array] = []
+        for r, a in zip(map(np.atleast_1d, expected), map(np.atleast_1d, found), strict=True):
+            count = min(len(r), self._most_pieces) if r.size else 0
+            self._examples += len(r) if count else 0
+            rows += map(_sums, *(np.array_split(x, count) for x in (r, a))) if count else ()
+        self._feeds.append(sums := np.reshape(rows, (-1, LARGEST + 1)))
+        self._broken |= not np.isfinite(sums[:, LARGEST]).all()
 
-    def _add(self, r: Array, a: Array) -> None:
-        if not (r.min() > MASK and r.max() < math.inf):
-            masks = (r <= MASK) & ((np.abs(a / r - 1) < 0.01) | (np.isinf(r) & (a <= MASK)))
-            alike = masks | (np.isinf(r) & (r == a)) | (np.isnan(r) & np.isnan(a))
-            r, a = r[~alike], a[~alike]
-        error = a - r
-        largest = float(np.abs(error).max(initial=0))
-        if not math.isfinite(largest):
-            self.largest = math.inf
-            return
-        self.largest = max(self.largest, largest)
-        self._squares += _dot(error, error)
-        self._reference += _dot(r, r)
-        self._actual += _dot(a, a)
-        self._product += _dot(r, a)
+    def estimate(self, measure: str, feeds: slice = slice(None)) -> Estimate:
+        """Of "l2", "cosine" (1 minus it) or "max", which is that of a piece, on average."""
+        sums = np.concatenate([np.empty((0, LARGEST + 1)), *self._feeds[feeds]])
+        count = Count(self._examples, "example", len(sums))
+        if self._broken:
+            return Estimate(math.inf, math.inf, math.inf, count)
+        if measure == "max":
+            return jackknife(mean, np.column_stack([sums[:, LARGEST], np.ones(len(sums))]), count)
+        if measure == "cosine":
+            return jackknife(_cosine_distance, sums, count)
+        if sums[:, ITEMS].any() and (sums[:, UNEQUAL].any() or not sums[:, SQUARES].any()):
+            return share(sums[:, UNEQUAL], sums[:, ITEMS], count)
+        return jackknife(_relative_l2, sums, count)
 
     @property
     def relative_l2(self) -> float:
-        """Against a reference of all zeros, it is the absolute L2."""
-        if math.isinf(self.largest):
-            return math.inf
-        if self._items and (self._unequal or not self._squares):
-            return self._unequal / self._items
-        return math.sqrt(self._squares / (self._reference or 1))
+        return self.estimate("l2").value
 
     @property
-    def cosine(self) -> float:
-        if math.isinf(self.largest):
-            return math.nan
-        norms = math.sqrt(self._reference) * math.sqrt(self._actual)
-        return min(self._product / norms, 1.0) if norms else float(not self._squares)
+    def largest(self) -> float:
+        sizes = (float(sums[:, LARGEST].max(initial=0)) for sums in self._feeds)
+        return math.inf if self._broken else max(sizes, default=0.0)
 
 
-def _log_softmax(x: Array) -> Array:
-    shifted = x - x.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+def _are_probabilities(x: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(x.min() >= 0 and np.allclose(x.sum(-1, dtype=float), 1, rtol=0, atol=0.01))
+
+
+def as_logits(x: Array, probabilities: bool) -> Array:
+    """In float64. A lone score is a sigmoid's."""
+    x = x.astype(float)
+    if probabilities:
+        return np.log(np.maximum(x, 1e-30))
+    return np.concatenate([np.zeros_like(x), x], -1) if x.shape[-1] == 1 else x
+
+
+def _compared_rows(r: Array, a: Array) -> tuple[Array, Array, Array]:
+    """Each row's KL divergence, whether its top choice changes, and whether fp32 can rank it."""
+    top = r.max(-1, keepdims=True)
+    changed = (r.argmax(-1) != a.argmax(-1)) | np.isnan(highest := a.max(-1))
+    r, a = r - top, a - highest[:, None]
+    weights = np.exp(r)
+    total = weights.sum(-1)
+    kl = np.einsum("ij,ij->i", weights, np.where(weights > 0, r - a, 0)) / total
+    kl += np.log(np.exp(a).sum(-1) / total)
+    return np.where(np.isnan(kl), math.inf, np.maximum(kl, 0)), changed, np.isfinite(top[:, 0])
 
 
 class Agreement:
-    """Mean KL divergence and top-1 agreement of logits, over the rows that fp32 can rank."""
+    """KL divergence and changed top-1 choices of logits, over the rows that fp32 can rank."""
 
     def __init__(self) -> None:
-        self._rows, self._same, self._kl = 0, 0, 0.0
+        self._feeds: list[Array] = []  # for each piece: its KL, its rows and those that changed
+        self._unit = "example"
 
-    def add(self, reference: Any, actual: Any) -> None:
-        for r, a in zip(leaves(reference), leaves(actual), strict=False):
-            if not (is_real(r) and r.ndim and r.size):
-                continue
-            if r.shape != a.shape:
-                self._rows, self._kl = self._rows + r.size // r.shape[-1], math.inf
-                continue
-            r, a = r.reshape(-1, r.shape[-1]), a.reshape(-1, r.shape[-1])
-            step = max(CHUNK // r.shape[-1], 1)
-            for i in range(0, len(r), step):
-                with np.errstate(all="ignore"):
-                    self._add(r[i : i + step].astype(float), a[i : i + step].astype(float))
+    def add(self, reference: Any, actual: Any, unpadded: Array | None = None) -> None:
+        pairs = zip(leaves(reference), leaves(actual), strict=False)
+        pieces = [
+            self._pieces(r, a, unpadded) for r, a in pairs if is_real(r) and r.ndim and r.size
+        ]
+        self._feeds.append(np.concatenate([np.empty((0, 3)), *pieces]))
 
-    def _add(self, r: Array, a: Array) -> None:
-        ranked = np.isfinite(r.max(-1))
-        r, a = r[ranked], a[ranked]
-        p, q = _log_softmax(r), _log_softmax(a)
-        kl = float(np.where(np.exp(p) > 0, np.exp(p) * (p - q), 0).sum())
-        self._kl += math.inf if math.isnan(kl) else max(kl, 0)
-        self._same += int(((r.argmax(-1) == a.argmax(-1)) & ~np.isnan(a).any(-1)).sum())
-        self._rows += len(r)
+    def _pieces(self, r: Array, a: Array, unpadded: Array | None) -> Array:
+        shape, length = r.shape[:-1], math.prod(r.shape[1:-1])
+        self._unit = "position" if length > 1 else self._unit
+        kl, changed, counted = map(np.concatenate, zip(*self._rows(r, a), strict=True))
+        if unpadded is not None and unpadded.shape == shape:
+            counted &= unpadded.ravel()
+        example, position = np.divmod(np.flatnonzero(counted), length)
+        piece = np.unique(example * length + position // RUN, return_inverse=True)[1]
+        columns = kl[counted], None, changed[counted]
+        return np.column_stack([np.bincount(piece, column) for column in columns])
 
-    @property
-    def means(self) -> tuple[float | None, float | None]:
-        return (self._kl / self._rows, self._same / self._rows) if self._rows else (None, None)
+    def _rows(self, r: Array, a: Array) -> Iterator[tuple[Array, Array, Array]]:
+        a = a if r.shape == a.shape else np.broadcast_to(np.nan, r.shape)
+        probabilities = r.shape[-1] > 1 and _are_probabilities(r)
+        r, a, step = (
+            r.reshape(-1, r.shape[-1]),
+            a.reshape(-1, r.shape[-1]),
+            CHUNK // r.shape[-1] + 1,
+        )
+        for i in range(0, len(r), step):
+            with np.errstate(all="ignore"):
+                rows = _compared_rows(*(as_logits(x[i : i + step], probabilities) for x in (r, a)))
+            yield rows
 
-
-class Score:
-    """The end-to-end error: the worst output's relative L2, or the metric on its worst feed."""
-
-    def __init__(self, metric: Metric | None) -> None:
-        self._metric, self._worst = metric, -math.inf
-        self._outputs: dict[int, Difference] = {}
-
-    def add(self, reference: Sequence[Any], actual: Sequence[Any]) -> None:
-        if self._metric is None:
-            for i, pair in enumerate(zip(reference, actual, strict=True)):
-                self._outputs.setdefault(i, Difference()).add(*pair)
-            return
-        found = self._metric(list(reference), list(actual))
-        try:
-            number = float(found)
-        except (TypeError, ValueError):
-            kind = type(found).__name__
-            raise TypeError(f"audit: the metric must return one number, got {kind}") from None
-        # A metric such as a count of changed labels could overlook a NaN.
-        broken = math.isnan(number) or _count_nan(actual) > _count_nan(reference)
-        self._worst = max(self._worst, math.inf if broken else number)
-
-    @property
-    def value(self) -> float:
-        if self._metric:
-            return self._worst
-        return max((d.relative_l2 for d in self._outputs.values()), default=0.0)
-
-
-def _count_nan(values: Any) -> int:
-    return sum(int(np.isnan(x).sum()) for x in leaves(values) if is_real(x))
+    def estimate(self, measure: str, feeds: slice = slice(None)) -> Estimate:
+        """Of "kl", or of "top1": the share of choices that change."""
+        sums = np.concatenate([np.empty((0, 3)), *self._feeds[feeds]])
+        count = Count(int(sums[:, 1].sum()), self._unit, len(sums))
+        return (
+            jackknife(mean, sums, count)
+            if measure == "kl"
+            else share(sums[:, 2], sums[:, 1], count)
+        )

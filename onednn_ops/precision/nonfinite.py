@@ -1,17 +1,21 @@
 """Finds the first NaN or infinity in a run, and says what made it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.compiler.explain import Source
 from onednn_ops.precision.differences import is_real, leaves
-from onednn_ops.precision.report import Nonfinite
 
 Seen = Mapping[str, tuple[Source, Any]]
 INHERITED = "inherited from fp32, which has it too"
+
+
+class Nonfinite(NamedTuple):
+    name: str
+    cause: str
 
 
 def _anywhere(test: Callable[[Array, Array], Any], reference: Any, actual: Any) -> bool:
@@ -28,7 +32,7 @@ def _holds(test: Callable[[Array], Any], value: Any) -> bool:
 
 
 def first_nonfinite(
-    fp32: Seen, mixed: Seen, outputs: list[Any], unrounded: Callable[[str], Any]
+    fp32: Seen, mixed: Seen, outputs: list[Any], unrounded: Callable[[str], Any], mode: str
 ) -> Nonfinite | None:
     """One that rounding made comes before one that fp32 has too.
 
@@ -38,16 +42,16 @@ def first_nonfinite(
     for name, (source, value) in mixed.items():
         if name in fp32 and _holds(lambda x: ~np.isfinite(x), value):
             if _anywhere(_is_new, fp32[name][1], value):
-                return Nonfinite(name, _cause(source, fp32, mixed, unrounded(name)))
+                return Nonfinite(name, _cause(source, fp32, mixed, unrounded(name), mode))
             # A minus infinity that leaves fp32's outputs finite is a mask.
             if spreads or _holds(lambda x: np.isnan(x) | (x == np.inf), value):
                 inherited = inherited or Nonfinite(name, INHERITED)
     return inherited
 
 
-def _cause(step: Source, fp32: Seen, mixed: Seen, unrounded: Any) -> str:
+def _cause(step: Source, fp32: Seen, mixed: Seen, unrounded: Any, mode: str) -> str:
     if not _anywhere(_is_new, fp32[step.name][1], unrounded):
-        return "overflow on rounding: the result is finite in fp32, but too large for bf16"
+        return f"overflow on rounding: the result is finite in fp32, but too large for {mode}"
     faults: dict[str, Callable[[Array, Array], Any]] = {
         "division by, or logarithm of, a value rounded to zero": lambda r, a: (a == 0) & (r != 0),
         "root or logarithm of a value that rounding made negative": lambda r, a: (a < 0) & (r >= 0),

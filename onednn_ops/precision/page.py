@@ -1,59 +1,137 @@
-"""An audit as one HTML page that needs no network. Every text enters it through `_text`."""
+"""An audit as one HTML page that needs no network. Every text enters it escaped."""
 
 import html
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
-from onednn_ops.precision.report import Report
+from onednn_ops.base import output
+from onednn_ops.precision import plots, text
+from onednn_ops.precision.decisions import Decision, Judged, standing
+from onednn_ops.precision.evidence import Estimate
+from onednn_ops.precision.formats import Format
+from onednn_ops.precision.logits import Accuracy
+from onednn_ops.precision.nonfinite import Nonfinite
+from onednn_ops.precision.plots import escaped
+from onednn_ops.precision.scores import Metric
+from onednn_ops.precision.survey import Step
 
-_WIDTH, _HEIGHT = 1080, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 1068, 10, 210  # of the plot inside its axes
-_DECADES = 8  # at most; smaller errors lie on the bottom line
+MOST_FLIPS = 200  # that are listed; the JSON has all
+_MOODS = {"too few samples": "unsure", "do not ship": "bad"}
+_UNITS: dict[str, Callable[[float], object]] = {"seconds": output.duration, "bytes": output.size}
+_STEP_COLUMNS = {"#": "d", "step": "", "op": "", "precision": "", "effect": ".2e", "own": ".2e"}
+_STEP_COLUMNS |= {"accumulated": ".2e", "min": ".3g", "max": ".3g"}
+_STEP_LEGEND = (
+    '<p class="legend note"><span><b class="accumulated">&#9473;</b> accumulated so far</span> '
+    '<span><b class="own">&#9679;</b> the step\'s own rounding</span> '
+    '<span><b class="effect">&#9679;</b> its effect on the output</span></p>'
+)
 
 
-def printable(text: str) -> str:
-    """With control characters written out, so that a name cannot steer what displays it."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+class Details(NamedTuple):
+    """What only a report on one precision has."""
+
+    outputs: Sequence[Sequence[Any]]
+    steps: Sequence[Step]
+    ranked: bool
+    nonfinite: Nonfinite | None
+    saturated: Sequence[tuple[str, float]]
 
 
-def _text(value: object) -> str:
-    return html.escape(printable(str(value)))
+def render(
+    title: str,
+    decision: Decision,
+    remarks: Sequence[str],
+    formats: Sequence[Format],
+    judged: Judged,
+    metric: Metric,
+    details: Details | None,
+) -> str:
+    words, *reasons = decision.lines()
+    sections = [_section("Evidence", *map(_paragraph, remarks))] if remarks else []
+    sections.append(_formats(formats, judged, metric, decision.precision))
+    if accuracy := next(f.accuracy for f in formats if f.precision == decision.precision):
+        sections.append(_flips(accuracy, decision.precision))
+    if decision.code:
+        sections.append(_section("In PyTorch", f"<pre>{html.escape(decision.code)}</pre>"))
+    sections += _details(details) if details else ()
+    template = resources.files("onednn_ops.precision").joinpath("page.html").read_text("utf-8")
+    return Template(template).substitute(
+        title=escaped(title),
+        mood=_MOODS.get(decision.verdict, ""),
+        decision=escaped(words),
+        reasons="".join(map(_paragraph, reasons)),
+        sections="\n".join(sections),
+    )
 
 
-def render(report: Report, title: str, notes: Sequence[str] = (), failed: bool = False) -> str:
-    """`notes` follow the report's own verdict."""
-    verdict = [str(report).partition("\n")[0], *notes]
-    if report.nonfinite:
-        name, cause = report.nonfinite
-        verdict.append(f"The first NaN or infinity is at {name}: {cause}")
+def _section(heading: str, *parts: str) -> str:
+    return f"<h2>{escaped(heading)}</h2>{''.join(parts)}"
+
+
+def _paragraph(line: str, kind: str = "") -> str:
+    return f'<p class="{kind}">{escaped(line)}</p>'
+
+
+def _formats(formats: Sequence[Format], judged: Judged, metric: Metric, chosen: str) -> str:
+    columns = {"mode": "", "budget": "", "latency": "seconds", "arithmetic": "", "weights": "bytes"}
+    columns |= dict.fromkeys(text.estimates_of(formats[0]), "estimate")
+    rows = [
+        [f.precision, standing(judged[f.precision]), f.seconds, f.arithmetic, f.format_bytes]
+        + [*text.estimates_of(f).values()]
+        for f in formats
+    ]
+    about = (
+        f"Upwards is the {judged[chosen][0].meaning}, with its interval. Grey formats miss a "
+        "budget. A hollow latency is emulated: values are widened and computed in fp32, so "
+        "hardware that has the format may be faster."
+    )
+    plot, table = plots.trade_offs(formats, judged, chosen), _table("modes", columns, rows)
+    legend = text.legend(formats, metric)
+    return _section("Formats", _paragraph(about, "note"), plot, table, _paragraph(legend, "note"))
+
+
+def _flips(accuracy: Accuracy, mode: str) -> str:
+    rows = [
+        (f.feed, list(f.index), f.label, f.fp32, f.rounded) for f in accuracy.flips[:MOST_FLIPS]
+    ]
+    about = text.on_flips(accuracy) + f". The first {MOST_FLIPS} follow" * (
+        len(rows) < len(accuracy.flips)
+    )
+    table = _table("flips", {"feed": "d", "row": "", "label": "d", "fp32": "d", mode: "d"}, rows)
+    return _section(f"Examples that flipped in {mode}", _paragraph(f"{about}.", "note"), table)
+
+
+def _details(details: Details) -> list[str]:
     outputs = {"output": "", "relative L2": ".2e", "max error": ".2e", "cosine": ".6f"}
-    if any(output.kl is not None for output in report.outputs):
-        outputs |= {"KL": ".2e", "top-1": ".1%"}
-    modes = [(m.precision, m.seconds * 1e3, m.weight_bytes / 1e6, m.error) for m in report.modes]
+    if any(row[-1] is not None for row in details.outputs):
+        outputs |= {"KL": ".2e", "top-1": ".2%"}
     steps = [
         (n.index, n.name, n.op, n.precision, n.effect, n.own_error, n.accumulated_error,
          n.low, n.high)
-        for n in report.nodes
+        for n in details.steps
     ]  # fmt: skip
-    columns = {"#": "d", "step": "", "op": "", "precision": ""}
-    columns |= {"effect": ".2e", "own": ".2e", "accumulated": ".2e", "min": ".3g", "max": ".3g"}
-    template = resources.files("onednn_ops.precision").joinpath("page.html").read_text("utf-8")
-    return Template(template).substitute(
-        title=_text(title),
-        mood="bad" if failed or not math.isfinite(report.error) else "",
-        verdict="".join(f"<p>{_text(line)}</p>" for line in verdict),
-        outputs=_table("outputs", outputs, report.outputs),
-        modes=_table(
-            "modes", {"mode": "", "ms": ".3f", "weights, MB": ".2f", "error": ".2e"}, modes
+    order = "The most harmful come first. Click a heading to sort."
+    return [
+        _section("Outputs against fp32", _table("outputs", outputs, details.outputs)),
+        _section(
+            "Error along the model",
+            _STEP_LEGEND,
+            plots.along_the_model(details.steps, details.nonfinite),
         ),
-        plot=_plot(report),
-        steps=_table("steps", columns, steps),
-        saturated=_table("saturated", {"read by": "", "value": ".8g"}, report.saturated),
-    )
+        _section(
+            "Steps",
+            _paragraph(order if details.ranked else text.UNRANKED, "note"),
+            _table("steps", _STEP_COLUMNS, steps),
+        ),
+        _section(
+            "Saturated constants",
+            _table("saturated", {"read by": "", "value": ".8g"}, details.saturated),
+        ),
+    ]
 
 
 def _table(name: str, formats: dict[str, str], rows: Iterable[Sequence[Any]]) -> str:
@@ -74,54 +152,13 @@ def _table(name: str, formats: dict[str, str], rows: Iterable[Sequence[Any]]) ->
 
 def _cell(value: Any, spec: str) -> str:
     if not spec:
-        return f'<td class="text">{_text(value)}</td>'
+        return f'<td class="text">{escaped(value)}</td>'
+    if isinstance(value, Estimate):
+        shown = f'{value.show(value.value)}<br><span class="note">{text.bracketed(value)}</span>'
+        value = value.value
+    elif spec in _UNITS:
+        shown = str(_UNITS[spec](value))
+    else:
+        shown = "-" if value is None else format(value, spec) if value else "0"
     key = -math.inf if value is None else math.inf if math.isnan(value) else float(value)
-    shown = "-" if value is None else format(value, spec) if value else "0"
     return f'<td class="number" data-value="{json.dumps(key)}">{shown}</td>'
-
-
-def _plot(report: Report) -> str:
-    """The errors on a log scale, with the steps in the model's order."""
-    steps = sorted(enumerate(report.nodes), key=lambda ranked: ranked[1].index)
-    errors = [e for n in report.nodes for e in (n.accumulated_error, n.own_error, n.effect)]
-    powers = [math.log10(error) for error in errors if 0 < error < math.inf] or [-3.0]
-    high = math.floor(max(powers)) + 1
-    low = max(math.floor(min(powers)), high - _DECADES)
-    pitch = (_RIGHT - _LEFT) / max(len(steps), 1)
-
-    def height(power: float) -> float:
-        return round(_TOP + (high - max(power, low)) / (high - low) * (_BOTTOM - _TOP), 1)
-
-    def y(error: float) -> float:
-        return height(low if error <= 0 else math.log10(error) if error < math.inf else high)
-
-    def label(x: float, y: float, anchor: str, text: object) -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>'
-
-    parts = [label((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", "step, in the order of the model")]
-    for power in range(low, high + 1):
-        parts.append(f'<path class="grid" d="M{_LEFT} {height(power)}H{_RIGHT}"/>')
-        parts.append(label(_LEFT - 8, height(power) + 4, "end", f"1e{power}"))
-    points = []
-    for place, (rank, node) in enumerate(steps):
-        x = round(_LEFT + (place + 0.5) * pitch, 1)
-        points.append(f"{x},{y(node.accumulated_error)}")
-        if place % math.ceil(len(steps) / 12) == 0:
-            parts.append(label(x, _BOTTOM + 17, "middle", node.index))
-        if report.nonfinite and report.nonfinite[0] == node.name:
-            parts.append(f'<path class="nonfinite" d="M{x} {_TOP}V{_BOTTOM}"/>')
-        dots = "".join(
-            f'<circle class="{kind}" cx="{x}" cy="{y(error)}" r="3"/>'
-            for kind, error in (("own", node.own_error), ("effect", node.effect))
-            if error
-        )
-        about = f"{node.name} ({node.op}): effect {node.effect:.2e}, own {node.own_error:.2e}"
-        parts.append(
-            f'<a href="#steps-{rank}" tabindex="-1"><title>{_text(about)}</title>{dots}'
-            f'<rect x="{x - pitch / 2:.1f}" y="{_TOP}" '
-            f'width="{pitch:.2f}" height="{_BOTTOM - _TOP}"/></a>'
-        )
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error along the model">'
-        f'<polyline class="accumulated" points="{" ".join(points)}"/>{"".join(parts)}</svg>'
-    )

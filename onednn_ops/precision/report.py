@@ -1,19 +1,24 @@
-"""What an audit found, and the search for the steps to keep in fp32."""
+"""What an audit found."""
 
-import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from numbers import Real
-from statistics import median
-from time import perf_counter
 from typing import Any, NamedTuple
 
-BF16_PRECISIONS = ("fp32", "bf16-weights", "bf16")
+from onednn_ops.base import output
+from onednn_ops.base.formats import SCHEMES
+from onednn_ops.compiler.explain import Source
+from onednn_ops.precision import page, text
+from onednn_ops.precision.decisions import Decision, decide_format, decide_steps
+from onednn_ops.precision.formats import Format, measure_formats
+from onednn_ops.precision.limits import Finding, Limit, findings, limits_for, on_error
+from onednn_ops.precision.nonfinite import Nonfinite as Nonfinite  # pickles name these here
+from onednn_ops.precision.scores import KL, TOP1, Score
+from onednn_ops.precision.search import small_set
 from onednn_ops.precision.subject import Progress, Subject
+from onednn_ops.precision.survey import Step as Step
+from onednn_ops.precision.survey import Survey
 
-SHOWN_STEPS, TIMED_ROUNDS = 5, 5
+_WITH_BF16 = ("fp32", "bf16-weights", "bf16")
 
 
 class BudgetError(ValueError):
@@ -29,24 +34,6 @@ class OutputError(NamedTuple):
     top1: float | None
 
 
-class Step(NamedTuple):
-    name: str
-    op: str
-    nodes: tuple[str, ...]
-    index: int  # type: ignore[assignment]  # its position in the model
-    own_error: float  # of its result, when it alone is rounded
-    accumulated_error: float  # of its result, when all steps are
-    effect: float  # the end-to-end error when it alone is rounded
-    low: float  # of its finite fp32 values; NaN if it has none
-    high: float
-    precision: str
-
-
-class Nonfinite(NamedTuple):
-    name: str
-    cause: str
-
-
 class Saturated(NamedTuple):
     name: str
     value: float
@@ -59,135 +46,194 @@ class Mode(NamedTuple):
     error: float
 
 
-@dataclass(eq=False, repr=False)
-class Report:
-    precision: str
-    kept: tuple[str, ...]  # nodes that were in fp32 throughout; every mix includes them
-    error: float
-    outputs: list[OutputError]
-    nodes: list[Step]  # most harmful first
-    nonfinite: Nonfinite | None
-    saturated: list[Saturated]
-    _subject: Subject
-    _progress: Progress
-    _errors: dict[frozenset[str], float] = field(default_factory=dict)
+class Audit:
+    """What a report on one precision and a comparison of all have in common."""
 
-    def error_with(self, keep_fp32: Iterable[str]) -> float:
-        """The end-to-end error, measured with these nodes in fp32."""
-        names = frozenset([*self.kept, *self._subject.checked(keep_fp32)])
-        if names not in self._errors:
-            self._errors[names] = self._subject.error(self._subject.program(self.precision, names))
-        return self._errors[names]
+    def __init__(
+        self, subject: Subject, precision: str, kept: tuple[str, ...], progress: Progress
+    ) -> None:
+        self.precision, self.kept = precision, kept  # every mix has those nodes in fp32
+        self.logits = [subject.model.output_names[i] for i in subject.logits]
+        self._subject, self._progress = subject, progress
+        self._sources: Sequence[Source] = ()  # of the steps, if they were surveyed
+        self._formats: list[Format] = []
+        self._scores: dict[tuple[str, frozenset[str]], Score] = {}
 
-    def keep_fp32(self, budget: float) -> list[str]:
-        """A small set of nodes whose staying in fp32 was measured to meet the budget."""
-        if isinstance(budget, bool) or not isinstance(budget, Real):
-            raise TypeError(f"keep_fp32: the budget must be a number, got {budget!r}")
-        if math.isnan(budget) or (budget < 0 and not self._subject.metric):
-            raise ValueError(f"keep_fp32: the budget must be 0 or more, got {budget}")
-        if self.error <= budget:
-            return list(self.kept)
-        chosen = self._shortest_prefix(budget)
-        # A step may rank high and yet not be needed, once the others are kept.
-        candidates = chosen[::-1]
-        for done, name in enumerate(candidates, 1):
-            if self.error_with(rest := [other for other in chosen if other != name]) <= budget:
-                chosen = rest
-            self._progress("pruning", done, len(candidates))
-        return [*self.kept, *chosen]
+    @property
+    def formats(self) -> list[Format]:
+        """Each precision's error, memory and latency, measured on first use."""
+        return self._formats or self._measure_formats()
 
-    def _shortest_prefix(self, budget: float) -> list[str]:
-        ranked = [step.name for step in self.nodes if step.name not in self.kept]
-        failing, enough = 0, min(1, len(ranked))
-        while (error := self.error_with(ranked[:enough])) > budget:
-            if enough == len(ranked):
-                raise BudgetError(
-                    f"keep_fp32: no set meets a budget of {budget:g}; "
-                    f"with every step in fp32 the error is {error:g}"
-                )
-            self._progress("searching", enough, len(ranked))
-            failing, enough = enough, min(2 * enough, len(ranked))
-        while enough - failing > 1:
-            middle = (failing + enough) // 2
-            meets = self.error_with(ranked[:middle]) <= budget
-            failing, enough = (failing, middle) if meets else (middle, enough)
-        self._progress("searching", len(ranked), len(ranked))
-        return ranked[:enough]
+    def _measure_formats(self) -> list[Format]:
+        modes = compared_with(self.precision)
+        self._formats, scores = measure_formats(self._subject, modes, self.kept, self._progress)
+        for mode, score in zip(modes, scores, strict=True):
+            self._scores.setdefault((mode, frozenset(self.kept)), score)
+        return self._formats
 
-    @cached_property
+    @property
     def modes(self) -> list[Mode]:
-        """Each precision's latency, weight memory and error, measured on first use."""
-        subject = self._subject
-        programs = [subject.program(mode, self.kept) for mode in BF16_PRECISIONS]
-        errors = [*map(subject.error, programs)]  # which also compiles them
-        rounds: list[list[float]] = [[] for _ in programs]
-        for done in range(TIMED_ROUNDS):  # in turns, since machines drift
-            for program, seconds in zip(programs, rounds, strict=True):
-                start = perf_counter()
-                for inputs in subject.inputs:
-                    program(*inputs)
-                seconds.append((perf_counter() - start) / len(subject.inputs))
-            self._progress("timing", done + 1, TIMED_ROUNDS)
-        return [
-            Mode(mode, median(seconds), program.weight_bytes, error)
-            for mode, seconds, program, error in zip(
-                BF16_PRECISIONS, rounds, programs, errors, strict=True
-            )
-        ]
+        return [Mode(f.precision, f.seconds, f.weight_bytes, f.error) for f in self.formats]
 
-    def export(self, path: str | os.PathLike[str], keep_fp32: Iterable[str] = ()) -> None:
-        """Write the mix as a standard ONNX model."""
-        from onednn_ops.precision.export import export_mix
+    def decide(
+        self, budget: float | None = None, *, kl: float | None = None, top1: float | None = None
+    ) -> Decision:
+        """Whether to ship, with this budget for the error, or for the KL divergence or the share
+        of changed top-1 choices over all feeds. With none, the usual ones hold."""
+        decision = self._decide(limits_for(self._subject, budget, kl, top1))
+        usual = ["No budget was given, so these are the usual ones."]
+        notes = [*decision.notes, *usual * (budget is None and kl is None and top1 is None)]
+        ships = decision.verdict != "do not ship"
+        code = self._code(decision.precision, decision.keep_fp32) if ships else None
+        return decision._replace(notes=notes, code=code)
 
-        subject = self._subject
-        if subject.is_function:
-            raise TypeError("export: only an ONNX model can be exported; give jit the keep_fp32")
-        kept = (*self.kept, *subject.checked(keep_fp32))
-        export_mix(subject.model, path, self.precision, kept, subject.first_feed)
+    def _decide(self, limits: Sequence[Limit]) -> Decision:
+        raise NotImplementedError
+
+    def _code(self, mode: str, kept: Sequence[str]) -> str | None:
+        return self._subject.model.code(self._subject.mix(mode, kept).precision, self._sources)
+
+    def to_html(
+        self, decision: Decision | None = None, title: str = "Audit", notes: Sequence[str] = ()
+    ) -> str:
+        """One page that needs no network: the decision, and then the evidence."""
+        remarks = [*self._summary(), *notes]
+        decision, metric = decision or self.decide(), self._subject.metric
+        judged = self._judged([finding.limit for finding in decision.findings])
+        return page.render(title, decision, remarks, self.formats, judged, metric, self._details())
+
+    def _judged(self, limits: Sequence[Limit]) -> dict[str, list[Finding]]:
+        modes, kept = [each.precision for each in self.formats], frozenset(self.kept)
+        return {mode: findings(self._scores[mode, kept], limits) for mode in modes}
+
+    def _summary(self) -> list[str]:
+        return text.on_logits(self._subject)
+
+    def _details(self) -> page.Details | None:
+        return None
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: an infinite or undefined number is null."""
-        fields = ("precision", "kept", "error", "outputs", "nodes", "nonfinite", "saturated")
-        return {"version": 1} | {key: _plain(getattr(self, key)) for key in (*fields, "modes")}
+        facts = {"precision": self.precision, "kept": self.kept, "logits": self.logits}
+        return {"version": output.JSON_VERSION, **text.plain(facts | {"modes": self.formats})}
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def compared_with(precision: str) -> Sequence[str]:
+    """The formats that an audit of this precision measures whole."""
+    if precision == "all":
+        return (*SCHEMES,)
+    return _WITH_BF16 if precision in _WITH_BF16 else ("fp32", precision)
+
+
+class Comparison(Audit):
+    """Every format, with no look at single steps."""
+
+    def __init__(
+        self, subject: Subject, precision: str, kept: tuple[str, ...], progress: Progress
+    ) -> None:
+        super().__init__(subject, precision, kept, progress)
+        self._measure_formats()
+
+    def _decide(self, limits: Sequence[Limit]) -> Decision:
+        return decide_format(self.formats, self.kept, self._judged(limits))
 
     def __str__(self) -> str:
-        measure = "by your metric" if self._subject.metric else "relative L2"
-        verdict = f"error {self.error:.3g} against fp32 ({measure})"
-        if math.isinf(self.error):
-            verdict = "breaks the model: an output changes shape, or has new NaN or infinities"
-        lines = [f"{self.precision}: {verdict}"]
-        for y in self.outputs:
-            lines.append(
-                f"{y.name}: relative L2 {y.relative_l2:.3g}, largest error {y.max_error:.3g}, "
-                f"cosine {y.cosine:.6f}"
-                + ("" if y.top1 is None else f", KL {y.kl:.3g}, top-1 agreement {y.top1:.1%}")
+        table = text.table_of(self.formats, self._subject.metric)
+        return "\n".join([table, *map(output.printable, self._summary())])
+
+
+class Report(Audit):
+    """One precision, as a whole and step by step."""
+
+    def __init__(
+        self, subject: Subject, precision: str, kept: tuple[str, ...], progress: Progress
+    ) -> None:
+        super().__init__(subject, precision, kept, progress)
+        mixed, feeds = subject.mix(precision, kept), len(subject.model.cases)
+        done = iter(range(1, feeds + 1))
+        (score,) = subject.scores([mixed], lambda: progress("outputs", next(done), feeds))
+        self._scores[precision, frozenset(kept)] = self._score = score
+        self.error, self.estimate = score.error, score.estimate(subject.metric)
+        self.outputs = [_output(score, *each) for each in enumerate(subject.model.output_names)]
+        self.accuracy = subject.accuracy(score)
+        self.saturated = [Saturated(*item) for item in mixed.saturations().items()]
+        survey = Survey(subject, mixed, progress)
+        # Most harmful first; but in the model's order if all effects are zero.
+        self.nodes, self.ranked, self.nonfinite = survey.steps, survey.is_ranked, survey.nonfinite
+        self._suspects, self._sources = survey.suspects, survey.sources
+
+    def _score_with(self, keep_fp32: Iterable[str]) -> Score:
+        key = self.precision, frozenset([*self.kept, *self._subject.checked(keep_fp32)])
+        if key not in self._scores:
+            (self._scores[key],) = self._subject.scores([self._subject.mix(*key)])
+        return self._scores[key]
+
+    def error_with(self, keep_fp32: Iterable[str]) -> float:
+        """The end-to-end error, measured with these nodes in fp32."""
+        return self._score_with(keep_fp32).error
+
+    def keep_fp32(self, budget: float) -> list[str]:
+        """A small set of nodes whose staying in fp32 was measured to meet the budget."""
+        if self.error <= (budget := on_error("keep_fp32", self._subject, budget).budget):
+            return list(self.kept)
+        others = [step.name for step in self.nodes if step.name not in self.kept]
+        ranked = [*dict.fromkeys([*self._suspects, *others])]
+        found = small_set(ranked, lambda names: self.error_with(names) <= budget, self._progress)
+        if found is None:
+            raise BudgetError(
+                f"keep_fp32: no set meets a budget of {budget:g}; "
+                f"with every step in fp32 the error is {self.error_with(ranked):g}"
             )
+        return [*self.kept, *found]
+
+    def _decide(self, limits: Sequence[Limit]) -> Decision:
+        return decide_steps(
+            self.precision,
+            self.kept,
+            self._suspects,
+            lambda names: findings(self._score_with(names), limits),
+            self._progress,
+        )
+
+    def pytorch_code(self, keep_fp32: Iterable[str] = ()) -> str:
+        """Python that gives the module called `model` this precision, with these steps in fp32."""
+        code = self._code(self.precision, [*self.kept, *self._subject.checked(keep_fp32)])
+        if code is None:
+            raise TypeError("pytorch_code: the audit was not of a PyTorch module")
+        return code
+
+    def export(self, path: str | os.PathLike[str], keep_fp32: Iterable[str] = ()) -> None:
+        """Write the mix as a standard ONNX model."""
+        kept = (*self.kept, *self._subject.checked(keep_fp32))
+        self._subject.model.export(path, self.precision, kept)
+
+    def _summary(self) -> list[str]:
+        lines = text.summary(self.precision, self._subject, self._score, self.accuracy)
         if self.nonfinite:
-            lines.append(f"first NaN or infinity: {self.nonfinite.name}: {self.nonfinite.cause}")
-        lines += [f"saturated: {v:.8g} in {name}" for name, v in self.saturated[:SHOWN_STEPS]]
-        if len(self.saturated) > SHOWN_STEPS:
-            lines.append(f"saturated: constants in {len(self.saturated) - SHOWN_STEPS} more nodes")
-        rows = [["effect", "own", "so far", "range", "op", "step"]]
-        for step in self.nodes[:SHOWN_STEPS]:
-            errors = (f"{e:.2e}" for e in (step.effect, step.own_error, step.accumulated_error))
-            rows.append([*errors, f"{step.low:.3g} to {step.high:.3g}", step.op, step.name])
-        # Names come from the model's file, and must not drive the terminal.
-        lines += ["", *_table(rows)] if self.nodes else []
-        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+            lines.append(f"The first NaN or infinity is at {': '.join(self.nonfinite)}")
+        return lines
 
-    __repr__ = __str__
+    def _details(self) -> page.Details:
+        return page.Details(self.outputs, self.nodes, self.ranked, self.nonfinite, self.saturated)
 
+    def to_json(self) -> dict[str, Any]:
+        fields = "error", "estimate", "outputs", "accuracy", "nodes", "ranked", "nonfinite"
+        facts = {key: getattr(self, key) for key in (*fields, "saturated")}
+        return super().to_json() | text.plain(facts)
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    def __str__(self) -> str:
+        lines = [*self._summary(), *text.on_saturated(self.saturated)]
+        steps = text.on_steps(self.nodes, self.ranked)
+        return "\n".join(map(output.printable, [*lines, *([""] if steps else []), *steps]))
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        return {key: _plain(item) for key, item in value._asdict().items()}
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return value
+def _output(score: Score, place: int, name: str) -> OutputError:
+    difference, kl, top1 = score.differences[place], None, None
+    if place in score.agreements and (changed := score.estimate(TOP1, [place])).count.samples:
+        kl, top1 = score.estimate(KL, [place]).value, 1 - changed.value
+    distance = difference.estimate("cosine").value
+    cosine = 1 - distance if distance <= 2 else float("nan")
+    return OutputError(name, difference.relative_l2, difference.largest, cosine, kl, top1)

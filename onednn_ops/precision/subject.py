@@ -1,106 +1,131 @@
-"""The model under audit and its feeds, at any mix of precisions."""
+"""The model under audit with its feeds, and how any mix of precisions scores on them."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import deepcopy
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
+
+from onednn_ops.base.dtypes import Array
+from onednn_ops.base.formats import FP32, Scheme
 from onednn_ops.base.settings import current
-from onednn_ops.compiler.passes import prepare
-from onednn_ops.compiler.program import Program
-from onednn_ops.precision.differences import Metric, Score, leaves
-from onednn_ops.precision.functions import Programs, TracedFunction
+from onednn_ops.precision.differences import is_real, leaves
+from onednn_ops.precision.functions import TracedFunction
+from onednn_ops.precision.logits import Accuracy, Labels, choices_of, guessed_logits, named_logits
+from onednn_ops.precision.mixes import Mix
+from onednn_ops.precision.models import Case, Model
+from onednn_ops.precision.scores import Measure, Metric, Score
 
 Progress = Callable[[str, int, int], None]
 KEPT_REFERENCE_BYTES = 1 << 28  # beyond this, fp32 outputs are computed again when needed
+HOW_TO_NAME = "name them with logits=[...] or --logits"
 
 
-def _listed(feeds: Any) -> list[Mapping[str, Any]]:
-    """Copies, since a generator may fill the same arrays again and the report runs them later."""
-    single = isinstance(feeds, Mapping | str | bytes) or not isinstance(feeds, Iterable)
-    listed: list[Mapping[str, Any]] = []
-    for feed in [feeds] if single else feeds:
-        if not isinstance(feed, Mapping):
-            kind = type(feed).__name__
-            raise TypeError(f"audit: feeds must be dicts of inputs by name, got {kind}")
-        listed.append(deepcopy(dict(feed)))
-    if not listed:
-        raise ValueError("audit: there are no feeds")
-    return listed
+def read_model(model: Any, feeds: Any) -> Model:
+    """PyTorch and onnx are imported only for a model of theirs."""
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from onednn_ops.precision.modules import ExportedModule
+
+        return ExportedModule(model, feeds)
+    if callable(model):
+        return TracedFunction(model, feeds)
+    from onednn_ops.precision.onnx_models import OnnxModel
+
+    return OnnxModel(model, feeds)
 
 
 class Subject:
-    def __init__(self, model: Any, feeds: Any, metric: Metric | None) -> None:
-        self.metric = metric
-        self._function: TracedFunction | None = None
-        if callable(model):
-            self._function = function = TracedFunction(model, feeds)
-            self.inputs, self.output_names = function.inputs, function.output_names
-            self._names, graphs = function.names, function.graphs
-        else:
-            self._read_onnx(model, _listed(feeds))
-            graphs = [self._graph]
-        self.order = [
-            *dict.fromkeys(name for g in graphs for node in g.nodes for name in node.names)
-        ]
-        self._arenas: list[Any] = []
-        self.fp32 = self.program("fp32")
+    def __init__(
+        self,
+        model: Model,
+        schemes: Sequence[Scheme],
+        metric: Metric,
+        logits: Iterable[str] | None,
+        labels: Any,
+    ) -> None:
+        if not model.cases:
+            raise ValueError("audit: there are no feeds")
+        self.model, self.metric, model.device = model, metric, model.device or current().device
+        self.logits = named_logits(model.output_names, logits)
+        blueprints = dict.fromkeys(case.blueprint for case in model.cases)
+        self.order = [*dict.fromkeys(name for each in blueprints for name in each.names)]
+        for blueprint in blueprints:
+            blueprint.prepare([FP32, *schemes], model.disabled)
+        self._arenas: list[Array] = []
+        self.fp32 = self.mix("fp32")
         self._references: dict[int, list[Any]] = {}
         self._room = KEPT_REFERENCE_BYTES
 
-    def _read_onnx(self, model: Any, feeds: list[Mapping[str, Any]]) -> None:
-        from onednn_ops.onnx.feeds import Input
-        from onednn_ops.onnx.importer import import_model
-        from onednn_ops.onnx.loader import as_source
-        from onednn_ops.onnx.session import InferenceSession
+        first, outputs = next(self.cases())
+        self.guessed = logits is None and not self.logits
+        if self.guessed:
+            self.logits = guessed_logits(outputs, first.inputs, self.fp32.latest_steps(first))
+        self.labels = None if labels is None else self._labelled(labels, outputs)
+        if isinstance(metric, Measure) and metric.of_logits:
+            self.require_logits(f"the {metric.meaning}")
 
-        device, self._disabled = None, ()
-        if session := model if isinstance(model, InferenceSession) else None:
-            model, _, _, device, self._disabled = model.__getstate__()
-        source, self._device = as_source(model), device or current().device
-        self.model, self.first_feed = session or source, feeds[0]
-        fed = {name for feed in feeds for name in feed}
-        imported = import_model(source, fed)
-        if unknown := fed - imported.inputs.keys():
-            name, known = min(unknown, key=str), list(imported.inputs)
-            raise ValueError(f"audit: unknown input {name!r}; the model takes {known}")
-        checks = {name: Input(name, kind) for name, kind in imported.inputs.items()}
-        self.inputs = [[check(feed.get(name)) for name, check in checks.items()] for feed in feeds]
-        self._graph, self._names = prepare(imported.graph, self._disabled), imported.node_names
-        self.output_names = [name for name, _ in imported.outputs]
+    def _labelled(self, given: Any, outputs: list[Any]) -> Labels:
+        """They go with the first logits, or else with an output that is itself a class."""
+        arrays = [i for i, y in enumerate(outputs) if type(y) is np.ndarray]
+        classes = [i for i in arrays if outputs[i].dtype.kind in "biu"]
+        scores = [i for i in arrays if is_real(outputs[i]) and outputs[i].ndim]
+        if self.guessed and not self.logits and not classes:  # labels say that it is a classifier
+            self.logits = scores[:1]
+        if not (places := [i for i in self.logits if i in scores] or classes):
+            raise ValueError(f"audit: labels need logits; {HOW_TO_NAME}")
+        labels = Labels(given, places[0])
+        references = ((ys[labels.output], case.unpadded) for case, ys in self.cases())
+        labels.align(self.model.output_names[labels.output], references)
+        return labels
 
-    @property
-    def is_function(self) -> bool:
-        return self._function is not None
+    def require_logits(self, what: str) -> None:
+        outputs, names = next(self.cases())[1], self.model.output_names
+        if not self.logits:
+            raise ValueError(f"audit: {what} needs logits; {HOW_TO_NAME}, among {names}")
+        for i in self.logits:
+            if not any(is_real(x) and x.ndim for x in leaves(outputs[i])):
+                raise ValueError(f"audit: the output {names[i]!r} holds no logits")
 
     def checked(self, keep_fp32: Iterable[str]) -> tuple[str, ...]:
         names = (keep_fp32,) if isinstance(keep_fp32, str) else (*dict.fromkeys(keep_fp32),)
-        if unknown := [name for name in names if name not in self._names]:
+        if unknown := [name for name in names if not self.model.nodes_named(name)]:
             raise ValueError(f"keep_fp32: the model has no node named {unknown[0]!r}")
         return names
 
-    def program(self, precision: str, keep_fp32: Collection[str] = ()) -> Program:
-        """All of them share the weights and the working memory."""
-        if self._function:
-            return cast(Program, Programs(self._function, precision, keep_fp32, self._arenas))
-        settings = precision, keep_fp32, self._device, self._disabled
-        return Program(self._graph, *settings, arenas=self._arenas)
+    def mix(self, precision: str, keep_fp32: Collection[str] = ()) -> Mix:
+        nodes = {node for name in keep_fp32 for node in self.model.nodes_named(name)}
+        return Mix(self.model, precision, nodes, self._arenas)
 
-    def cases(self) -> Iterator[tuple[list[Any], list[Any]]]:
-        """Each feed's inputs and fp32 outputs."""
-        for i, inputs in enumerate(self.inputs):
+    def cases(self) -> Iterator[tuple[Case, list[Any]]]:
+        """Each feed, and its fp32 outputs."""
+        for i, case in enumerate(self.model.cases):
             outputs = self._references.get(i)
             if outputs is None:
-                outputs = self.fp32(*inputs)
+                outputs = self.fp32(case)
                 if (size := sum(x.nbytes for x in leaves(outputs))) <= self._room:
                     self._references[i], self._room = outputs, self._room - size
-            yield inputs, self.lent(outputs)
+            yield case, outputs
 
-    def lent(self, outputs: list[Any]) -> list[Any]:
-        """A user's metric may write to what it is given."""
-        return deepcopy(outputs) if self.metric else outputs
+    def accuracy(self, score: Score) -> Accuracy | None:
+        return self.labels.accuracy(score.choices) if self.labels else None
 
-    def error(self, program: Program) -> float:
-        score = Score(self.metric)
-        for inputs, reference in self.cases():
-            score.add(reference, program(*inputs))
-        return score.value
+    def new_score(self, detailed: bool = True) -> Score:
+        return Score(self.metric, len(self.model.output_names), self.logits, detailed)
+
+    def add(self, score: Score, case: Case, reference: list[Any], actual: list[Any]) -> None:
+        if not isinstance(self.metric, Measure):  # a user's metric may write to what it is given
+            reference, actual = deepcopy(reference), deepcopy(actual)
+        score.add(reference, actual, case.unpadded)
+
+    def scores(self, mixes: Sequence[Mix], tick: Callable[[], None] = lambda: None) -> list[Score]:
+        """`tick` is called after each run. A mix in fp32 needs none."""
+        scores = [self.new_score() for _ in mixes]
+        for case, reference in self.cases():
+            for mix, score in zip(mixes, scores, strict=True):
+                actual = mix(case) if mix.precision.narrows else reference
+                if self.labels:
+                    score.choices.append(choices_of(actual[self.labels.output]))
+                self.add(score, case, reference, actual)
+                tick()
+        return scores

@@ -1,7 +1,7 @@
 """Turns an ATen graph into an ONNX model, with PyTorch's exporter. Weights stay inputs."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import onnx
@@ -78,7 +78,8 @@ def _check(node: fx.Node) -> None:
         raise Refusal(f"{op} has no translation")
 
 
-def to_onnx(module: fx.GraphModule) -> onnx.ModelProto:
+def to_onnx(module: fx.GraphModule, names: Mapping[str, str] | None = None) -> onnx.ModelProto:
+    """The nodes that one operator becomes share its name, or the one that `names` has for that."""
     for node in module.graph.nodes:
         _check(node)
     if any(y.meta["val"].dtype is torch.float64 for y in module.graph.output_node().args[0]):
@@ -96,6 +97,10 @@ def to_onnx(module: fx.GraphModule) -> onnx.ModelProto:
             registry=registry(),
         )
         for node in graph:
+            source = node.meta["node"].name
             node.metadata_props.clear()  # a stack trace each
-        version_converter.convert_version(model, OPSET)
+            node.metadata_props["source"] = (names or {}).get(source, source)
+        version_converter.convert_version(model, OPSET)  # which inlines functions
+        for node in graph.all_nodes():
+            node.name = node.metadata_props.pop("source", node.name)
         return ir.to_proto(model)

@@ -24,6 +24,10 @@ class _Importer(importer.Importer):
         super().__init__(model, None)
         self._kinds = {x.name: x.type for x in (*model.graph.value_info, *model.graph.output)}
 
+    def unique_name(self, node: onnx.NodeProto, prefix: str) -> str:
+        """The parts of one operator are one node to a precision."""
+        return prefix + node.name
+
     def add_node(
         self, node: onnx.NodeProto, name: str, scope: importer.Scope
     ) -> list[importer.Typed]:
@@ -37,14 +41,8 @@ class _Importer(importer.Importer):
 
 
 @using(PLAIN)  # folding constants is no part of the call that a user records
-def compiled(
-    model: onnx.ModelProto,
-    precision: str,
-    frozen: Mapping[int, Array],
-    weights: Collection[int],
-    arenas: list[Array],
-) -> Program:
-    """It takes the inputs that are not `frozen`. Both that and `weights` go by position."""
+def imported(model: onnx.ModelProto, frozen: Mapping[int, Array]) -> Graph:
+    """It takes the inputs whose positions are not `frozen`."""
     reader, values = _Importer(model), {}
     with Graph().receiving() as graph, np.errstate(all="ignore"):
         for i, info in enumerate(model.graph.input):
@@ -55,7 +53,19 @@ def compiled(
                 values[info.name] = importer._input(graph, info.type)
         scope = importer.Scope(graph, values, structure.opsets_of(model.opset_import))
         graph.outputs, graph.names = [y.value for y in reader.add_graph(model.graph, scope)], ()
-    prepare(graph, (), SCHEMES[precision])
+    return graph
+
+
+@using(PLAIN)
+def compiled(
+    model: onnx.ModelProto,
+    precision: str,
+    frozen: Mapping[int, Array],
+    weights: Collection[int],
+    arenas: list[Array],
+) -> Program:
+    """`weights` too go by position."""
+    graph = prepare(imported(model, frozen), (), SCHEMES[precision])
     if slow := slow_operators(graph):
         raise Refusal(f"{', '.join(slow)} would run in onnx.reference")
     fed = [i for i in range(len(model.graph.input)) if i not in frozen]

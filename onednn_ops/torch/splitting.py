@@ -30,6 +30,10 @@ def _is_given(node: fx.Node) -> bool:
     return node.op != "call_function"
 
 
+def computes(node: fx.Node) -> bool:
+    return not _is_given(node) and _gives_tensors(node) and not _is_view(node)
+
+
 def _reached(roots: Iterable[fx.Node], ends: Callable[[fx.Node], bool]) -> set[fx.Node]:
     seen, waiting = set(), [*roots]
     while waiting:
@@ -64,9 +68,6 @@ class Split:
     def __init__(self, module: fx.GraphModule) -> None:
         self._module, nodes = module, module.graph.nodes
         _fill_in_settled_sizes(module.graph)
-
-        def computes(node: fx.Node) -> bool:
-            return not _is_given(node) and _gives_tensors(node) and not _is_view(node)
 
         ends = [node for node in nodes if node.op == "output" or node.target in ASSERTIONS]
         self._shell = _reached(ends, computes)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from onnxscript import ir, opset23
 from torch import Tensor
+from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
 from torch.export import exported_program
 from torch.nn import functional
 from torch.onnx._internal.exporter import _decomp, _registration
@@ -208,6 +209,13 @@ def registry() -> _registration.ONNXRegistry:
 def decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
     kept = {*_decomp.get_onnx_implemented_overloads(registry()), aten.lift_fresh.default}
     return _decomp.create_onnx_friendly_decomposition_table(kept - _DECOMPOSED) | _TO_ATEN
+
+
+@cache
+def whole_decompositions() -> dict[torch._ops.OpOverload, Callable[..., object]]:
+    """With those that AOTAutograd makes unasked, so that torch.export gives the same operators."""
+    composite = {*_collect_all_valid_cia_ops()}.difference(_KEPT_WHOLE)
+    return {op: _get_decomp_for_cia(op) for op in composite} | decompositions()
 
 
 def keeping_whole() -> AbstractContextManager[None]:

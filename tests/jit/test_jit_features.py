@@ -136,7 +136,7 @@ def test_cloudpickle_takes_a_script_s_function_by_value():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="jit: expected a function, got 3"):
         dnn.jit(3)
-    with pytest.raises(ValueError, match="'fp8'"):
-        dnn.jit(network, precision="fp8")
+    with pytest.raises(ValueError, match="'fp4'"):
+        dnn.jit(network, precision="fp4")
     with pytest.raises(ValueError, match="has not been called"):
         dnn.jit(network).explain()

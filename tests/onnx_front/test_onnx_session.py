@@ -61,7 +61,7 @@ def test_our_own_arguments():
     ):
         steps = [(s.name, s.precision[:4], s.backend) for s in session.explain({"x": X})]
         assert steps == [("act", "bf16", "numpy"), ("second", "fp32", "numpy")]
-    for wrong in ({"precision": "fp8"}, {"device": "gpu"}, {"keep_fp32": ["third"]}):
+    for wrong in ({"precision": "fp4"}, {"device": "gpu"}, {"keep_fp32": ["third"]}):
         with pytest.raises(ValueError, match=r"fp8|gpu|third"):
             InferenceSession(layers(), **wrong)
     with pytest.raises(TypeError, match=r"sess_options.*list"):
