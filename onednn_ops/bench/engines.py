@@ -47,9 +47,12 @@ def our_session(source: Source, precision: str = "fp32", device: str | None = No
 def onnxruntime_session(source: Source) -> Session:
     import onnxruntime
 
+    from onednn_ops.onnx import switching
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = dnn.get_num_threads(), 4
-    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    session: Session = switching.onnxruntime_session(source, options, ["CPUExecutionProvider"])
+    return session
 
 
 def reference_session(source: Source) -> Session:

@@ -1,17 +1,13 @@
-"""Where two runs of a model first part."""
+"""Where the steps of a model first part from those on another device."""
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
-
 from onednn_ops.base.distance import relative_error
-from onednn_ops.base.dtypes import is_float
+from onednn_ops.base.dtypes import F16
 from onednn_ops.compiler.explain import StepInfo
+from onednn_ops.compiler.passes.rounding import Precision
+from onednn_ops.testing.models.tolerances import AFTER_BYTES, after_rounding, between
 
-# Near a tie two right routes round a whole step apart, and in a deep model that spreads until they
-# differ by as much as the rounding itself costs.
-AFTER_BYTES, AFTER_FP16 = 0.25, 8 * 2.0**-10
 _TO_BYTES = {"quantise", "dynamic_quantise", "snap", "integer_linear", "integer_conv"}
 
 
@@ -22,21 +18,11 @@ class Comparison(NamedTuple):
     tolerance: float
 
 
-def _default_tolerance(expected: Any, precision: str) -> float:
-    """In 16 bits, two right routes round a few values apart, and later steps carry that on."""
-    dtype = getattr(expected, "dtype", None)
-    if precision == "bf16":
-        dtype = np.dtype(ml_dtypes.bfloat16)
-    if dtype is not None and is_float(dtype) and dtype.itemsize == 2:
-        return 8 * float(ml_dtypes.finfo(dtype).eps)
-    return 1e-4
-
-
 def _carried(step: StepInfo) -> float:
     """The tolerance from this step on, for a file that rounds within itself."""
     if "int8 inputs" in step.precision or _TO_BYTES.intersection(step.op.split("+")):
         return AFTER_BYTES
-    return AFTER_FP16 if step.precision.startswith("fp16 ") else 0
+    return after_rounding(F16) if step.precision.startswith("fp16 ") else 0
 
 
 def compare(
@@ -55,11 +41,50 @@ def compare(
 
     actual, expected = results(session), results(reference)
     carried = {name: _carried(step) for step in session.explain() for name in step.nodes}
-    compared, floor = [], 0.0
+    precision = Precision(session._precision)
+    compared, floor = [], between(precision, precision)
     for key, value in actual.items():
         floor = max(floor, carried.get(key[1], 0))
-        allowed = max(floor, _default_tolerance(value, session._precision))
+        allowed = max(floor, after_rounding(getattr(value, "dtype", None)))
         if key in expected:
             error = relative_error(value, expected[key])
             compared.append(Comparison(*key, error, allowed if tolerance is None else tolerance))
     return compared
+
+
+def check(
+    session: Any, reference: Any, feeds: dict[str, Any], tolerance: float | None
+) -> tuple[dict[str, Any], str]:
+    """The verdict, for JSON and in words."""
+    compared = compare(session, reference, feeds, tolerance)
+    first = next((c for c in compared if c.error > c.tolerance), None)
+    found = None
+    if first:
+        steps = session.explain(feeds) if first.kind == "step" else ()
+        step = next((s for s in steps if first.name in (s.name, *s.nodes)), None)
+        found = first._asdict() | {k: getattr(step, k, None) for k in ("op", "backend", "kernel")}
+    verdict = {
+        "passed": first is None,
+        "steps": sum(c.kind == "step" for c in compared),
+        "largest_error": max((c.error for c in compared), default=0.0),
+        "first_divergence": found,
+    }
+    return verdict, _in_words(verdict)
+
+
+def _in_words(verdict: dict[str, Any]) -> str:
+    if verdict["passed"]:
+        return (
+            "Check passed: the outputs and steps agree with the NumPy device "
+            f"(steps: {verdict['steps']}, largest relative error: {verdict['largest_error']:.2g})."
+        )
+    first = verdict["first_divergence"]
+    route = " ({op}, on {backend}, {kernel})".format(**first) if first["op"] else ""
+    size = f"relative error {first['error']:.2g}, over {first['tolerance']:.2g}"
+    if first["error"] == float("inf"):
+        size = "its shape, zeros, NaN or infinities differ"
+    hint = " Each step agrees when run apart, so the fault is in a fused chain or a shared buffer."
+    return (
+        f"Check FAILED: the first {first['kind']} to diverge from the NumPy device is "
+        f"{first['name']!r}{route}: {size}.{hint if first['kind'] == 'output' else ''}"
+    )

@@ -5,9 +5,10 @@ import json
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from onednn_ops.base.files import is_descriptor, replacing
@@ -44,10 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trace", metavar="FILE", help="write a Chrome trace")
     add("--check", action="store_true", help="compare every step with the NumPy device")
     add(
+        "--against",
+        metavar="onnxruntime|openvino|OTHER.onnx",
+        help="check against that runtime or file instead, and name the first node that diverges",
+    )
+    add(
+        "--reproducer",
+        metavar="FOLDER",
+        help="where --against puts the model that shows a divergence (default: a temporary one)",
+    )
+    add(
         "--tolerance",
         type=float,
         metavar="E",
-        help="the relative L2 error that --check allows (default: 1e-4, more in 16 bits)",
+        help="the relative L2 error that --check allows (default: 1e-4, more after rounding)",
     )
     add("--json", action="store_true", help="print JSON instead of text")
 
@@ -64,6 +75,9 @@ def _settle(args: argparse.Namespace) -> None:
         args.profile = True
     if args.model is None:
         raise ValueError("give a MODEL, the path of an ONNX file")
+    args.check |= args.against is not None
+    if args.reproducer is not None and args.against is None:
+        raise ValueError("--reproducer needs --against")
     if args.tolerance is not None and not (args.check and args.tolerance >= 0):
         raise ValueError(f"--tolerance needs --check and a value from 0 up, got {args.tolerance}")
     roles: dict[str, str] = {}
@@ -72,6 +86,14 @@ def _settle(args: argparse.Namespace) -> None:
             first = roles.setdefault(os.path.realpath(path), role)
             if first != role:
                 raise ValueError(f"{path} is given as both the {first} and the {role}")
+
+
+def _spare(args: argparse.Namespace, read: Iterable[Path]) -> None:
+    """Refuse to write over a file that a session has read, such as its weights."""
+    files = {os.path.realpath(path) for path in read}
+    for role in ("outputs", "trace"):
+        if (path := getattr(args, role)) is not None and os.path.realpath(path) in files:
+            raise ValueError(f"{path} is given as the {role}, but holds a model or its weights")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -85,11 +107,12 @@ def run(args: argparse.Namespace) -> int:
             for path in (args.outputs, args.trace)
         )
         session = _session(args, args.device)
+        _spare(args, session._stamps)
         feeds = npz.feeds_for(session, args.inputs)
         names = [output.name for output in session.get_outputs()]
         outputs = dict(zip(names, session.run(None, feeds), strict=True))
         steps = _timed_steps(session, feeds) if args.explain or args.profile or trace_file else None
-        check = _check(args, session, feeds) if args.check else None
+        check, verdict = _check(args, session, feeds) if args.check else (None, "")
         if outputs_file:
             npz.write_arrays(outputs_file, outputs)
         if trace_file:
@@ -107,14 +130,14 @@ def run(args: argparse.Namespace) -> int:
                     "outputs": _listed(outputs),
                     "steps": steps and [step._asdict() for step in steps],
                     "planning_seconds": None if steps is None else steps.planning_seconds,
-                    "check": check,
+                    "check": check and check | {"against": args.against, "message": verdict},
                 }
             )
         else:
             parts = [table(["output", "value"], [(n, npz.describe(v)) for n, v in outputs.items()])]
             parts += [str(steps)] if args.explain else []
             parts += [_profile(steps)] if args.profile and steps is not None else []
-            parts += [_verdict(check)] if check else []
+            parts += [verdict] if check else []
             print("\n\n".join(parts))
     return 1 if check and not check["passed"] else 0
 
@@ -143,38 +166,16 @@ def _listed(values: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _check(args: argparse.Namespace, session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
-    compared = divergence.compare(session, _session(args, "numpy"), feeds, args.tolerance)
-    first = next((c for c in compared if c.error > c.tolerance), None)
-    found = None
-    if first:
-        steps = session.explain(feeds) if first.kind == "step" else ()
-        step = next((s for s in steps if first.name in (s.name, *s.nodes)), None)
-        found = first._asdict() | {k: getattr(step, k, None) for k in ("op", "backend", "kernel")}
-    return {
-        "passed": first is None,
-        "steps": sum(c.kind == "step" for c in compared),
-        "largest_error": max((c.error for c in compared), default=0.0),
-        "first_divergence": found,
-    }
+def _check(
+    args: argparse.Namespace, session: Any, feeds: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    if args.against is None:
+        return divergence.check(session, _session(args, "numpy"), feeds, args.tolerance)
+    from onednn_ops.cli import against
 
-
-def _verdict(check: dict[str, Any]) -> str:
-    if check["passed"]:
-        return (
-            "Check passed: the outputs and steps agree with the NumPy device "
-            f"(steps: {check['steps']}, largest relative error: {check['largest_error']:.2g})."
-        )
-    first = check["first_divergence"]
-    route = " ({op}, on {backend}, {kernel})".format(**first) if first["op"] else ""
-    size = f"relative error {first['error']:.2g}, over {first['tolerance']:.2g}"
-    if first["error"] == float("inf"):
-        size = "its shape, zeros, NaN or infinities differ"
-    hint = " Each step agrees when run apart, so the fault is in a fused chain or a shared buffer."
-    return (
-        f"Check FAILED: the first {first['kind']} to diverge from the NumPy device is "
-        f"{first['name']!r}{route}: {size}.{hint if first['kind'] == 'output' else ''}"
-    )
+    other = against.reference(session, args.model, args.against)
+    _spare(args, other.stamps or ())
+    return against.check(session, other, feeds, args.tolerance, args.reproducer)
 
 
 def _profile(steps: Explanation) -> str:

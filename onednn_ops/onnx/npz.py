@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import TypeProto
 
 from onednn_ops.base.dtypes import F32, Array, DType
-from onednn_ops.onnx import types
+from onednn_ops.onnx import loader, types
 from onednn_ops.onnx.examples import example_feeds
 
 
@@ -27,8 +28,22 @@ def feeds_for(session: Any, path: str | None, announce: bool = True) -> dict[str
             listed = ", ".join(f"{name} {describe(value)}" for name, value in feeds.items())
             print(f"No --inputs given, so they are made up: {listed}", file=sys.stderr)
         return feeds
-    feeds = read_arrays(path)
-    for name, kind in (session._overridable | session._types).items():
+    feeds = _typed(read_arrays(path), session._overridable | session._types)
+    try:
+        session._bind(feeds)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return feeds
+
+
+def read_feeds(path: Path, model: Path) -> dict[str, Any]:
+    """The inputs of a model that has no session of ours. Reproducers that users keep call this."""
+    inputs = loader.read_model(model)[0].graph.input
+    return _typed(read_arrays(str(path)), {x.name: x.type for x in inputs})
+
+
+def _typed(feeds: dict[str, Any], inputs: Mapping[str, TypeProto]) -> dict[str, Any]:
+    for name, kind in inputs.items():
         kind = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
         if name in feeds:
             feeds[name] = _narrowed(feeds[name], types.dtype_of(kind))
@@ -37,10 +52,6 @@ def feeds_for(session: Any, path: str | None, announce: bool = True) -> dict[str
             dtype = types.dtype_of(kind.sequence_type.elem_type)
             if items := [_narrowed(feeds.pop(key), dtype) for key in keys]:
                 feeds[name] = items
-    try:
-        session._bind(feeds)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
     return feeds
 
 

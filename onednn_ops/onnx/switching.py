@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -56,6 +57,15 @@ def install(precision: str = "fp32") -> Installation:
     """
     Precision.checked(precision, ())
     return Installation(precision)
+
+
+def onnxruntime_session(model: object, sess_options: AnyOptions, providers: Providers) -> Any:
+    """One of onnxruntime's own, even under install()."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    session = object.__new__(InferenceSession)
+    inspect.unwrap(InferenceSession.__init__)(session, model, sess_options, providers)
+    return session
 
 
 def _precision() -> str | None:

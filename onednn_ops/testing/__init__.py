@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from onednn_ops.testing.closeness import assert_close
     from onednn_ops.testing.equivalence import assert_equivalent
     from onednn_ops.testing.gradients import assert_gradient_checks
+    from onednn_ops.testing.models.agreement import assert_models_agree
     from onednn_ops.testing.optest import OpTest
     from onednn_ops.testing.subject import run_with_warmup
 
 __all__ = [
     "assert_close", "assert_device_checks", "assert_reference_checks", "assert_gradient_checks",
-    "assert_equivalent", "OpTest", "run_with_warmup", "strategies",
+    "assert_equivalent", "assert_models_agree", "OpTest", "run_with_warmup", "strategies",
 ]  # fmt: skip
 
 # Loaded on first use: hypothesis is optional, and pytest imports this package in every project.
@@ -24,6 +25,7 @@ _MODULES = {
     "assert_reference_checks": "checks",
     "assert_gradient_checks": "gradients",
     "assert_equivalent": "equivalence",
+    "assert_models_agree": "models.agreement",
     "OpTest": "optest",
     "run_with_warmup": "subject",
     "strategies": "strategies",

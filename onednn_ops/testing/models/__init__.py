@@ -1,0 +1,1 @@
+"""Comparing whole ONNX models: two runtimes, or two versions."""
