@@ -8,6 +8,7 @@ from onednn_ops.base import settings
 from onednn_ops.testing.closeness import check_tolerances
 from onednn_ops.testing.judge import Judge
 from onednn_ops.testing.subject import Run, Subject, as_inputs
+from onednn_ops.testing.trees import DifferentKeys
 
 
 def _backends(run: Run) -> set[str]:
@@ -70,8 +71,12 @@ def assert_reference_checks(
     name = "assert_reference_checks"
     check_tolerances(name, rtol=rtol, atol=atol)
     values, judge = as_inputs(name, inputs), Judge(Subject(reference), rtol, atol)
-    expected = judge.reference.run(values).results
-    if not expected:
+    expected = judge.reference.run(values)
+    if not expected.results:
         raise AssertionError(f"{name}: the reference returns nothing to compare")
-    if problem := judge.problem(Subject(f).run(values), expected, values):
+    try:
+        run = Subject(f).run(values).beside(expected)
+    except DifferentKeys as error:
+        raise AssertionError(f"{name}: {error}") from None
+    if problem := judge.problem(run, expected.results, values):
         raise AssertionError(f"{name}: {problem}")

@@ -1,6 +1,6 @@
 """When two results count as the same, and what to say when they do not."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +9,7 @@ import numpy as np
 from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
 from onednn_ops.base.settings import Call
 from onednn_ops.core.op import OPERATORS
+from onednn_ops.testing import trees
 from onednn_ops.testing.subject import as_results
 
 # Adding 4,096 terms one by one strays up to about 60 epsilons from adding them in blocks.
@@ -36,9 +37,9 @@ def typical_size(x: Array) -> float:
     """The median nonzero magnitude, leaving out masks such as -1e9, which would hide the rest."""
     if not is_inexact(x.dtype):
         return 0
-    sizes = np.abs(exact(x)).ravel()
+    sizes = np.abs(x if x.itemsize >= 4 else x.astype(F32)).ravel()
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    sizes = np.sort(sizes[:: 1 + sizes.size // 4099])
+    sizes = np.sort(exact(sizes[:: 1 + sizes.size // 4099]))
     jumps = np.flatnonzero((sizes[1:] / 256 > sizes[:-1]) & (sizes[1:] > 1e3))
     count = jumps[0] + 1 if jumps.size else sizes.size
     return float(sizes[count // 2]) if count else 0
@@ -65,7 +66,7 @@ def _ulps(a: Array, b: Array) -> int:
     return abs(first - second)
 
 
-def _worst(what: str, wrong: Array, badness: Array, actual: Array, expected: Array) -> str:
+def worst(what: str, wrong: Array, badness: Array, actual: Array, expected: Array) -> str:
     at = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, badness, -1)), wrong.shape)))
     got, wanted = np.asarray(actual[at]), np.asarray(expected[at])
     text = f"{wrong.sum()} of {wrong.size} values {what}; worst at index {at}: "
@@ -105,13 +106,17 @@ def difference(
         apart = np.abs(exact(actual) - exact(expected)) if dtype.kind in "iu" else wrong
         if dtype.kind in "iu" and (rtol or atol):
             wrong &= apart > (atol or 0) + (rtol or 0) * np.abs(exact(expected))
-        return _worst("differ", wrong, apart, actual, expected) if wrong.any() else None
+        elif np.any(slack):
+            wrong &= (apart > slack) | (slack == 0)
+        return worst("differ", wrong, apart, actual, expected) if wrong.any() else None
 
+    if np.array_equal(actual, expected):
+        return None
     got, wanted = exact(actual), exact(expected)
     finite = np.isfinite(got) & np.isfinite(wanted)
     wrong = ~(finite | (got == wanted) | np.isnan(got) & np.isnan(wanted))
     if wrong.any():
-        text = _worst("differ in NaN or infinity", wrong, wrong, actual, expected)
+        text = worst("differ in NaN or infinity", wrong, wrong, actual, expected)
         return f"{text}; no tolerance would pass"
     got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
     error, size, what = np.abs(got - wanted), np.abs(wanted), "differ"
@@ -134,19 +139,26 @@ def difference(
                 what = "are rounded to one side, as by truncation"
     if not wrong.any():
         return None
-    text = _worst(what, wrong, error / np.maximum(allowed, 1e-300), actual, expected)
+    text = worst(what, wrong, error / np.maximum(allowed, 1e-300), actual, expected)
     # Raised a little, so that the printed figures still pass.
     relative = 1.01 * np.where(error > 0, error / size, 0).max()
     either = f" or rtol={relative:.3g}" if np.isfinite(relative) else ""
     return f"{text}; would pass with atol={1.01 * error.max():.3g}{either}"
 
 
-def first_problem(actual: list[Array], expected: list[Array], compare: Any) -> str | None:
-    """The first complaint of `compare(index)` about several results."""
+def first_problem(
+    actual: list[Array],
+    expected: list[Array],
+    compare: Callable[[int], str | None],
+    paths: Sequence[trees.Path] = (),
+) -> str | None:
+    """The first complaint of `compare(index)` about several results, with the name of that one."""
     if len(actual) != len(expected):
         return f"{len(actual)} results, expected {len(expected)}"
     for i in range(len(actual)):
         if problem := compare(i):
+            if len(paths) == len(actual) and any(key.name for key in paths[i]):
+                return f"result{trees.spelled(paths[i])}: {problem}"
             return f"result {i}: {problem}" if len(actual) > 1 else problem
     return None
 
@@ -167,6 +179,17 @@ def assert_close(
     """
     __tracebackhide__ = True
     check_tolerances("assert_close", rtol=rtol, atol=atol)
+    paths, expected_paths = (
+        [path for path, _ in trees.result_leaves(x)] for x in (actual, expected)
+    )
+    try:
+        order = trees.paired(paths, expected_paths)
+    except trees.DifferentKeys as error:
+        raise AssertionError(f"assert_close: {error}") from None
     got, wanted = as_results(actual), as_results(expected)
-    if problem := first_problem(got, wanted, lambda i: difference(got[i], wanted[i], rtol, atol)):
+
+    def compare(i: int) -> str | None:
+        return difference(got[order[i]], wanted[i], rtol, atol)
+
+    if problem := first_problem(got, wanted, compare, expected_paths):
         raise AssertionError(f"assert_close: {problem}")

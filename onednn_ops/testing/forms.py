@@ -77,19 +77,48 @@ def channels_last(x: Array) -> Array:
     return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x
 
 
+# Unaligned and big-endian memory are left out: few kernels claim them, and some would crash.
+# The forms in which a kernel that ignores strides would read out of bounds come last.
+LAYOUTS: dict[str, Callable[[Array], Array]] = {
+    "contiguous": lambda x: x.copy(),
+    **{name: MEMORY_FORMS[name] for name in ("transposed", "sliced", "row-sliced")},
+    "channels-last": channels_last,
+    **{name: MEMORY_FORMS[name] for name in ("read-only", "odd unit strides", "reversed")},
+    "broadcast": broadcast,
+}
+
+
 def extent(x: Array) -> tuple[int, int]:
     """How many bytes an array spans, and the offset of its first item among them."""
     reaches = [max(size - 1, 0) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
     return sum(map(abs, reaches)) + x.itemsize, -sum(reach for reach in reaches if reach < 0)
 
 
-def clone(x: Array) -> Array:
-    """A copy with the same strides, alignment and write flag."""
+def clone(x: Array, margin: int = 0, filler: int = 0) -> Array:
+    """A copy with the same strides, alignment and write flag.
+
+    Its `base` has `margin` more bytes at each end, and `filler` in every byte that no item covers.
+    """
     if x.dtype.hasobject or not x.size:
         return x.copy()
     span, offset = extent(x)
-    shift = 0 if x.flags.aligned else 1
-    copy = np.ndarray(x.shape, x.dtype, np.zeros(span + shift, np.uint8), offset + shift, x.strides)
+    start = margin + (0 if x.flags.aligned else 1)
+    memory = np.full(start + span + margin, filler, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, memory, start + offset, x.strides)
     copy[...] = x
     copy.flags.writeable = x.flags.writeable
     return copy
+
+
+def fenced(x: Array) -> Array:
+    """A clone amid memory of ours, which a kernel can overrun without harm, and not unnoticed."""
+    # Without their strides, reversed and broadcast items seem to reach past the end.
+    backwards = any(stride <= 0 for stride in x.strides)
+    margin = 64 * (16 + backwards * x.nbytes // 64)
+    # Floats read there are NaN. A wide integer may be used as an index, so it is 0.
+    return clone(x, margin, 0 if x.dtype.kind in "iu" and x.itemsize > 1 else 0xFF)
+
+
+def fence_is_intact(copy: Array) -> bool:
+    """Whether the memory around and between the items of `fenced(x)` is as it was."""
+    return np.array_equal(np.asarray(copy.base), np.asarray(fenced(copy).base))

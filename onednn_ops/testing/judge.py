@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, F64, Array, is_float
-from onednn_ops.testing import closeness
-from onednn_ops.testing.closeness import EPSILONS, epsilon, exact, is_inexact
+from onednn_ops.base.dtypes import F64, Array, is_float
+from onednn_ops.testing import closeness, sensitivity
+from onednn_ops.testing.closeness import EPSILONS, epsilon, exact, is_inexact, typical_size
 from onednn_ops.testing.subject import Run, Subject, is_float_array, with_floats_as
+
+
+class Leeway(NamedTuple):
+    """What is known of a case's inputs, which widens or narrows the default tolerance."""
+
+    scales: Sequence[float] = ()  # each result's usual size
+    epsilons: float = EPSILONS  # how far a sum may stray
+    may_overflow: bool = False
+    drifts: bool = False  # angles grow less exact with their position; integers are rounded floats
+    ties: int = 0  # if set, equal inputs stay equal, and so many misrounded values are a fault
 
 
 @dataclass
@@ -22,80 +32,110 @@ class Judge:
 
     @np.errstate(all="ignore")
     def problem(
-        self,
-        run: Run,
-        expected: list[Array],
-        inputs: Sequence[Any],
-        scales: Sequence[float] = (),
-        may_overflow: bool = False,
+        self, run: Run, expected: list[Array], inputs: Sequence[Any], leeway: Leeway | None = None
     ) -> str | None:
         """What is wrong with a run. The costlier allowances are worked out only when needed."""
         if run.written:
             return f"input {run.written[0]} was written to"
-        actual = run.results
+        leeway, actual = leeway or Leeway(), run.results
         if len(actual) == len(expected):
             expected = [_narrowed(e, a, inputs) for a, e in zip(actual, expected, strict=True)]
 
         def compare(wanted: list[Array], noise: Sequence[Any] = ()) -> str | None:
             def one(i: int) -> str | None:
                 slack = closeness.declared_slack(run.calls, wanted[i]) + (noise[i] if noise else 0)
-                scale = scales[i] if i < len(scales) else 0
+                scale = leeway.scales[i] if i < len(leeway.scales) else 0
                 return closeness.difference(
                     actual[i], wanted[i], self.rtol, self.atol, slack, scale
                 )
 
-            return closeness.first_problem(actual, wanted, one)
+            return closeness.first_problem(actual, wanted, one, run.paths)
 
-        if not compare(expected):
-            return None
-        noise = self._noise(inputs, expected) if self.rtol is None and self.atol is None else ()
-        problem = compare(expected, noise)
-        if not problem or not self.second_opinion or _shapes(actual) != _shapes(expected):
+        problem = compare(expected)
+        if not problem or sensitivity.shapes(actual) != sensitivity.shapes(expected):
             return problem
-        wide = self._ask(with_floats_as(F64, inputs), expected)
-        if wide is None:
+        slack: list[Any] = []
+        noise: list[Any] = []
+        if self.rtol is None and self.atol is None:
+            slack = [_drift(e, leeway) for e in expected]
+            if leeway.drifts and not compare(expected, slack):
+                return None
+            noise = self._noise(inputs, expected, leeway)
+            # A few random moves leave some items still by chance; most say what to expect of those.
+            usual = [np.median(n) if leeway.drifts and np.size(n) else 0 for n in noise]
+            slack = [a + np.maximum(*b) for a, *b in zip(slack, noise, usual, strict=True)]
+            problem = compare(expected, slack)
+        if not self.second_opinion or not (problem or leeway.ties):
             return problem
-        for i, (a, e, w) in enumerate(zip(actual, expected, wide, strict=True)):
-            if may_overflow and is_inexact(w.dtype) and is_inexact(a.dtype):
-                # A textbook softmax overflows even in float64, and so has no answer there.
-                w = np.where(np.isfinite(w), w, exact(a))
-            wide[i] = w.astype(e.dtype)
-        return problem if compare(wide, noise) else None
-
-    def _ask(self, inputs: Sequence[Any], like: list[Array]) -> list[Array] | None:
-        try:
-            results = self.reference.run(inputs).results
-        except Exception:
+        wide = sensitivity.ask(self.reference, with_floats_as(F64, inputs), expected) or expected
+        nearer = [
+            _nearer(*x, leeway.may_overflow) for x in zip(actual, expected, wide, strict=True)
+        ]
+        if problem and compare(nearer, slack):
+            return problem
+        if not (noise and leeway.ties):
             return None
-        return results if _shapes(results) == _shapes(like) else None
 
-    def _noise(self, inputs: Sequence[Any], expected: list[Array]) -> Sequence[Any]:
-        """How far each result moves when the inputs move by a rounding error.
+        def misrounded(i: int) -> str | None:
+            return _misrounded(actual[i], expected[i], wide[i], noise[i], leeway.ties)
 
-        A sum that cancels is small beside its terms, and only this shows how large they were.
-        """
-        rng = np.random.default_rng(0)
-        inputs = with_floats_as(F32, inputs)
+        return closeness.first_problem(actual, expected, misrounded, run.paths)
 
-        def shaken(x: Array) -> Array:
-            factor = 1 + EPSILONS * epsilon(x.dtype) * rng.uniform(-1, 1, x.shape)
-            return np.asarray(x * factor, x.dtype)
-
-        centre = self._ask(inputs, expected)
-        if centre is None:
-            return ()
-        noise: list[Any] = [0] * len(expected)
-        for _ in range(6):
-            moved = self._ask([shaken(x) if is_float_array(x) else x for x in inputs], expected)
-            for i, y in enumerate(moved or ()):
-                if is_inexact(y.dtype):
-                    shift = np.nan_to_num(np.abs(exact(y) - exact(centre[i])), posinf=0)
-                    noise[i] = np.maximum(noise[i], shift)
-        return noise
+    def _noise(self, inputs: Sequence[Any], expected: list[Array], leeway: Leeway) -> list[Any]:
+        noise = sensitivity.to_floats(
+            self.reference, inputs, expected, leeway.epsilons, keep_ties=bool(leeway.ties)
+        )
+        if not leeway.drifts:
+            return [n if is_inexact(e.dtype) else 0 for n, e in zip(noise, expected, strict=True)]
+        angles = sensitivity.to_positions(self.reference, inputs, expected)
+        # An index that jumps between items of nearly one value may land on any of them.
+        return [
+            n + angle if is_inexact(e.dtype) else np.where(n > 1, np.inf, n)
+            for n, angle, e in zip(noise, angles, expected, strict=True)
+        ]
 
 
-def _shapes(arrays: list[Array]) -> list[tuple[int, ...]]:
-    return [x.shape for x in arrays]
+def _drift(expected: Array, leeway: Leeway) -> Any:
+    """The error that grows with the length of a sum, and with the position of a row."""
+    if not (leeway.drifts and is_inexact(expected.dtype) and expected.size):
+        return 0
+    size = np.nan_to_num(np.abs(exact(expected)), posinf=0)
+    usual = typical_size(expected)
+    epsilons = (leeway.epsilons - EPSILONS) * (size + usual)
+    if expected.ndim > 1:
+        # An angle of p radians is off by about p epsilons, which turns the whole row.
+        position = sum(np.indices(expected.shape, sparse=True)[:-1])
+        epsilons += 2 * position * np.minimum(sensitivity.row_maxima(size), 1e4 * usual)
+    return epsilons * epsilon(closeness.working_dtype(expected.dtype))
+
+
+def _nearer(actual: Array, expected: Array, wide: Array, may_overflow: bool) -> Array:
+    """For each item, whichever of the reference's two answers is nearer."""
+    if not sensitivity.is_numeric(actual.dtype) or not sensitivity.is_numeric(expected.dtype):
+        return expected
+    if may_overflow and is_inexact(wide.dtype):
+        # A textbook softmax overflows even in float64, and so has no answer there.
+        wide = np.where(np.isfinite(wide), wide, exact(actual))
+    wide, got = wide.astype(expected.dtype), exact(actual)
+    first = np.abs(got - exact(expected)) < np.nan_to_num(np.abs(got - exact(wide)), nan=np.inf)
+    return np.where(first | (np.isnan(got) & np.isnan(exact(expected))), expected, wide)
+
+
+def _misrounded(actual: Array, expected: Array, wide: Array, noise: Any, least: int) -> str | None:
+    """An item on a step of the reference may fall either way, but a rule for ties shows in many."""
+    if not np.any(noise):
+        return None
+    got, wanted, second = exact(actual), exact(expected), exact(wide.astype(expected.dtype))
+    step = np.where(np.isfinite(noise), noise, 0)
+    on_step = step > EPSILONS * np.finfo(np.float32).eps * np.abs(wanted)
+    error = np.abs(got - wanted)
+    wrong = on_step & (error > step / 2) & (error < 2 * step)
+    # If float64 breaks them otherwise, they are ties only by accident of rounding.
+    true_ties = (on_step & (wanted != second)).sum() <= on_step.sum() / 20
+    many = on_step.mean() >= 1 / 4 and wrong.sum() >= on_step.sum() / 3
+    if true_ties and many and np.unique(wanted[wrong]).size >= least:
+        return closeness.worst("break a tie the other way", wrong, error, actual, expected)
+    return None
 
 
 def _narrowed(expected: Array, actual: Array, inputs: Sequence[Any]) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from onednn_ops.backends.machine import info
 from onednn_ops.base.dtypes import BF16, FLOATS, Array, is_float
 from onednn_ops.base.settings import DEVICES
-from onednn_ops.testing.cases import LAYOUTS
+from onednn_ops.testing.forms import LAYOUTS
 
 try:
     from hypothesis import strategies as st

@@ -1,5 +1,7 @@
 """Calls the code under test, whichever framework it is written in, on copies of its inputs."""
 
+import io
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +14,10 @@ from onednn_ops import workspace
 from onednn_ops.base.dtypes import BF16, Array, DType, is_float
 from onednn_ops.base.settings import Call, device, record
 from onednn_ops.core.operands import as_operand
-from onednn_ops.testing import forms
+from onednn_ops.testing import forms, trees
+
+# What NumPy reports where C has no defined answer, or traps.
+UNDEFINED = re.compile(r"encountered in (scalar )?(cast|floor_divide|remainder|fmod|divmod)")
 
 
 def is_array(value: Any) -> bool:
@@ -38,15 +43,7 @@ def as_inputs(name: str, inputs: Any) -> list[Any]:
 
 
 def leaves(result: Any) -> list[Any]:
-    """The arrays in a result. A list of plain numbers is one array."""
-    if isinstance(result, dict):
-        result = tuple(result[key] for key in sorted(result))
-    several = isinstance(result, list) and any(
-        x is None or hasattr(x, "__dlpack__") for x in result
-    )
-    if several or isinstance(result, tuple):
-        return [leaf for item in result for leaf in leaves(item)]
-    return [result]
+    return [leaf for _, leaf in trees.result_leaves(result)]
 
 
 def as_results(result: Any) -> list[Array]:
@@ -88,14 +85,26 @@ def _framework_of(result: Any) -> str:
 class Run(NamedTuple):
     results: list[Array]
     calls: list[Call]
-    written: list[int]  # the inputs that changed
+    written: list[int]  # the inputs that changed, and should not have
+    paths: Sequence[trees.Path] = ()  # where in the returned value each result stood
+    updated: Sequence[Array] = ()  # the inputs that are written on purpose, afterwards
+    overrun: Sequence[int] = ()  # the inputs beside which memory changed
+    undefined: bool = False  # whether NumPy made an integer of NaN, or divided one by zero
+
+    def picked(self, which: Sequence[int]) -> "Run":
+        results, paths = [self.results[i] for i in which], [self.paths[i] for i in which]
+        return self._replace(results=results, paths=paths)
+
+    def beside(self, expected: "Run") -> "Run":
+        """With its results in the order of another run's. Raises `DifferentKeys`."""
+        return self.picked(trees.paired(self.paths, expected.paths))
 
 
 class Subject:
     """A callable or an Operator. Its first call settles which kind of tensor it is given."""
 
-    def __init__(self, f: Any, own_device: bool = True) -> None:
-        self.device, self.framework = None, ""
+    def __init__(self, f: Any, own_device: bool = True, writes: Sequence[int] = ()) -> None:
+        self.device, self.framework, self.writes = None, "", writes
         if isinstance(f, workspace.Operator):
             self.device, self.framework = f.device if own_device else None, "numpy"
             f = workspace.as_function(f)
@@ -107,17 +116,25 @@ class Subject:
         return device(self.device) if self.device else nullcontext()
 
     def _call(self, framework: str, inputs: Sequence[Any]) -> tuple[Run, str]:
-        copies = [forms.clone(x) if is_array(x) else x for x in inputs]
+        copies = {i: forms.fenced(x) for i, x in enumerate(inputs) if is_array(x)}
+        log = io.StringIO()
         # Awkward inputs are meant to overflow, and a warning is no verdict.
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
+        with warnings.catch_warnings(), np.errstate(all="log", under="ignore", call=log):
             warnings.simplefilter("ignore")
-            args = [to_framework(framework, x) for x in copies]
+            args = [to_framework(framework, copies.get(i, x)) for i, x in enumerate(inputs)]
             with self.on_device(), record() as calls:
                 result = self.f(*args)
-        written = [
-            i for i, x in enumerate(inputs) if is_array(x) and x.tobytes() != copies[i].tobytes()
-        ]
-        return Run(as_results(result), calls, written), _framework_of(result)
+        changed = [i for i, x in copies.items() if x.tobytes() != inputs[i].tobytes()]
+        run = Run(
+            as_results(result),
+            calls,
+            written=[i for i in changed if i not in self.writes],
+            paths=[path for path, _ in trees.result_leaves(result)],
+            updated=[as_results(args[i])[0] for i in self.writes],
+            overrun=[i for i, x in copies.items() if not forms.fence_is_intact(x)],
+            undefined=bool(UNDEFINED.search(log.getvalue())),
+        )
+        return run, framework if result is None and self.writes else _framework_of(result)
 
     def run(self, inputs: Sequence[Any]) -> Run:
         if self.framework:

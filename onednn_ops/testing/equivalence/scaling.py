@@ -1,0 +1,136 @@
+"""Chooses sizes that the reference accepts and that can be afforded."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onednn_ops.base.dtypes import is_float
+from onednn_ops.testing.equivalence import costs
+from onednn_ops.testing.equivalence.domains import Probe
+from onednn_ops.testing.equivalence.links import NUMBER, Example, Link, Sizes
+
+USUAL_ITEMS = 1 << 14  # a larger example is cut down for most cases
+MOST_ITEMS = 1 << 16  # that a case has before its other axes shrink
+
+
+class Scaling:
+    def __init__(
+        self,
+        example: Example,
+        links: Sequence[Link],
+        probe: Probe,
+        cost: Callable[[Sequence[Any]], costs.Cost | None],
+    ) -> None:
+        self.example, self.links, self.probe, self.cost = example, links, probe, cost
+        self.forecasts: dict[Link, costs.Forecast] = {}
+
+    def _values(self, sizes: Sizes) -> list[Any]:
+        return self.example.resized(sizes, np.random.default_rng(0))
+
+    def _items(self, sizes: Sizes) -> int:
+        return max(map(math.prod, self.example.shapes(sizes).values()), default=0)
+
+    def _with(self, sizes: Sizes, link: Link, size: int) -> Sizes:
+        changed = {**sizes, link: size}
+        for short in self.links:
+            if short.within and changed[short] > changed[short.within]:
+                changed[short.within if short == link else short] = (
+                    changed[short] if short == link else changed[short.within]
+                )
+        return changed
+
+    def _first_accepted(self, sizes: Sizes, link: Link, lengths: Sequence[int]) -> Sizes:
+        for size in dict.fromkeys(map(link.near, lengths)):
+            changed = self._with(sizes, link, size)
+            if size == sizes[link] or self.probe(self._values(changed)):
+                return changed
+        return sizes
+
+    @cached_property
+    def base(self) -> Sizes:
+        """The example's sizes, with leading axes cut until it is quick to run."""
+        sizes: Sizes = {link: link.size for link in self.links}
+        for least in 4, 64:
+            for link in self.links if least == 64 else self.links[:-1]:
+                excess = self._items(sizes) / USUAL_ITEMS
+                now = link.length(sizes[link])
+                length = max(int(now / excess), least if self._leads(link) else 32)
+                if excess > 1 and length < now:
+                    sizes = self._first_accepted(sizes, link, [length])
+        return sizes
+
+    def _leads(self, link: Link) -> bool:
+        return all(axis < np.ndim(self.example.values[i]) - 1 for i, axis in link.axes)
+
+    @cached_property
+    def small(self) -> Sizes:
+        """Short axes to go beside a long one."""
+        sizes = self.base
+        for link in self.links:
+            i, axis = link.axes[0]
+            outer = 0 <= axis < np.ndim(self.example.values[i]) - 2
+            lengths = [
+                n for n in (1, 2, 3, 4, 8, 16, 32)[not outer :] if n < link.length(sizes[link])
+            ]
+            sizes = self._first_accepted(sizes, link, lengths)
+        return sizes
+
+    def with_length(self, link: Link, length: int) -> Sizes:
+        size = link.near(length)
+        sizes = self._with(self.base, link, size)
+        roomy = length < 256 and self._items(sizes) <= MOST_ITEMS
+        return (
+            sizes if roomy or size == link.size + link.step else self._with(self.small, link, size)
+        )
+
+    def square(self, place: int, length: int) -> Sizes:
+        """With that length for the last two axes of one array."""
+        sizes, ndim = self.small, self.example.values[place].ndim
+        for link in self.links:
+            if {(place, ndim - 2), (place, ndim - 1)} & {*link.axes}:
+                sizes = self._with(sizes, link, link.near(length))
+        return sizes
+
+    def all_near(self, lengths: Sequence[int]) -> Sizes:
+        """Every link changed, as far as the reference allows: the last gets the first length."""
+        sizes = self.small
+        for n, link in enumerate(reversed(self.links)):
+            length = lengths[n] if n < len(lengths) else min(lengths[-1], 3)
+            sizes = self._first_accepted(sizes, link, [length, length + 1])
+        return sizes
+
+    def share(self, link: Link, length: int) -> float:
+        """How much of the budget for one case that length takes."""
+        if link not in self.forecasts:
+            self.forecasts[link] = costs.Forecast(
+                lambda n: self.cost(self._values(self._with(self.small, link, link.near(n)))),
+                self._mixes(link),
+                len({i for i, _ in link.axes}),
+            )
+        items = self._items(self.with_length(link, length))
+        return max(self.forecasts[link].share(length), 16 * items / costs.MOST_BYTES)
+
+    def _mixes(self, link: Link) -> bool:
+        """Whether the link is a sequence whose every item has a say in the results of the others.
+
+        Along the last axis of floats, that is a softmax or a norm, and takes linear work.
+        """
+        size = link.near(48)
+        values = self._values(self._with(self.small, link, size))
+        axes = [(i, axis) for i, axis in link.axes if axis != NUMBER]
+        first, axis = values[axes[0][0]], axes[0][1]
+        if link.within or (axis == first.ndim - 1 and is_float(first.dtype)):
+            return bool(link.within)
+        changed = list(values)
+        for i, axis in axes:  # the first half repeats the middle item
+            length = values[i].shape[axis]
+            changed[i] = values[i].take(np.maximum(np.arange(length), length // 2), axis)
+        return any(
+            y.take(-1, axis).tobytes() != other.take(-1, axis).tobytes()
+            for y, other in zip(self.probe(values) or (), self.probe(changed) or (), strict=False)
+            for axis, length in enumerate(y.shape)
+            if length == link.length(size) and y.shape == other.shape and is_float(y.dtype)
+        )
