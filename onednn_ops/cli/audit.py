@@ -50,8 +50,10 @@ def _settle(args: argparse.Namespace) -> list[str]:
         raise ValueError("give a MODEL, the path of an ONNX file, before the options")
     if args.budget is not None and not 0 <= args.budget < math.inf:
         raise ValueError(f"--budget must be a finite number from 0 up, got {args.budget}")
-    if args.export and args.precision == "all":
-        raise ValueError("--export needs one --precision, got all")
+    if args.export:
+        from onednn_ops.precision.export import require_exportable
+
+        require_exportable(args.precision)
     if args.labels and not args.inputs:
         raise ValueError("--labels needs the --inputs that they belong to")
     roles = {os.path.realpath(path): "the inputs" for path in args.inputs or ()}

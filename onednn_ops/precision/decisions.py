@@ -86,7 +86,10 @@ def decide_steps(
 
 
 def decide_format(formats: Sequence[Format], kept: Sequence[str], judged: Judged) -> Decision:
-    """The narrowest that is shown to hold, and among equally narrow ones the most accurate."""
+    """The narrowest that is shown to hold, and among equally narrow ones the most accurate.
+
+    If none is shown to, the one that comes nearest.
+    """
     fp32, *narrow = formats
 
     def strain(each: Format) -> float:
@@ -95,7 +98,7 @@ def decide_format(formats: Sequence[Format], kept: Sequence[str], judged: Judged
     by_width = sorted(narrow, key=lambda each: (SCHEMES[each.precision].bits, strain(each)))
     held = [each for each in by_width if _met(judged[each.precision])]
     shown = [each for each in held if _supported(judged[each.precision])]
-    best = next(iter(shown or held), min(narrow, key=strain))
+    best = shown[0] if shown else min(held or narrow, key=strain)
     mode = best.precision
     why_not = f"in any of these formats: the nearest, {mode}, misses the budget"
     notes = [
@@ -103,7 +106,7 @@ def decide_format(formats: Sequence[Format], kept: Sequence[str], judged: Judged
         f"{output.duration(best.seconds)} ({best.arithmetic}), where fp32 takes "
         f"{output.size(fp32.format_bytes)} and {output.duration(fp32.seconds)}."
     ]
-    if shown and held[0] is not best:
+    if held and held[0] is not best:
         notes.append(f"{held[0].precision} may hold too, but the sample is too small to show it.")
     if not held:
         notes.append(f"An audit of {mode} alone looks for steps to keep in fp32.")

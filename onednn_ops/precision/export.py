@@ -1,6 +1,6 @@
-"""Writes a mix of fp32 and bf16 as a standard ONNX model.
+"""Writes a mix of fp32 and 16-bit floats as a standard ONNX model.
 
-Arithmetic stays in fp32, so any runtime can run it: weights are stored as bf16 and widened by a
+Arithmetic stays in fp32, so any runtime can run it: weights are stored narrow and widened by a
 Cast, and each rounding is a pair of Casts. The compiler is asked where both belong.
 """
 
@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from onednn_ops.base.dtypes import BF16, F32, Array
+from onednn_ops.base.dtypes import F32, Array, DType
 from onednn_ops.base.files import replacing
+from onednn_ops.base.formats import SCHEMES
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Node
 from onednn_ops.compiler.passes import prepare
@@ -29,6 +30,15 @@ CAST_OPSET = 13  # the first in which Cast knows bf16
 # onnxruntime fuses a Cast into the spelled-out norm that follows it, and then has no bf16 kernel
 # for that. A Sum of one operand keeps them apart; it would remove an Identity.
 _NORM_STARTS = ("ReduceMean", "Pow", "Cast", "Identity", "Dropout")
+EXPORTED = ("fp32", "bf16-weights", "bf16", "fp16")
+
+
+def require_exportable(precision: str) -> None:
+    if precision not in EXPORTED:
+        raise ValueError(
+            f"export: the precision must be one of {', '.join(EXPORTED[1:])}, got {precision!r}; "
+            "a session runs the others from the fp32 file"
+        )
 
 
 def export_mix(
@@ -39,7 +49,8 @@ def export_mix(
     feeds: Mapping[str, Any] | None = None,
 ) -> None:
     """`model` is a session or what one takes. Shapes decide some fusions: give real `feeds`."""
-    given = isinstance(model, InferenceSession)
+    require_exportable(precision)
+    scheme, given = SCHEMES[precision], isinstance(model, InferenceSession)
     source, disabled = (model._source, model._disabled) if given else (loader.as_source(model), ())
     kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
     with replacing(path) as temporary:
@@ -49,7 +60,7 @@ def export_mix(
         feeds = example_feeds(session) if feeds is None else feeds
         program, _ = session._bind(feeds)
         draft = Draft(source, feeds.keys())
-        if precision != "fp32":
+        if format := scheme.stored:
             if bodies := [name for name, node in draft.nodes.items() if structure.subgraphs(node)]:
                 message = f"export: the subgraphs of {', '.join(map(repr, bodies))} stay in fp32"
                 warnings.warn(message, stacklevel=2)
@@ -60,10 +71,11 @@ def export_mix(
             prepare(graph, {*disabled, "fuse_epilogues", "pack_weights"})
             products = {n for s in steps if _trait(s, "weights") for n in s.nodes} - whole
             sizes = {int(w.size) for w in program.weights()}
-            _narrow_weights(draft, [n for n in graph.nodes if products & {*n.names}], sizes)
-            if precision == "bf16":
-                _saturate_constants(draft, whole - program.saturations().keys())
-                _round_results(draft, steps)
+            narrowed = [node for node in graph.nodes if products & {*node.names}]
+            _narrow_weights(draft, narrowed, sizes, format)
+            if scheme.results:
+                _saturate_constants(draft, whole - program.saturations().keys(), format)
+                _round_results(draft, steps, precision, format)
         temporary.write_bytes(draft.serialized(CAST_OPSET))
 
 
@@ -71,14 +83,16 @@ def _trait(step: StepInfo, name: str) -> Any:
     return getattr(OPERATORS.get(step.op.partition("+")[0]), name, None)
 
 
-def _narrow_weights(draft: Draft, nodes: list[Node], frozen_sizes: Collection[int]) -> None:
+def _narrow_weights(
+    draft: Draft, nodes: list[Node], frozen_sizes: Collection[int], format: DType
+) -> None:
     stored: dict[Any, str] = {}
 
     def narrow(proto: NodeProto, i: int, w: Array) -> None:
-        old, values = proto.input[i], astype(saturated(w, BF16), BF16)
+        old, values = proto.input[i], astype(saturated(w, format, least=0), format)
         key = w.shape, draft.dtype(old), values.tobytes()  # layers may share their weights
         if key not in stored:
-            stored[key] = draft.cast(draft.constant(f"{old}_bf16", values), draft.dtype(old))
+            stored[key] = draft.cast(draft.constant(f"{old}_{format}", values), draft.dtype(old))
         proto.input[i] = stored[key]
 
     for node in nodes:
@@ -118,20 +132,20 @@ def _drop_folded(draft: Draft, protos: list[NodeProto], node: Node) -> None:
             proto.CopyFrom(helper.make_node("Identity", [source], proto.output[:1], proto.name))
 
 
-def _saturate_constants(draft: Draft, kept: Collection[str]) -> None:
-    large = {name: array for name, array in draft.arrays.items() if saturates(array, BF16)}
+def _saturate_constants(draft: Draft, kept: Collection[str], format: DType) -> None:
+    large = {name: array for name, array in draft.arrays.items() if saturates(array, format)}
     clamped = {
-        name: draft.constant(f"{name}_saturated", saturated(large[name], BF16)) for name in large
+        name: draft.constant(f"{name}_saturated", saturated(large[name], format)) for name in large
     }
     for name, proto in draft.nodes.items():
         if name not in kept:
             proto.input[:] = [clamped.get(x, x) for x in proto.input]
             for tensor in tensors_of(proto):
-                if saturates(values := numpy_helper.to_array(tensor), BF16):
-                    tensor.CopyFrom(numpy_helper.from_array(saturated(values, BF16), tensor.name))
+                if saturates(values := numpy_helper.to_array(tensor), format):
+                    tensor.CopyFrom(numpy_helper.from_array(saturated(values, format), tensor.name))
 
 
-def _round_results(draft: Draft, steps: list[StepInfo]) -> None:
+def _round_results(draft: Draft, steps: list[StepInfo], precision: str, format: DType) -> None:
     # Where one node makes several steps, the last gives its result. Views only move values.
     last = {s.name: s for s in steps if not _trait(s, "view")}
     readers: dict[str, set[str]] = {}
@@ -140,7 +154,7 @@ def _round_results(draft: Draft, steps: list[StepInfo]) -> None:
             readers.setdefault(value, set()).add(name)
     done = {output.name for output in draft.model.graph.output}
     for step in last.values():
-        if step.precision.split(" ")[0] != "bf16":
+        if step.precision.split(" ")[0] != precision:
             continue
         members = {name: draft.nodes[name] for name in step.nodes if name in draft.nodes}
         # Not only its last node: a step also stands for the duplicates that were merged into it.
@@ -156,7 +170,7 @@ def _round_results(draft: Draft, steps: list[StepInfo]) -> None:
                 for member in members.values():
                     member.input[:] = [exact if x == value else x for x in member.input]
                 fenced = any(draft.nodes[reader].op_type in _NORM_STARTS for reader in leaves)
-                narrow = draft.cast(exact, TensorProto.BFLOAT16)
+                narrow = draft.cast(exact, helper.np_dtype_to_tensor_dtype(format))
                 wide = draft.cast(narrow, TensorProto.FLOAT, "" if fenced else value)
                 if fenced:
                     draft.append("Sum", wide, f"{value}_fence", value)

@@ -43,7 +43,8 @@ def guessed_logits(
             makers = [step for step in steps if math.prod(step.shape) == y.size]
             rows = 2 <= y.ndim <= 3 and y.shape[-1] > 1
             is_new = all(x.shape != y.shape for x in leaves(inputs) if is_real(x))
-            return [i] if rows and is_new and makers and _ends_a_head(makers[-1]) else []
+            last_node = (step for step in makers if step.name == makers[-1].name)
+            return [i] if rows and is_new and any(map(_ends_a_head, last_node)) else []
     return []
 
 

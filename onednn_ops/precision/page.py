@@ -80,10 +80,10 @@ def _formats(formats: Sequence[Format], judged: Judged, metric: Metric, chosen: 
     columns = {"mode": "", "budget": "", "latency": "seconds", "arithmetic": "", "weights": "bytes"}
     columns |= dict.fromkeys(text.estimates_of(formats[0]), "estimate")
     rows = [
-        [f.precision, standing(judged[f.precision]), f.seconds, f.arithmetic, f.format_bytes]
-        + [*text.estimates_of(f).values()]
+        [f.precision, standing(judged[f.precision]), f.seconds, f.arithmetic, f.format_bytes,
+         *text.estimates_of(f).values()]
         for f in formats
-    ]
+    ]  # fmt: skip
     about = (
         f"Upwards is the {judged[chosen][0].meaning}, with its interval. Grey formats miss a "
         "budget. A hollow latency is emulated: values are widened and computed in fp32, so "

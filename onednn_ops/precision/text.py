@@ -104,6 +104,7 @@ def estimates_of(each: Format) -> dict[str, Estimate]:
 def legend(formats: Sequence[Format], metric: Metric) -> str:
     counts = {str(x.count): None for x in estimates_of(formats[0]).values()}
     return (
+        "The weights are those of products and convolutions. "
         f"The error is the {meaning_of(metric)}, over all feeds. "
         f"In brackets are 95% intervals, from {' and '.join(counts)}."
     )

@@ -86,17 +86,19 @@ class Operation(NamedTuple):
     takes_angles: bool
 
 
+def _computes(node: fx.Node) -> bool:
+    return computes(node) and node.target not in (getitem, aten._unsafe_view.default)
+
+
 def _scopes(node: fx.Node) -> tuple[str, ...]:
     paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
     return "", *(path.removeprefix("module.") for path in paths if path.startswith("module."))
 
 
 def _names(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
-    """A module's path, and the operator too if the module has several."""
+    """A module's path, and the operator too if several run within the module."""
     paths = {node: _scopes(node)[-1] for node in nodes}
-    operators = Counter(
-        paths[node] for node in nodes if computes(node) and node.target is not getitem
-    )
+    operators = Counter(path for node in nodes if _computes(node) for path in {*_scopes(node)})
     names, seen = {}, Counter[str]()
     for node, path in paths.items():
         op = getattr(node.target, "_opname", "item").removeprefix("native_").strip("_")
@@ -116,7 +118,7 @@ def _operation(node: fx.Node, stored: dict[fx.Node, torch.Tensor], root: nn.Modu
     tensors, weight = set(), None
     for operand in node.all_input_nodes:
         turned = False
-        while not computes(operand) and operand.all_input_nodes:
+        while not _computes(operand) and operand.all_input_nodes:
             turned ^= operand.target in (aten.t.default, aten.transpose.int, aten.permute.default)
             operand = operand.all_input_nodes[0]
         if (tensor := stored.get(operand)) is None:
@@ -151,7 +153,7 @@ def export(call: Flat, open_axes: Collection[tuple[int, int]]) -> Export:
             for node, spec in zip(inputs, program.graph_signature.input_specs, strict=True)
             if spec.kind is not InputKind.USER_INPUT
         }
-        operations = {names[n]: _operation(n, stored, call.module) for n in nodes if computes(n)}
+        operations = {names[n]: _operation(n, stored, call.module) for n in nodes if _computes(n)}
         model = to_onnx(program.graph_module, {node.name: name for node, name in names.items()})
     frozen: dict[int, Array] = {
         i: as_array(stored[node].detach()) for i, node in enumerate(inputs) if node in stored

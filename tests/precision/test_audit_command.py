@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from onednn_ops.base.formats import SCHEMES
 from onednn_ops.cli import audit
 from onednn_ops.cli.main import main
 from onednn_ops.onnx import InferenceSession
@@ -101,7 +102,10 @@ def test_made_up_inputs_are_announced(capsys):
         (["--json", "x.npz"], "both the inputs and --json"),
         (["--json", "a", "--html", "a"], "both --json and --html"),
         (["--budget", "nan"], "got nan"),
-        (["--metric", "kl"], "needs --logits"),
+        (["--precision", "all", "--export", "e.onnx"], "bf16, fp16, got 'all'"),
+        (["--labels", "m.onnx"], "m.onnx is not an .npy or .npz file"),
+        (["--labels", "more.npz", "--json", "more.npz"], "both the labels and --json"),
+        (["--labels", "absent.npy"], "absent.npy"),
         (["absent.npz", "--html", "a.html"], "absent.npz"),
     ],
 )
@@ -110,6 +114,34 @@ def test_mistakes_are_met_before_the_work(capsys, monkeypatch, options, message)
     assert run(*options) == 2
     assert message in capsys.readouterr().err
     assert sorted(os.listdir()) == ["m.onnx", "more.npz", "x.npz"]
+
+
+def test_kl_needs_logits(capsys):
+    assert run("--metric", "kl") == 2 and "--logits, among ['y']" in capsys.readouterr().err
+
+
+def test_all_formats_in_one_table(capsys):
+    assert run("--precision", "all", "--budget", "0.02", "--json", "a.json") == 0
+    out, facts = capsys.readouterr().out, json.loads(Path("a.json").read_text())
+    assert [row.split()[0] for row in out.splitlines()[2:10]] == [*SCHEMES]
+    assert "Ship it in int8-weights." in out and facts["decision"]["precision"] == "int8-weights"
+    assert {mode["arithmetic"] for mode in facts["modes"]} == {"native", "emulated"}
+    assert run("--precision", "all", "--budget", "1e-9") == 1
+
+
+def test_a_budget_met_on_three_examples_is_not_called_safe(capsys):
+    assert main(["audit", "m.onnx", "--inputs", "more.npz", "--budget", "0.9"]) == 0
+    assert "is not shown to hold, though it is met on 3 examples" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", ["y.npy", "y.npz"])
+def test_labels(capsys, path):
+    labels = InferenceSession("m.onnx").run(None, {"x": X})[0].argmax(-1)
+    {"y.npy": np.save, "y.npz": np.savez}[path](path, labels)
+    assert run("--labels", path, "--json") == 0
+    accuracy = json.loads(capsys.readouterr().out)["accuracy"]
+    assert accuracy["fp32"]["value"] == 1 and accuracy["fp32"]["samples"] == 64
+    assert accuracy["rounded"]["value"] == 1 - len(accuracy["flips"]) / 64 < 1
 
 
 def test_a_page_on_stdout_is_alone_there():

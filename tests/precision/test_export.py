@@ -80,7 +80,7 @@ def check(model, feeds, path, precision, kept=(), closer=20):
     return onnx.load(path)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "bf16-weights"])
+@pytest.mark.parametrize("precision", ["bf16", "bf16-weights", "fp16"])
 @pytest.mark.parametrize(
     ("case", "kept"),
     [
@@ -139,6 +139,8 @@ def test_a_refusal_leaves_the_file(tmp_path, monkeypatch):
     (path := tmp_path / "mix.onnx").write_bytes(b"old")
     with pytest.raises(ValueError, match="no node named 'absent'"):
         export_mix(dense(17)[0], path, "bf16", ["absent"])
+    with pytest.raises(ValueError, match="one of bf16-weights, bf16, fp16, got 'fp8'"):
+        export_mix(dense(17)[0], path, "fp8")
     monkeypatch.setattr(editing, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="an ONNX file holds 2 GB"):
         export_mix(InferenceSession(dense(17)[0]), path)
