@@ -347,6 +347,16 @@ def test_check_counts_outcomes_apart():
     assert report["passed"] == sum(row["passed"] for row in report["results"])
 
 
+def test_check_does_not_count_a_reference_against_itself(capsys):
+    assert main(["check", "take", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rows = {row["device"]: row for row in report["results"]}
+    assert rows["numpy"]["passed"] == 0
+    assert rows["numpy"]["unchecked"] == report["unchecked"] == rows["auto"]["passed"] > 0
+    assert main(["check", "take", "--devices", "numpy"]) == 0
+    assert "only itself to agree with\n0 passed" in capsys.readouterr().out
+
+
 def test_check_takes_a_choice_of_devices(capsys):
     assert main(["check", "--devices", "native,auto", "erf", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

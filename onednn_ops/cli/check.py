@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    known = {name: op for name, op in every_operator().items() if op.samples}
+    known = every_operator()
     if unknown := [name for name in args.ops if name not in known]:
         raise ValueError(f"unknown operator {unknown[0]!r}; choose from {', '.join(known)}")
     names = [*dict.fromkeys(args.ops or known)]
@@ -58,5 +58,7 @@ def run(args: argparse.Namespace) -> int:
         print(output.table(["/".join(STATUSES), *devices], cells))
         for o in failures[:20]:
             print(f"FAILED {o.op} {o.dtype} on {o.device}, {o.case}: {o.detail}")
+        if totals["unchecked"]:
+            print("unchecked: the reference ran, and had only itself to agree with")
         print(", ".join(f"{totals[status]} {status}" for status in STATUSES))
     return 1 if failures else 0

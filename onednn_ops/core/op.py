@@ -36,7 +36,7 @@ class Lowering(Protocol):
 class Sample:
     """A call to check: a shape, an array, a number or None for each operand, and the attributes."""
 
-    spread = 2.0  # of the values that are drawn for a shape
+    centre, spread = 0.0, 2.0  # of the values that are drawn for a shape
 
     def __init__(
         self, *operands: Ints | Array | Number | None, positive: bool = False, **attrs: Hashable
@@ -108,6 +108,8 @@ class Op:
     varies: bool = False
     # It makes weights wider, so a call on a constant matrix is left for the passes to fuse or fold.
     widens: bool = False
+    # A precision adds it to a program, on fp32 values alone. There no device is held to it.
+    rounds: bool = False
     # It is one of those in compiler/control.py, which C runs.
     flow: Literal["branch", "loop"] | None = None
     # The dtypes that the native lowering computes in; None if it refuses for itself.
@@ -119,6 +121,9 @@ class Op:
     grad: Sequence[Pullback | None] | Pullback | None = None
 
     samples: Sequence[Sample] = ()
+    # The same function, written apart from the reference and however slowly. The device checks
+    # expect its answer, so that an op with no kernel has something to disagree with.
+    restated: Callable[..., object] | None = None
     tolerance: Tolerance = field(default_factory=Tolerance)
     onednn_tolerance: Tolerance | None = None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import BF16, F32, Array, DType, bfloat16, rounds_to_bf16, widened
 from onednn_ops.base.settings import Settings, using
-from onednn_ops.base.spec import Spec, broadcast_shapes
+from onednn_ops.base.spec import Spec, broadcast_shapes, spec_of
 from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.tracer import Operand
 from onednn_ops.runtime.packed import Packed
@@ -28,21 +28,23 @@ def results(op: Op, args: Sequence[Operand], attrs: Attrs) -> tuple[Array, ...]:
     args = [arg.array() if type(arg) is Packed else arg for arg in args]
     dtypes = [arg.dtype for arg in op.numbers(args) if type(arg) is np.ndarray]
     if op.moves or not any(dtype.type is bfloat16 for dtype in dtypes):
-        return _arrays(function(*args))
-    narrow = rounds_to_bf16(dtypes)
+        return as_arrays(function(*args))
+    narrow = [rounds_to_bf16(dtypes)] * op.results
+    if op.results > 1 and op.infer:  # one may stay fp32, as the scale of a quantised array does
+        narrow = [spec.dtype == BF16 for spec in op.result_specs([*map(spec_of, args)], attrs)]
 
     def widely(*values: Operand) -> tuple[Array, ...]:
         wide = (
             v.astype(widened(v.dtype), copy=False) if type(v) is np.ndarray else v for v in values
         )
-        made = _arrays(function(*wide))
+        made = zip(as_arrays(function(*wide)), narrow, strict=True)
         with np.errstate(all="ignore"):
-            return tuple(y.astype(BF16) if narrow and y.dtype == F32 else y for y in made)
+            return tuple(y.astype(BF16) if rounds and y.dtype == F32 else y for y, rounds in made)
 
     return (in_chunks(lambda *pieces: widely(*pieces)[0], *args),) if op.formula else widely(*args)
 
 
-def _arrays(made: object) -> tuple[Array, ...]:
+def as_arrays(made: object) -> tuple[Array, ...]:
     return tuple(map(np.asarray, made)) if type(made) is tuple else (np.asarray(made),)
 
 

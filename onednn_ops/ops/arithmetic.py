@@ -1,6 +1,6 @@
 """Arithmetic with NumPy's broadcasting."""
 
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from onednn_ops.core.op import Op, Pullback, Sample, Tolerance
 from onednn_ops.ops.elementwise import (
     COSTLY,
     binary,
-    by_numpys_loop,
     elementwise,
     unary,
     when_large,
@@ -235,23 +234,26 @@ NEGATIVE = unary(
 )
 
 
-def _periodic(ufunc: np.ufunc, grad: Pullback) -> Op:
+def _costly(ufunc: np.ufunc, grad: Pullback, **rest: Any) -> Op:
     return unary(
         ufunc.__name__,
         ufunc,
         auto=when_large,
         tiny=8192,
         others_from=COSTLY,
-        angles=(0,),
         grad=(grad,),
         tolerance=FEW_ULPS,
+        **rest,
     )
 
 
-SIN = _periodic(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)))
-COS: Op = _periodic(np.cos, lambda g, y, x: product(g, SIN(x), -1))
-LOG1P = by_numpys_loop(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)))
-EXPM1 = by_numpys_loop(np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)))
+SIN = _costly(np.sin, lambda g, y, x: MULTIPLY(g, COS(x)), angles=(0,))
+COS: Op = _costly(np.cos, lambda g, y, x: product(g, SIN(x), -1), angles=(0,))
+# These two have no opcode, and call NumPy's loop.
+LOG1P = _costly(np.log1p, lambda g, y, x: DIVIDE(g, ADD(x, 1)), formula=partial(Formula, np.log1p))
+EXPM1 = _costly(
+    np.expm1, lambda g, y, x: MULTIPLY(g, ADD(y, 1)), formula=partial(Formula, np.expm1)
+)
 
 
 def _log(x: Array | float) -> Array | float:

@@ -1,8 +1,10 @@
 """Batch norm at inference, which keeps its four vectors apart until a precision has seen them."""
 
-from onednn_ops.base.dtypes import F64, Array, DType
+import numpy as np
+
+from onednn_ops.base.dtypes import F32, F64, Array, DType
 from onednn_ops.base.spec import Spec, broadcast_shapes
-from onednn_ops.core.op import Op
+from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.normalization import CHANNEL_AFFINE
@@ -22,10 +24,23 @@ def _infer(x: Spec, *vectors: Spec, eps: float, dtype: DType) -> Spec:
     return CHANNEL_AFFINE.spec(x, Spec(scale, dtype), Spec(shift, dtype))
 
 
+def _by_definition(x: Array, *vectors: Array, eps: float, dtype: DType) -> Array:
+    weight, bias, mean, variance = vectors
+    return ((x.swapaxes(1, -1) - mean) / (variance + eps) ** 0.5 * weight + bias).swapaxes(1, -1)
+
+
+_VALUES = np.cos(np.arange(70, dtype=F32))
+_VECTORS = _VALUES[:20].reshape(4, 5) + 1
+
 # Along axis 1. The scales and the shifts that the vectors come to are of `dtype`.
 BATCH_NORM = Op(
     "batch_norm",
     _infer,
     expand=lambda x, *vectors, **attrs: CHANNEL_AFFINE(x, *scale_and_shift(*vectors, **attrs)),
-    listed=False,
+    restated=_by_definition,
+    samples=[
+        Sample(_VALUES.reshape(shape), *_VECTORS, eps=1e-3, dtype=F32)
+        for shape in [(14, 5), (2, 5, 1, 7)]
+    ],
+    tolerance=Tolerance(ulps=4, scaled=True),
 )

@@ -15,7 +15,7 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Undecided, at_most, varies
 from onednn_ops.base.spec import Ints, Spec, broadcast_shapes
 from onednn_ops.core import table
-from onednn_ops.core.op import Attrs, Op, Pullback, Sample
+from onednn_ops.core.op import Attrs, Op, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
 from onednn_ops.core.routing import working_dtype
 from onednn_ops.runtime.builder import Builder
@@ -70,19 +70,6 @@ def when_large(b: Builder, *tensors: Tensor, **attrs: object) -> table.Row:
     """For ops whose kernel gains on NumPy's loop only once it has been planned and has threads."""
     large = any(at_most(STREAMED, t.size) for t in tensors) and b.threads > 1
     return table.FORMULAS if large else table.NUMPY_FIRST
-
-
-def by_numpys_loop(ufunc: np.ufunc, *grad: Pullback) -> Op:
-    """An elementwise op that has a gradient, and no opcode of its own."""
-    return elementwise(
-        ufunc.__name__,
-        ufunc,
-        partial(Formula, ufunc),
-        auto=when_large,
-        tiny=8192,
-        others_from=COSTLY,
-        grad=grad,
-    )
 
 
 def is_plain(*tensors: Tensor, least: int = STREAMED) -> bool:

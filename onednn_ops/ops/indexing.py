@@ -12,7 +12,7 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
 from onednn_ops.core import table
-from onednn_ops.core.op import Op, Sample
+from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.views import INDEX
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -103,7 +103,12 @@ TAKE = Op(
     tiny=1 << 62,
     grad=(lambda g, y, x, indices, axis: ADD_AT(g, indices, axis=axis, shape=x.shape), None),
     moves=True,
-    samples=[Sample((4, 7, 3), np.array([[0, 6], [-1, 2]]), axis=1)],
+    samples=[
+        Sample((4, 7, 3), np.array([[0, 6], [-1, 2]]), axis=1),
+        Sample((5, 33), np.array([4, 4, 0], np.uint8), axis=0),
+        Sample((3, 20), np.arange(-20, 20, dtype=np.int32), axis=-1),
+        Sample((6,), np.array(-6), axis=0),
+    ],
 )
 
 
@@ -113,12 +118,26 @@ def _add_at(values: Array, indices: Array, axis: int, shape: tuple[int, ...]) ->
     return total
 
 
+def _added_one_by_one(values: Array, indices: Array, axis: int, shape: Ints) -> Array:
+    total, before = np.zeros(shape), (slice(None),) * (axis % len(shape))
+    for place, index in np.ndenumerate(indices):
+        total[(*before, index)] += values[(*before, *place)]
+    return total
+
+
 # Zeros with each value added where TAKE took it from: its gradient.
 ADD_AT: Op = Op(
     "add_at",
     lambda values, indices, axis, shape: Spec(shape, values.dtype),
     _add_at,
+    addresses=(1,),
     grad=(lambda g, y, values, indices, axis, shape: TAKE(g, indices, axis=axis), None),
+    restated=_added_one_by_one,
+    samples=[
+        Sample((4, 2, 2, 3), np.array([[0, 6], [-1, 2]]), axis=1, shape=(4, 7, 3)),
+        Sample((3, 40), np.arange(40) % 7, axis=-1, shape=(3, 9)),
+    ],
+    tolerance=Tolerance(ulps=4, scaled=True),
 )
 
 
@@ -218,7 +237,10 @@ def _top_specs(x: Spec, k: Dim, axis: int, largest: bool) -> tuple[Spec, Spec]:
 def _top_k(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     rows = np.moveaxis(x, axis, -1)
     keys = rows if not largest else ~rows if rows.dtype.kind in "biu" else -rows
-    order = _smallest(keys, k).astype(INT64, copy=False)
+    if largest and (nan := rows != rows).any():
+        order = np.lexsort((keys, ~nan))[..., :k].astype(INT64, copy=False)
+    else:
+        order = _smallest(keys, k).astype(INT64, copy=False)
     values = np.take_along_axis(rows, order, -1)
     return np.moveaxis(values, -1, axis), np.moveaxis(order, -1, axis)
 
@@ -233,14 +255,26 @@ def _smallest(keys: Array, k: int) -> Array:
     return np.argsort(keys, stable=True)[..., :k]
 
 
-# The k largest or smallest values, sorted, and their indices. Equal values keep their order.
+def _sorted_in_python(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    def places(row: Array) -> list[int]:
+        keys = [(1, 0) if n != n else (0, n) for n in row.tolist()]
+        return sorted(range(len(row)), key=keys.__getitem__, reverse=largest)[:k]
+
+    order = np.apply_along_axis(places, axis, x)
+    return np.take_along_axis(x, order, axis), order
+
+
+# The k largest or smallest values, sorted, and their indices. Equal values keep their order, and
+# NaN is the largest, as it is to numpy.sort.
 TOP_K = Op(
     "top_k",
     _top_specs,
     _top_k,
     results=2,
+    restated=_sorted_in_python,
     samples=[
         Sample((5, 40), k=3, axis=-1, largest=True),
         Sample((6, 2, 3), k=6, axis=0, largest=False),
+        Sample(np.array([-128, 5, 127, 5, 0, 5, -1], np.int8), k=3, axis=0, largest=True),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends import native, onednn
-from onednn_ops.base.dtypes import F32, Array, floating
+from onednn_ops.base.dtypes import F32, NARROW, Array, floating
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.spec import (
@@ -24,6 +24,7 @@ from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.activations import EXP
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.elementwise import is_plain
 from onednn_ops.ops.reductions import MEAN, SUM
 from onednn_ops.ops.views import RESHAPE
@@ -259,6 +260,8 @@ LAYER_NORM = _norm("layer_norm", center=True, auto=_when_plain(table.LAYER_NORM)
 
 
 def _per_channel(x: Array, scale: Array, shift: Array) -> Array:
+    if scale.dtype in NARROW and x.dtype == scale.dtype:  # the product must not be rounded
+        return ASTYPE(_per_channel(x, ASTYPE(scale, dtype=F32), shift), dtype=x.dtype)
     scale, shift = (RESHAPE(v, shape=(-1, *[1] * (x.ndim - 2))) for v in (scale, shift))
     return ADD(MULTIPLY(x, scale), shift)
 
@@ -270,5 +273,12 @@ def _affine_spec(x: Spec, scale: Spec, shift: Spec) -> Spec:
 
 
 # x * scale + shift along axis 1: batch norm, as inference sees it.
-CHANNEL_AFFINE = Op("channel_affine", _affine_spec, expand=_per_channel)
+CHANNEL_AFFINE = Op(
+    "channel_affine",
+    _affine_spec,
+    expand=_per_channel,
+    restated=lambda x, scale, shift: (x.swapaxes(1, -1) * scale + shift).swapaxes(1, -1),
+    samples=[Sample(shape, (5,), (5,)) for shape in [(9, 5), (2, 5, 5, 7)]],
+    tolerance=Tolerance(ulps=2, scaled=True),
+)
 RMS_NORM = _norm("rms_norm", center=False, auto=table.REDUCTIONS)

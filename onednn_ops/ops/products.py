@@ -1,5 +1,7 @@
 """Products of the items along axes."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from onednn_ops.backends import native
@@ -8,7 +10,7 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, normalize_axes
 from onednn_ops.core import table
-from onednn_ops.core.op import Op
+from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.reductions import CUMSUM, SUM, first_operand
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -27,6 +29,17 @@ def _native(b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool
     return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
 
 
+def _running_products(x: Array, axis: int) -> Array:
+    return np.stack([*accumulate(np.moveaxis(x, axis, 0), np.multiply)], axis)
+
+
+class _Factors(Sample):
+    centre, spread = 1.0, 0.05  # so that a long product stays in range
+
+
+_INTEGERS = np.arange(-99, 111, 2).reshape(3, 5, 7)  # odd, so that what wraps round is not 0
+_TOLERANCE = Tolerance(ulps=64)
+
 # Both are in x's own dtype.
 PRODUCT = Op(
     "prod",
@@ -37,5 +50,20 @@ PRODUCT = Op(
     arithmetic=None,
     fuses=first_operand,
     on_sizes=_product,
+    samples=[
+        _Factors((7, 33), axis=-1, keepdims=False),
+        _Factors((4, 5, 6), axis=0, keepdims=True),
+        Sample(_INTEGERS.astype(np.int8), axis=(0, 2), keepdims=True),
+        Sample(_INTEGERS.astype(np.uint32), axis=1, keepdims=False),
+        Sample(_INTEGERS, axis=None, keepdims=False),
+    ],
+    tolerance=_TOLERANCE,
 )
-CUMPROD = Op("cumprod", CUMSUM.infer, lambda x, axis: np.multiply.accumulate(x, axis, x.dtype.type))
+CUMPROD = Op(
+    "cumprod",
+    CUMSUM.infer,
+    lambda x, axis: np.multiply.accumulate(x, axis, x.dtype.type),
+    restated=_running_products,
+    samples=[_Factors((7, 33), axis=-1), _Factors((9, 4), axis=0), Sample(_INTEGERS, axis=2)],
+    tolerance=_TOLERANCE,
+)

@@ -52,11 +52,23 @@ DEQUANTISE = elementwise(
     ],
     tolerance=Tolerance(ulps=1),
 )
+
+
+def _nearest_point(x: Array, grid: Grid) -> Array:
+    limits = np.iinfo(grid.dtype)
+    points = (np.arange(limits.min, limits.max + 1) - grid.zero) * grid.scale
+    edges = (points[:-1] + points[1:]) / 2
+    below, above = (np.searchsorted(edges, x, side) for side in ("left", "right"))
+    even = np.where((below + limits.min - grid.zero) % 2, above, below)  # they differ in a tie
+    return np.where(np.isnan(x), points[0], points[even])
+
+
 # To a grid and back.
 SNAP = elementwise(
     "snap",
     lambda x, grid: dequantise(quantise(x, *grid.operands), *grid.operands).astype(x.dtype),
     integers.snapped,
+    restated=_nearest_point,
     samples=[Sample((3, 70), grid=Grid(1 / 32, 101, U8))],
 )
 

@@ -30,6 +30,7 @@ ROUND = elementwise(
     "round",
     _reference,
     rounded,
+    rounds=True,
     samples=[Sample((33, 67), format=format) for format in NARROW],
 )
 
@@ -69,6 +70,7 @@ ROUND_FP8 = Op(
     _fp8_reference,
     native=_fp8_native,
     auto=table.FORMULAS,
+    rounds=True,
     samples=[Sample(()), Sample((33, 67)), Sample(np.arange(-448, 449, 0.25, dtype=F32))],
 )
 

@@ -18,6 +18,7 @@ SIZES = Op(
     on_sizes=lambda values, shape: np.array(values, object).reshape(shape),
     tiny=0,
     moves=True,
+    samples=[Sample(values=(7,), shape=()), Sample(values=(0, -1, 3, 1 << 40), shape=(2, 2))],
 )
 
 

@@ -15,7 +15,7 @@ from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, Size, ceil_div, simplest
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes, inverse, permutation
-from onednn_ops.core.op import Op
+from onednn_ops.core.op import Op, Sample
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -40,6 +40,11 @@ RESHAPE: Op = Op(
     view=lambda b, out, x, shape: native.reshape_in_order(b, x, out.shape),
     grad=(lambda g, y, x, shape: RESHAPE(g, shape=x.shape),),
     moves=True,
+    samples=[
+        Sample((), shape=(1, 1)),
+        Sample((6, 1, 20), shape=(3, 2, 4, 5)),
+        Sample((3, 4, 5), shape=(-1, 6)),
+    ],
 )
 
 
@@ -59,6 +64,7 @@ PERMUTE = Op(
     view=lambda b, out, x, axes: x.permute(permutation(axes, x.ndim)),
     grad=(unpermute,),
     moves=True,
+    samples=[Sample((5, 9), axes=None), Sample((3, 4, 1, 5), axes=(-1, 0, 2, 1))],
 )
 
 
@@ -80,6 +86,7 @@ BROADCAST = Op(
     view=lambda b, out, x, shape: x.broadcast(shape),
     grad=(lambda g, y, x, shape: g,),
     moves=True,
+    samples=[Sample((), shape=(3,)), Sample((4, 1, 5), shape=(2, 4, 9, 5))],
 )
 
 
@@ -208,6 +215,12 @@ def composed(shape: Shape, outer: Key, inner: Key) -> Key | None:
     return tuple(key)
 
 
+# [::-1, 0], [None, ..., 1::2] and [-1, -99:99, 7:1:-3].
+KEYS: list[Key] = [
+    ((None, None, -1), 0),
+    (None, ..., (1, None, 2)),
+    (-1, (-99, 99, None), (7, 1, -3)),
+]
 INDEX = Op(
     "index",
     _indexed,
@@ -216,6 +229,7 @@ INDEX = Op(
     view=lambda b, out, x, key: window(x, key),
     grad=(lambda g, y, x, key: UPDATE(np.broadcast_to(g.dtype.type(0), x.shape), g, key=key),),
     moves=True,
+    samples=[Sample((4, 5, 9), key=key) for key in KEYS],
 )
 
 
@@ -252,6 +266,10 @@ UPDATE: Op = Op(
         lambda g, y, x, values, key: INDEX(g, key=key),
     ),
     moves=True,
+    samples=[
+        Sample((4, 5, 9), values, key=key)
+        for key, values in zip(KEYS, [(4, 9), (), (5, 1)], strict=True)
+    ],
 )
 
 
@@ -272,7 +290,10 @@ RESTRIDE = Op(
     "restride",
     _restrided,
     lambda x, shape, steps: as_strided(x, shape, _summed_strides(x, steps), writeable=False),
-    listed=False,
     view=lambda b, out, x, shape, steps: x.view(out.shape, _summed_strides(x, steps)),
     moves=True,
+    samples=[
+        Sample((5, 3, 5), shape=(3, 5), steps=((1,), (0, 2))),
+        Sample((4, 9), shape=(4, 7, 3), steps=((0,), (1,), (1,))),
+    ],
 )

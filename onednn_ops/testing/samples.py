@@ -1,4 +1,4 @@
-"""The device checks: every operator's samples, on every device, against float64."""
+"""The device checks: every operator's samples, on every device, against a second opinion."""
 
 import hashlib
 import zlib
@@ -26,11 +26,12 @@ from onednn_ops.compiler.graph import Graph
 from onednn_ops.compiler.program import Program
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op, Sample, Tolerance
-from onednn_ops.ops.rounding import ROUND
+from onednn_ops.core.reference import as_arrays
+from onednn_ops.core.tracer import Operand
 from onednn_ops.runtime.packed import Packed
 from onednn_ops.testing import coded, forms
 
-STATUSES = ("passed", "failed", "unsupported")
+STATUSES = ("passed", "failed", "unsupported", "unchecked")
 
 
 class Outcome(NamedTuple):
@@ -45,7 +46,7 @@ class Outcome(NamedTuple):
 
 def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any]:
     def draw(shape: tuple[int, ...]) -> Array:
-        values = sample.spread * rng.standard_normal(shape)
+        values = sample.centre + sample.spread * rng.standard_normal(shape)
         return np.asarray(np.abs(values) + 0.01 if sample.positive else values).astype(dtype)
 
     return [draw(operand) if type(operand) is tuple else operand for operand in sample.operands]
@@ -60,19 +61,22 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
     """Each sample as it is, in every memory form, and with special values."""
     rng = np.random.default_rng(zlib.crc32(op.name.encode()))
     for sample in op.samples:
+        if dtype != F32 and tuple not in map(type, sample.operands):
+            continue  # nothing is drawn, so these would be the same calls again
         args = operands(sample, dtype, rng)
         label = " ".join(
             [*map(_named, sample.operands), *(f"{k}={v}" for k, v in sample.attrs.items())]
         )
-        floats = [i for i, a in enumerate(args) if type(a) is np.ndarray and is_float(a.dtype)]
+        arrays = [i for i, arg in enumerate(args) if type(arg) is np.ndarray]
+        floats = [i for i in arrays if is_float(args[i].dtype)]
 
         def changed(change: Any, which: list[int], args: list[Any] = args) -> list[Any]:
             return [change(arg) if i in which else arg for i, arg in enumerate(args)]
 
         yield label, args, sample.attrs
         layouts = {**forms.MEMORY_FORMS, "broadcast": forms.broadcast}
-        for name, form in layouts.items() if dtype != F16 else ():  # each would be planned anew
-            yield f"{label}, {name}", changed(form, floats), sample.attrs
+        for name, form in layouts.items() if arrays and dtype != F16 else ():  # fp16 plans each
+            yield f"{label}, {name}", changed(form, arrays), sample.attrs
         for value in (np.nan, np.inf, -np.inf):
             for i in floats if np.isnan(value) else floats[:1]:
                 special = changed(lambda x, value=value: forms.planted(x, value, rng), [i])
@@ -95,14 +99,21 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
             yield f"{label}, empty", [args[0][:0]], sample.attrs
 
 
-def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
-    """The reference in float64; or as it is, for an op that must not change a bit."""
+def _widened(x: Operand) -> Operand:
+    return x.astype(F64 if is_float(x.dtype) else x.dtype.type) if type(x) is np.ndarray else x
+
+
+def exact_results(op: Op, args: list[Any], attrs: dict[str, Any]) -> tuple[Array, ...]:
+    """In float64; or in the operands' own dtypes, for an op that must not change a bit."""
     args = [np.asarray(a) if type(a) is Packed else a for a in args]
-    wide = [
-        a.astype(F64) if type(a) is np.ndarray and is_float(a.dtype) and not op.moves else a
-        for a in args
-    ]
-    return reference.evaluate(op, wide, attrs)
+    wide = args if op.moves else [*map(_widened, args)]
+    if op.restated:
+        return as_arrays(op.restated(*wide, **attrs))
+    return reference.results(op, wide, attrs)
+
+
+def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
+    return exact_results(op, args, attrs)[0]
 
 
 def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0) -> str | None:
@@ -112,6 +123,8 @@ def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0
     """
     if actual.shape != exact.shape:
         return f"shape {actual.shape}, expected {exact.shape}"
+    if not is_float(actual.dtype):  # float64 does not hold every integer
+        return _first_wrong(actual != exact, actual, exact)
     got, wanted = actual.astype(F64), exact.astype(F64)
     size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     if tolerance.scaled:
@@ -119,79 +132,121 @@ def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0
     ulp = np.spacing(np.minimum(size, ml_dtypes.finfo(BF16).max.astype(F64)).astype(F32))
     slack = np.maximum(tolerance.ulps * ulp.astype(F64) * (1 + 1e-6), tolerance.absolute)
     low, high = wanted - slack, wanted + slack
-    if is_float(actual.dtype):
-        rounded = [bound.astype(F32).astype(actual.dtype).astype(F64) for bound in (low, high)]
-        low, high = rounded if actual.dtype in NARROW else map(_overflowed, (low, high), rounded)
-    wrong = ~((got >= low) & (got <= high) | np.isnan(got) & np.isnan(wanted))
+    rounded = [bound.astype(F32).astype(actual.dtype).astype(F64) for bound in (low, high)]
+    low, high = rounded if actual.dtype in NARROW else map(_overflowed, (low, high), rounded)
+    right = (got >= low) & (got <= high) | np.isnan(got) & np.isnan(wanted)
+    return _first_wrong(~right, got, wanted)
+
+
+def _first_wrong(wrong: Array, got: Array, wanted: Array) -> str | None:
     if not wrong.any():
         return None
     at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
-    return f"{wrong.sum()} of {wrong.size} wrong; at {at}: {got[at]:.9g}, expected {wanted[at]:.9g}"
+    return f"{wrong.sum()} of {wrong.size} wrong; at {at}: {got[at]}, expected {wanted[at]}"
 
 
 def _overflowed(bound: Array, rounded: Array) -> Array:
     return np.where(np.isinf(rounded), rounded, bound)
 
 
-def digest(result: Array) -> str:
+def digest(*results: Array) -> str:
     """Any NaN may stand for a NaN, so all count as one."""
-    bits = result.copy()
-    if is_float(bits.dtype):
-        bits[np.isnan(bits)] = np.nan
-    return hashlib.blake2b(bits.tobytes(), digest_size=8).hexdigest()
+    hashed = hashlib.blake2b(digest_size=8)
+    for result in results:
+        bits = result.copy()
+        if is_float(bits.dtype):
+            bits[np.isnan(bits)] = np.nan
+        hashed.update(bits.tobytes())
+    return hashed.hexdigest()
 
 
-def _call(op: Op, args: list[Any], attrs: dict[str, Any]) -> Any:
-    """Kernels take fp16 in a model. In a single call it is NumPy's."""
-    arrays = [arg for arg in args if type(arg) is np.ndarray]
-    if op.moves or all(array.dtype != F16 for array in arrays):
-        return op(*args, **attrs)
+def _planned(op: Op, args: list[Any], attrs: dict[str, Any]) -> tuple[Array, ...]:
+    """The results of a program of this one node."""
     with Graph() as graph:
         values = [graph.input(x.dtype, x.shape) if type(x) is np.ndarray else x for x in args]
         graph.outputs = [*graph.call(op, values, attrs)]
-    results = Program(graph)(*arrays)
-    return results if op.results > 1 else results[0]
+    return tuple(Program(graph)(*(arg for arg in args if type(arg) is np.ndarray)))
+
+
+def _ran(
+    op: Op, name: str, args: list[Any], attrs: dict[str, Any], planned: bool
+) -> tuple[tuple[Array, ...], list[tuple[str, str]]]:
+    """The results on a device, and the backend and kernel of each step."""
+    if op.view and name == "onednn":
+        raise UnsupportedError(f"{op.name}: a view is no work for oneDNN")
+    with device(name, strict=True), record() as calls:
+        made = _planned(op, args, attrs) if planned else op(*args, **attrs)
+    unrecorded = ("native", "view") if op.view and planned else ("numpy", "reference")
+    return as_arrays(made), [(call.backend, call.kernel) for call in calls] or [unrecorded]
 
 
 def verdict(
-    op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: Array, scale: float = 0
+    op: Op,
+    name: str,
+    args: list[Any],
+    attrs: dict[str, Any],
+    exact: Array | tuple[Array, ...],
+    scale: float = 0,
+    planned: bool = False,
 ) -> tuple[str, str, str]:
-    """One call's status, detail and digest, by its first result. `scale` is as for `mismatch`."""
+    """One call's status, detail and digest, by as many of its results as `exact` has.
+
+    `scale` is as for `mismatch`.
+    """
     arrays = [arg for arg in args if type(arg) is np.ndarray]
     before = [array.tobytes() for array in arrays]
+    if op.view:  # a single call is NumPy's, but a program works out the strides for itself
+        planned = name != "numpy"
+    elif not op.moves and any(array.dtype == F16 for array in arrays):
+        planned = True  # kernels take fp16 only in a program
     try:
-        with device(name, strict=True), record() as calls:
-            made = _call(op, args, attrs)
+        results, steps = _ran(op, name, args, attrs, planned)
     except UnsupportedError as error:
         return "unsupported", str(error), ""
     except Exception as error:
         return "failed", repr(error), ""
-    actual = made[0] if op.results > 1 else made
-    backends = {call.backend for call in calls}
-    floats = (array.dtype.type for array in arrays if is_float(array.dtype))
-    dtype = exact.dtype if op.moves or not is_float(exact.dtype) else next(floats)
+    backends = {backend for backend, _ in steps}
+    floats = [array.dtype.type for array in arrays if is_float(array.dtype)]
+    tolerance = (name == "onednn" and op.onednn_tolerance) or op.tolerance
+
+    def fault(actual: Array, wanted: Array) -> str | None:
+        dtype = floats[0] if wanted.dtype == F64 and not op.moves else wanted.dtype
+        if actual.dtype != (np.dtype(dtype).type if planned else dtype):  # not big-endian
+            return f"dtype {actual.dtype}, expected {np.dtype(dtype)}"
+        if not op.view and any(np.shares_memory(actual, array) for array in arrays):
+            return "the result shares memory with an input"
+        return mismatch(actual, wanted, tolerance, scale)
+
     problem: str | None
     if name != "auto" and backends != {name}:
         problem = f"ran on {sorted(backends)}"
-    elif actual.dtype != dtype:
-        problem = f"dtype {actual.dtype}, expected {np.dtype(dtype)}"
     elif before != [array.tobytes() for array in arrays]:
         problem = "an input was written to"
-    elif any(np.shares_memory(actual, array) for array in arrays):
-        problem = "the result shares memory with an input"
     else:
-        tolerance = (name == "onednn" and op.onednn_tolerance) or op.tolerance
-        problem = mismatch(actual, exact, tolerance, scale)
-    if problem:
-        return "failed", problem, digest(actual)
-    return "passed", f"{calls[-1].backend} {calls[-1].kernel}", digest(actual)
+        problem = next(filter(None, map(fault, results, as_arrays(exact))), None)
+    return "failed" if problem else "passed", problem or " ".join(steps[-1]), digest(*results)
+
+
+def _judged(
+    op: Op, name: str, args: list[Any], attrs: dict[str, Any], exact: tuple[Array, ...]
+) -> tuple[str, str, str]:
+    """As `verdict`, except that the reference does not pass by agreeing with itself.
+
+    It can still fail, by straying from its own float64 result.
+    """
+    # Where `auto` leaves a single call to NumPy, a program may still use a kernel.
+    for planned in (False, True) if name == "auto" else (False,):
+        status, detail, bits = verdict(op, name, args, attrs, exact, planned=planned)
+        if status != "passed" or op.restated or not detail.startswith("numpy "):
+            return status, detail, bits
+    return "unchecked", "the reference ran, and has only itself to agree with", bits
 
 
 def check(op: Op, devices: tuple[str, ...] = DEVICES) -> Iterator[Outcome]:
-    for dtype in FLOATS if op is ROUND else KERNEL_FLOATS:  # a model has no such node
+    for dtype in FLOATS if op.rounds else KERNEL_FLOATS:
         for label, args, attrs in cases(op, dtype):
             with np.errstate(all="ignore"):
-                exact = exact_result(op, args, attrs)
-                verdicts = [verdict(op, name, args, attrs, exact) for name in devices]
+                exact = exact_results(op, args, attrs)
+                verdicts = [_judged(op, name, args, attrs, exact) for name in devices]
             for name, found in zip(devices, verdicts, strict=True):
                 yield Outcome(op.name, dtype.name, name, label, *found)
