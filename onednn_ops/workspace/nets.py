@@ -33,7 +33,9 @@ class Operator:
 class Net:
     """Operators to run in order. `inputs` must exist before they run, and `outputs` after."""
 
-    def __init__(self, operators: Iterable[Operator], inputs: Names, outputs: Names) -> None:
+    def __init__(
+        self, operators: Iterable[Operator] = (), inputs: Names = (), outputs: Names = ()
+    ) -> None:
         self.operators = list(operators) if isinstance(operators, Iterable) else [operators]
         for operator in self.operators:
             if not isinstance(operator, Operator):
@@ -55,6 +57,6 @@ def _names(owner: str, role: str, names: Any) -> list[str]:
 
 def nearest(name: Any, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
-    folded = {other.lower(): other for other in known}
+    folded = {other.lower(): other for other in reversed([*known])}  # the first spelling wins
     matches = difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0)
     return f"; the nearest is {folded[matches[0]]!r}" if matches else ""

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.base.dtypes import F32
-from onednn_ops.base.settings import current, device
+from onednn_ops.base.settings import checked_device, current, device
 from onednn_ops.base.spec import Spec, as_integer
 from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.control import loop
+from onednn_ops.workspace import caffe2
+from onednn_ops.workspace.conventions import checked_call
 from onednn_ops.workspace.nets import Net, Operator, nearest
 from onednn_ops.workspace.translations import functions
-
-_signature = cache(inspect.signature)
 
 
 class Workspace:
@@ -30,7 +28,10 @@ class Workspace:
         # For each ONNXWhile that ran here with save_scopes, the scope of each of its last trips.
         self.scopes: dict[Operator, list[Workspace]] = {}
 
-    def feed(self, name: str, array: Any) -> None:
+    def feed(self, name: str, array: Any, device: str | None = None) -> None:
+        """Caffe2 names a `device`; here every device reads the same blobs."""
+        if device is not None:
+            checked_device(device, "feed")
         if not isinstance(name, str) or not name:
             raise TypeError(f"feed: a blob's name must be a non-empty string, got {name!r}")
         value = as_operand("feed", array)
@@ -113,27 +114,13 @@ def _evaluate(op: Operator, scope: Workspace, inputs: Sequence[Any]) -> tuple[An
         hint = nearest(op.type, [*IN_SCOPE, *functions()])
         raise ValueError(f"unknown operator type {op.type!r}{hint}")
     args = (op, scope, *inputs) if op.type in IN_SCOPE else inputs
-    _check_arguments(op, _signature(function), args)
-    # Caffe2 and Paddle write axes as lists, which NumPy's rules refuse.
-    attrs = {name: tuple(x) if type(x) is list else x for name, x in op.attrs.items()}
-    result = function(*args, **attrs)
+    attrs = {name: x for name, x in op.attrs.items() if name not in caffe2.HINTS}
+    result = checked_call(op.type, function, args, attrs, op.inputs)
     results = result if isinstance(result, tuple) else (result,)
-    if len(results) != len(op.outputs):
+    # Outputs after the first, such as an XShape, may go unnamed.
+    if not min(len(results), 1) <= len(op.outputs) <= len(results):
         raise ValueError(f"{op.type}: gives {len(results)} outputs, but {op.outputs} are named")
-    return results
-
-
-def _check_arguments(op: Operator, signature: inspect.Signature, args: Sequence[Any]) -> None:
-    parameters = signature.parameters.values()
-    keywords = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    keywords.discard("out")  # blobs are replaced, never written into
-    if unknown := [name for name in op.attrs if name not in keywords]:
-        hint = nearest(unknown[0], keywords)
-        raise TypeError(f"{op.type}: unknown attribute {unknown[0]!r}{hint}")
-    try:
-        signature.bind(*args, **op.attrs)
-    except TypeError as error:
-        raise TypeError(f"{op.type}: {error}, with the inputs {op.inputs}") from None
+    return results[: len(op.outputs)]
 
 
 def _print(op: Operator, scope: Workspace, /, *values: Any) -> tuple[()]:
