@@ -94,20 +94,18 @@ class ProgressBar(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._show: Callable[[str], None] | None = None
-        self._start = 0.0, 0  # a time, and what was done by then
+        self._marks: list[tuple[float, int]] = []  # times, and what was done by each
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        now = time.monotonic()
-        if self._show is None:  # the first item is not timed, and may include setting up
-            self._show, self._start = self.enter_context(status()), (now, done)
-        began, first = self._start
+        if self._show is None:
+            self._show, self._marks = self.enter_context(status()), []
+        self._marks.append((now := time.monotonic(), done))
+        began, first = self._marks[(len(self._marks) - 1) // 2]  # early items include compiling
         bar = ("#" * (self._WIDTH * done // total)).ljust(self._WIDTH, ".")
         line = f"[{bar}] [{done}/{total}] {stage}"
         if done > first:
-            minutes, seconds = divmod(
-                math.ceil((now - began) / (done - first) * (total - done)), 60
-            )
-            line += f", about {minutes}:{seconds:02} left"
+            seconds = math.ceil((now - began) / (done - first) * (total - done))
+            line += f", about {seconds // 60}:{seconds % 60:02} left"
         self._show(line)
         if done >= total:
             self._show = None

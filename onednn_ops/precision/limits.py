@@ -48,6 +48,8 @@ class Finding(NamedTuple):
             figure += f" on average, and {show(self.value)} at worst"
         if self.is_supported or not self.is_met:
             return f"{figure}: {'within' if self.is_met else 'over'} {budget}."
+        if self.estimate.high <= self.budget:
+            figure += ", but an interval from so few is unsure"
         if (needed := self.estimate.needed(self.budget)) is None:
             return f"{figure}: the sample is too small to support {budget}, as any would be."
         more = self.estimate.count._replace(samples=needed)

@@ -52,7 +52,7 @@ def render(
 ) -> str:
     words, *reasons = decision.lines()
     sections = [_section("Evidence", *map(_paragraph, remarks))] if remarks else []
-    sections.append(_formats(formats, judged, metric, decision.precision))
+    sections.append(_formats(formats, judged, metric, decision))
     if accuracy := next(f.accuracy for f in formats if f.precision == decision.precision):
         sections.append(_flips(accuracy, decision.precision))
     if decision.code:
@@ -76,7 +76,8 @@ def _paragraph(line: str, kind: str = "") -> str:
     return f'<p class="{kind}">{escaped(line)}</p>'
 
 
-def _formats(formats: Sequence[Format], judged: Judged, metric: Metric, chosen: str) -> str:
+def _formats(formats: Sequence[Format], judged: Judged, metric: Metric, decision: Decision) -> str:
+    chosen = decision.precision
     columns = {"mode": "", "budget": "", "latency": "seconds", "arithmetic": "", "weights": "bytes"}
     columns |= dict.fromkeys(text.estimates_of(formats[0]), "estimate")
     rows = [
@@ -84,11 +85,14 @@ def _formats(formats: Sequence[Format], judged: Judged, metric: Metric, chosen: 
          *text.estimates_of(f).values()]
         for f in formats
     ]  # fmt: skip
+    rows[0][1] = "reference"
     about = (
         f"Upwards is the {judged[chosen][0].meaning}, with its interval. Grey formats miss a "
         "budget. A hollow latency is emulated: values are widened and computed in fp32, so "
         "hardware that has the format may be faster."
     )
+    if decision.findings != judged[chosen]:
+        about += " These figures are from before the decision's steps were kept in fp32."
     plot, table = plots.trade_offs(formats, judged, chosen), _table("modes", columns, rows)
     legend = text.legend(formats, metric)
     return _section("Formats", _paragraph(about, "note"), plot, table, _paragraph(legend, "note"))

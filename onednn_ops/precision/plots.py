@@ -114,7 +114,8 @@ def trade_offs(formats: Sequence[Format], judged: Judged, chosen: str) -> str:
     """Each format's error, against its memory on the left and its latency on the right."""
     bottom, budget = 270, judged[chosen][0].budget
     errors = {mode: findings[0].estimate for mode, findings in judged.items()}
-    y, zero = _Errors([budget, *(e.value for e in errors.values())], bottom - 30), bottom - 8
+    shown = [budget, *(x for e in errors.values() for x in (e.value, e.high))]
+    y, zero = _Errors(shown, bottom - 30), bottom - 8
     memory = _Across((each.format_bytes for each in formats), _LEFT, 460)
     latency = _Across((each.seconds for each in formats), 630, _RIGHT - 24)
     inner, outer = memory.span[1], latency.span[0]

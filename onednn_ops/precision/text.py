@@ -28,7 +28,9 @@ def _verdict(mode: str, metric: Metric, score: Score) -> list[str]:
     spread = f"95% interval {estimate.low:.3g} to {estimate.high:.3g}, from {estimate.count}"
     lines = [f"{mode}: error {score.error:.3g} against fp32 ({measure}; {spread})"]
     if estimate.count.pieces < FEWEST_PIECES:
-        lines.append(f"The sample is too small to support any budget: it is {estimate.count}.")
+        lines.append(
+            f"The sample is too small to support a budget for that: it is {estimate.count}."
+        )
     return lines
 
 

@@ -51,7 +51,7 @@ def test_an_overflow_is_never_shipped_whatever_the_metric():
         "(float[n, 64] x) => (float[n, 64] y) { a = Mul(x, k) y = Div(a, k) }", k=1e5
     )
     report = audit(model, FEEDS, precision="fp16", metric=lambda reference, outputs: 0.0)
-    assert report.decide(1).keep_fp32 == ["a"]
+    assert report.error == 0 and report.decide(1).verdict == "do not ship"
 
 
 @pytest.fixture(scope="module")
@@ -98,11 +98,12 @@ def test_a_bad_budget(comparison, budget):
 
 
 def test_the_bar_estimates_the_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(output.sys.stderr, "isatty", lambda: True)
     with output.ProgressBar() as bar:
-        for done in 1, 2:
-            monkeypatch.setattr(output, "time", SimpleNamespace(monotonic=lambda n=done: 10 * n))
-            bar("formats", done, 20)
-    assert "[2/20] formats, about 3:00 left" in capsys.readouterr().err
+        for done, seconds in enumerate([0, 500, 510, 520], 1):  # it is slow to begin with
+            monkeypatch.setattr(output, "time", SimpleNamespace(monotonic=lambda s=seconds: s))
+            bar("formats", done, 22)
+    assert "[4/22] formats, about 3:00 left" in capsys.readouterr().err
 
 
 def test_progress_true_shows_the_bar(monkeypatch, capsys):

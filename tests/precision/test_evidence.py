@@ -76,7 +76,7 @@ def run(model, x, precision="fp32"):
 def test_two_examples_support_nothing():
     report = audit(classifier(), {"x": drawn(2, 16)})
     assert "100.00% (95% interval 34.24% to 100.00%, from 2 examples)" in str(report)
-    assert "too small to support any budget" in str(report)
+    assert "too small to support a budget" in str(report)
     for decision in report.decide(), report.decide(top1=0), report.decide(0.5):
         assert decision.verdict == "too few samples" and "from 2 examples" in str(decision)
         assert decision.words.startswith("Do not ship it yet")
