@@ -90,8 +90,10 @@ def calls_in(feeds: Any) -> Iterator[Call]:
     for feed in [feeds] if single or not isinstance(feeds, Iterable) else feeds:
         if isinstance(feed, Mapping):
             yield (), dict(feed)
-        elif isinstance(feed, tuple) or hasattr(feed, "shape"):
-            yield feed if isinstance(feed, tuple) else (feed,), {}
+        elif isinstance(feed, tuple | list):  # a DataLoader gives lists
+            yield (*feed,), {}
+        elif hasattr(feed, "shape"):
+            yield (feed,), {}
         else:
             raise TypeError(
                 "audit: a function's feeds must be tuples of arguments or dicts of keywords, "

@@ -42,6 +42,8 @@ class ExportedModule(Model):
 
     def __init__(self, module: torch.nn.Module, feeds: Any) -> None:
         self._module = module = getattr(module, "_orig_mod", module)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError("audit: cannot trace TorchScript; give the module it was made from")
         for name, x in module.named_parameters():
             if x.is_floating_point() and x.dtype is not torch.float32:
                 raise TypeError(f"audit: {name} is of {x.dtype}; give the module's .float()")
@@ -77,7 +79,10 @@ class ExportedModule(Model):
         return found
 
     def _results(self, call: Flat) -> list[torch.Tensor]:
-        results = call.named_results([x.clone() for x in call.tensors()])
+        try:
+            results = call.named_results([x.clone() for x in call.tensors()])
+        except (RuntimeError, TypeError, IndexError) as error:
+            raise ValueError(f"audit: the module itself fails on a feed: {error}") from error
         if not results:
             raise TypeError("audit: the module returns no tensors")
         if self.output_names and [*results] != self.output_names:
@@ -108,7 +113,7 @@ class ExportedModule(Model):
 
     def title(self, nodes: tuple[str, ...], name: str) -> str:
         """A product with what is fused to it goes by its own module."""
-        products = (x for x in nodes if x in self._operations and self._operations[x].weight)
+        products = (x for x in nodes if x in self._operations and self._operations[x].weights)
         return next(products, name)
 
     def code(self, precision: Precision, steps: Sequence[Source]) -> str:

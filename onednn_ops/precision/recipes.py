@@ -5,6 +5,7 @@ PyTorch sets a dtype for a module at a time, so a module that has any kept opera
 
 from collections.abc import Iterable, Mapping, Sequence
 from pprint import pformat
+from textwrap import indent
 
 from torch import nn
 
@@ -105,16 +106,9 @@ def _tensors_of(module: nn.Module) -> set[int]:
 
 def _literal(names: Iterable[str] | dict[str, int]) -> str:
     value = names if isinstance(names, dict) else [*names]
-    lines = pformat(value, width=92, compact=True, sort_dicts=False).splitlines()
-    if len(lines) == 1:
-        return lines[0]
-    opening, lines[0], closing, lines[-1] = (
-        lines[0][0],
-        f" {lines[0][1:]}",
-        lines[-1][-1],
-        lines[-1][:-1],
-    )
-    return "\n".join([opening, *(f"   {line}" for line in lines), closing])
+    if "\n" not in (text := pformat(value, width=92, compact=True, sort_dicts=False)):
+        return text
+    return f"{text[0]}\n{indent(' ' + text[1:-1], '   ')}\n{text[-1]}"
 
 
 def recipe(
@@ -134,7 +128,7 @@ def recipe(
         paths = _literal(_narrowed(root, operations, operations.keys() & wide))
         dtype = "torch.bfloat16" if scheme.results == BF16 else "torch.float16"
         return _NARROWING.format(kept=kept, paths=paths, dtype=dtype)
-    weights = [each.weight for name, each in operations.items() if each.weight and name not in wide]
+    weights = [w for name, each in operations.items() if name not in wide for w in each.weights]
     paths = _literal({weight.path: int(weight.by_columns) for weight in weights})
     code = _ROUNDING.format(kept=kept, paths=paths, body=_rounding_of(scheme))
     return code + _INPUTS_TOO * scheme.fp8

@@ -23,7 +23,8 @@ from onednn_ops.torch.tensors import as_array
 from onednn_ops.torch.translations import keeping_whole, whole_decompositions
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.convolution)
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv)
+_LAYERS = (aten.convolution, aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 
 
 class Flat(nn.Module):
@@ -82,7 +83,7 @@ class Weight(NamedTuple):
 class Operation(NamedTuple):
     scopes: tuple[str, ...]  # the paths of the modules that it runs within, from the root's "" in
     tensors: frozenset[int]  # the parameters and buffers that it reads, by their ids
-    weight: Weight | None
+    weights: list[Weight]
     takes_angles: bool
 
 
@@ -115,7 +116,7 @@ class Export(NamedTuple):
 
 def _operation(node: fx.Node, stored: dict[fx.Node, torch.Tensor], root: nn.Module) -> Operation:
     scopes, packet = _scopes(node), getattr(node.target, "overloadpacket", None)
-    tensors, weight = set(), None
+    tensors, weights = set(), []
     for operand in node.all_input_nodes:
         turned = False
         while not _computes(operand) and operand.all_input_nodes:
@@ -126,9 +127,9 @@ def _operation(node: fx.Node, stored: dict[fx.Node, torch.Tensor], root: nn.Modu
         tensors.add(id(tensor))
         own = root.get_submodule(scopes[-1]).named_parameters(scopes[-1], remove_duplicate=False)
         path = next((name for name, each in own if each is tensor), None)
-        if path and packet in _PRODUCTS and tensor.ndim > 1:
-            weight = Weight(path, packet is not aten.convolution and not turned)
-    return Operation(scopes, frozenset(tensors), weight, packet in (aten.sin, aten.cos))
+        if path and packet in (*_PRODUCTS, *_LAYERS) and tensor.ndim > 1:
+            weights.append(Weight(path, packet in _PRODUCTS and not turned))
+    return Operation(scopes, frozenset(tensors), weights, packet in (aten.sin, aten.cos))
 
 
 def export(call: Flat, open_axes: Collection[tuple[int, int]]) -> Export:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.precision import audit
@@ -70,6 +71,14 @@ def test_the_code_rounds_as_the_audit_did(net, precision):
     assert distance(model(X), net(X)) == pytest.approx(report.error_with(["head.3"]), rel=0.05)
 
 
+def test_the_code_rounds_a_recurrent_layer_fed_by_a_data_loader():
+    torch.manual_seed(0)
+    lstm, batches = nn.LSTM(10, 16, batch_first=True), DataLoader(TensorDataset(X), batch_size=50)
+    report = audit(lstm, batches, precision="int8-weights")
+    measured = distance(applied(report.pytorch_code(), lstm)(X)[0], lstm(X)[0])
+    assert measured == pytest.approx(report.outputs[0].relative_l2, rel=0.01) and measured > 0
+
+
 def test_the_module_is_left_as_it_was(net):
     training = copy.deepcopy(net).train()
     feeds = [{"x": X[:7], "scale": 2.0}, (X[:1].numpy(),), X[:30]]
@@ -106,5 +115,7 @@ def test_refusals(net):
         audit(Branching(), X)
     with pytest.raises(TypeError, match=r"first.0.weight is of torch.bfloat16; give .*\.float\(\)"):
         audit(copy.deepcopy(net).bfloat16(), X)
+    with pytest.raises(ValueError, match=r"the module itself fails on a feed: .* 4 channels"):
+        audit(net, X[:, :3])
     with pytest.raises(ValueError, match="no node named 'tail'"):
         audit(net, X, keep_fp32=["tail"])
