@@ -27,7 +27,7 @@ Type = Callable[..., Array | tuple[Array, ...]]
 HINTS = frozenset({
     "engine", "name", "algorithm", "training_mode", "exhaustive_search", "shared_buffer",
     "allow_broadcast_fastpath", "force_algo_fwd", "force_algo_dgrad", "force_algo_wgrad",
-    "from_type",
+    "from_type", "deterministic",
 })  # fmt: skip
 # The numbers of TensorProto.DataType.
 DTYPES = {
