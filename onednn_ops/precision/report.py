@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onednn_ops.base import output
@@ -145,8 +146,17 @@ class Comparison(Audit):
         return "\n".join([table, *map(output.printable, self._summary())])
 
 
+@dataclass(init=False, eq=False, repr=False)
 class Report(Audit):
     """One precision, as a whole and step by step."""
+
+    precision: str
+    kept: tuple[str, ...]
+    error: float
+    outputs: list[OutputError]
+    nodes: list[Step]  # most harmful first; but in the model's order if all effects are zero
+    nonfinite: Nonfinite | None
+    saturated: list[Saturated]
 
     def __init__(
         self, subject: Subject, precision: str, kept: tuple[str, ...], progress: Progress
@@ -161,7 +171,6 @@ class Report(Audit):
         self.accuracy = subject.accuracy(score)
         self.saturated = [Saturated(*item) for item in mixed.saturations().items()]
         survey = Survey(subject, mixed, progress)
-        # Most harmful first; but in the model's order if all effects are zero.
         self.nodes, self.ranked, self.nonfinite = survey.steps, survey.is_ranked, survey.nonfinite
         self._suspects, self._sources = survey.suspects, survey.sources
 
