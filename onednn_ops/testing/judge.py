@@ -16,6 +16,7 @@ class Leeway(NamedTuple):
     """What is known of a case's inputs, which widens or narrows the default tolerance."""
 
     scales: Sequence[float] = ()  # each result's usual size
+    growth: Sequence[float] = ()  # how many times the size for which `atol` was chosen
     epsilons: float = EPSILONS  # how far a sum may stray
     may_overflow: bool = False
     drifts: bool = False  # angles grow less exact with their position; integers are rounded floats
@@ -45,9 +46,8 @@ class Judge:
             def one(i: int) -> str | None:
                 slack = closeness.declared_slack(run.calls, wanted[i]) + (noise[i] if noise else 0)
                 scale = leeway.scales[i] if i < len(leeway.scales) else 0
-                return closeness.difference(
-                    actual[i], wanted[i], self.rtol, self.atol, slack, scale
-                )
+                atol = self.atol and self.atol * (leeway.growth[i] if leeway.growth else 1)
+                return closeness.difference(actual[i], wanted[i], self.rtol, atol, slack, scale)
 
             return closeness.first_problem(actual, wanted, one, run.paths)
 
@@ -62,7 +62,8 @@ class Judge:
                 return None
             noise = self._noise(inputs, expected, leeway)
             # A few random moves leave some items still by chance; most say what to expect of those.
-            usual = [np.median(n) if leeway.drifts and np.size(n) else 0 for n in noise]
+            finite = [np.nan_to_num(n, posinf=0) for n in noise]
+            usual = [np.median(n) if leeway.drifts and np.size(n) else 0 for n in finite]
             slack = [a + np.maximum(*b) for a, *b in zip(slack, noise, usual, strict=True)]
             problem = compare(expected, slack)
         if not self.second_opinion or not (problem or leeway.ties):
@@ -131,7 +132,7 @@ def _misrounded(actual: Array, expected: Array, wide: Array, noise: Any, least: 
     error = np.abs(got - wanted)
     wrong = on_step & (error > step / 2) & (error < 2 * step)
     # If float64 breaks them otherwise, they are ties only by accident of rounding.
-    true_ties = (on_step & (wanted != second)).sum() <= on_step.sum() / 20
+    true_ties = (on_step & (np.abs(wanted - second) > step / 2)).sum() <= on_step.sum() / 20
     many = on_step.mean() >= 1 / 4 and wrong.sum() >= on_step.sum() / 3
     if true_ties and many and np.unique(wanted[wrong]).size >= least:
         return closeness.worst("break a tie the other way", wrong, error, actual, expected)

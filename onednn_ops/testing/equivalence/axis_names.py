@@ -6,13 +6,12 @@ from typing import Any
 
 from onednn_ops.testing.equivalence.arguments import Arguments
 from onednn_ops.testing.equivalence.domains import Axis
-from onednn_ops.testing.equivalence.links import length_of
 
 TERM = re.compile(r"(?:([1-9]\d*)\*)?([^\W\d]\w*|\.\.\.\d+)(?:/([1-9]\d*))?")
 
 
-def declared(arguments: Arguments, axes: Any) -> tuple[list[list[Axis]], set[int]]:
-    """The axes that share each name in `axes=`, and the arrays that it describes."""
+def declared(arguments: Arguments, axes: Any) -> tuple[list[tuple[list[Axis], int]], set[int]]:
+    """The axes that share each name in `axes=` with its value, and the arrays that it describes."""
     name, values = arguments.name, arguments.values
     if isinstance(axes, list | tuple):
         owners = [*arguments.given]
@@ -22,7 +21,7 @@ def declared(arguments: Arguments, axes: Any) -> tuple[list[list[Axis]], set[int
     if not isinstance(axes, Mapping):
         raise TypeError(f'{name}: axes must be a list such as ["n d", "n"], got {axes!r}')
     named: dict[str, list[Axis]] = {}
-    sizes: dict[str, float] = {}
+    sizes: dict[str, int] = {}
     described = set()
     for owner, entry in axes.items():
         for i in arguments.arrays_in(owner, "axes"):
@@ -34,15 +33,13 @@ def declared(arguments: Arguments, axes: Any) -> tuple[list[list[Axis]], set[int
                 length, parts = values[i].shape[axis], TERM.fullmatch(term)
                 if term in ("_", str(length)):
                     continue
-                if not parts:
+                if not parts or length % int(parts[1] or 1):
                     raise ValueError(f"{where}: {term!r} does not describe a length of {length}")
-                size = length * int(parts[3] or 1) / int(parts[1] or 1)
+                size = length * int(parts[3] or 1) // int(parts[1] or 1)
                 if sizes.setdefault(parts[2], size) != size:
-                    raise ValueError(
-                        f"{where}: {parts[2]} is {size:g}, but was {sizes[parts[2]]:g}"
-                    )
+                    raise ValueError(f"{where}: {parts[2]} is {size}, but was {sizes[parts[2]]}")
                 named.setdefault(parts[2], []).append((i, axis))
-    return [group for group in named.values() if length_of(values, group[0])], described
+    return [(group, sizes[key]) for key, group in named.items() if sizes[key]], described
 
 
 def _terms(where: str, entry: Any, path: Any, ndim: int) -> list[str]:

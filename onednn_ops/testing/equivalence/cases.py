@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onednn_ops.base.dtypes import Array
 from onednn_ops.testing.equivalence.changes import Change, singled_out
+from onednn_ops.testing.equivalence.costs import TOO_COSTLY
 from onednn_ops.testing.equivalence.links import Example, Link, Sizes
 from onednn_ops.testing.equivalence.scaling import Scaling
 from onednn_ops.testing.forms import LAYOUTS
@@ -19,8 +21,11 @@ KINDS = (
     "ties", "integers", "masks", "indices",
 )  # fmt: skip
 # Below, at and past the widths of vectors and tiles; the tags choose changes to combine with.
-LENGTHS = {1: "", 2: "", 3: "", 7: "", 31: "", 64: "", 67: "tail", 256: "", 331: "blocks", 1031: ""}
+LENGTHS = dict.fromkeys([1, 2, 3, 7, 31, 64, 67, 257, 331, 1024, 1031], "")
+LENGTHS |= {67: "tail", 331: "blocks"}
 LONG_LENGTHS = {2083: "", 4133: "long", 70001: "longest"}
+# By tag: a spike in every lane, and ties that all fall to the scalar loop after a vector one.
+ENDINGS = {"square": (131, 131), "few": (2, 7)}
 COMBINATIONS = 24
 # Where each new shape or stride is compiled anew, only these are tried.
 FEW_LENGTHS = (67, 4133, 70001)
@@ -36,6 +41,7 @@ class Case(NamedTuple):
     layout: str = ""
     laid_out: Sequence[int] = ()
     left_out: str = ""  # why, if it is not to run
+    share: float = 0  # of the most that one case may cost
 
     def inputs(self, values: Sequence[Any]) -> list[Any]:
         return [LAYOUTS[self.layout](x) if i in self.laid_out else x for i, x in enumerate(values)]
@@ -43,6 +49,12 @@ class Case(NamedTuple):
 
 class OutOfRange(Exception):
     pass
+
+
+def _holds(rounded: Array, exact: Array) -> bool:
+    """Not if values overflow, or if an offset leaves nothing of their differences."""
+    flattened = rounded.min() == rounded.max() != 0 and exact.min() < exact.max()
+    return not flattened and np.isinf(rounded).sum() == np.isinf(exact).sum()
 
 
 class Cases:
@@ -75,7 +87,7 @@ class Cases:
         for i, new in changed.items():
             old = values[i]
             values[i] = np.asarray(new).astype(old.dtype) if is_array(old) else type(old)(new)
-            if is_float_array(old) and np.isinf(values[i]).sum() > np.isinf(new).sum():
+            if is_float_array(old) and old.size and not _holds(values[i], np.asarray(new)):
                 raise OutOfRange(f"{old.dtype} cannot hold the values")
         return self.example.conformed(values, [i for i in changed if is_array(values[i])])
 
@@ -132,9 +144,13 @@ class Cases:
                 for case in self._along(link, length, tag):
                     yield case if case.left_out else sparing(case, length in FEW_LENGTHS)
         for change in self.changes:
-            if change.tag == "square":
-                sizes = self.scaling.square(change.places[0], 131)
+            if change.tag in ENDINGS:
+                sizes = self.scaling.ending_in(change.places[0], ENDINGS[change.tag])
                 yield sparing(self._case(sizes, ("sizes",), change), False)
+        if len(self.scaling.links) > 1:
+            tiles = self._case(self.scaling.tiled(), ("sizes",))
+            affordable = self.scaling.affords(tiles.sizes)
+            yield sparing(tiles, False) if affordable else tiles._replace(left_out=TOO_COSTLY)
         for case in self._combinations():
             yield sparing(case, False)
         yield Case((), "the example, after the other cases", {})
@@ -162,9 +178,9 @@ class Cases:
         if length == min(LONG_LENGTHS) and self.scaling.share(link, 2 * length) <= 1:
             return
         for n, change in enumerate([*plain, *changes]):
-            case = self._case(sizes, kinds, change)
+            case = self._case(sizes, kinds, change)._replace(share=share)
             affordable = share <= 1 and n * share <= 0.75
-            yield case if affordable else case._replace(left_out="takes too much memory or work")
+            yield case if affordable else case._replace(left_out=TOO_COSTLY)
 
     def _combinations(self) -> Iterator[Case]:
         rng, links = self._rng("combinations"), self.scaling.links

@@ -216,15 +216,16 @@ class Changes:
         ]
         largest = sorted(signed, key=lambda i: -self.values[i].size)
         for n, (label, recipe, least) in enumerate(recipes if signed else ()):
-            reach = np.abs(recipe(np.ones(64), np.random.default_rng(0))).max()
-            kinds = "ties" + " large" * bool(reach > 16) + " tiny" * bool(reach < 0.01)
+            sizes = np.abs(recipe(np.ones(256), np.random.default_rng(0)))
+            kinds = "ties" + " large" * bool(sizes.max() > 16) + " tiny" * bool(sizes.min() < 0.003)
             change = self._floats(kinds, label, recipe, signed if n < 2 else largest[:1])
 
             def make(values: Sequence[Any], rng: Rng, change: Change = change) -> Changed:
                 exact = {i: np.full(np.shape(values[i]), scale) for i, scale in scales.items()}
                 return {**exact, **change.make(values, rng)}
 
-            yield change._replace(make=make, ties=least, tag="" if n else "tail blocks")
+            tag = "tail blocks" if not n else "few" if n > 1 and least > 1 else ""
+            yield change._replace(make=make, ties=least, tag=tag)
 
     def _integers(self) -> Iterator[Change]:
         domains = self._of(Integers)
@@ -281,7 +282,7 @@ class Changes:
 
         masks = self._of(Mask)
         for i in singled_out([*masks]):
-            on, off = ("false", "true") if masks[i].off == 1 else ("true", "false")
+            on, off = np.array([masks[i].on, masks[i].off], self.values[i].dtype)
             for label, pattern, tag in patterns:
                 label = f"{self.names[i]} {label.format(on=on, off=off)}"
                 yield Change(("masks",), label, partial(make, i, masks[i], pattern), [i], tag)

@@ -162,4 +162,7 @@ def assert_equivalent(
     if eager := sum(reason == RAN_EAGERLY for _, reason in report.skipped):
         message = f"{NAME}: {eager} cases were not compiled: torch.compile ran them eagerly"
         warnings.warn(message, stacklevel=2)
+    if compilations.unwatched:
+        message = f"{NAME}: cannot tell with this PyTorch whether every case ran compiled"
+        warnings.warn(message, stacklevel=2)
     return report

@@ -10,13 +10,18 @@ MOST_BYTES = 300 << 20
 MOST_LINES = 1_000_000
 # Work that hides a square behind a larger linear term must stay well short of the limit.
 MOST_LINEAR_BYTES = 64 << 20
+BYTES_PER_ITEM = 64  # that it takes to make an input, or to compare a result
 MEASURED_LENGTHS = (64, 256, 1024)
+TOO_COSTLY = "takes too much memory or work"
 
 
 class Cost(NamedTuple):
     bytes: int
     lines: int
     fused: bool  # whether PyTorch ran, whose operators can hide any amount of work
+
+    def share(self) -> float:
+        return max(self.bytes / MOST_BYTES, self.lines / MOST_LINES)
 
 
 @contextmanager

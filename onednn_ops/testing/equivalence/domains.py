@@ -91,6 +91,9 @@ class Floats(Domain):
 
     def drawn(self, shape: Shape, shapes: Shapes, rng: np.random.Generator) -> Array:
         known = np.sort(self.example.ravel()[:: 1 + self.example.size // 4099].astype(F64))
+        if known.size > 1 and known[0] == known[-1] and np.isfinite(known[0]):
+            # A gain of ones and a bias of zeros, as a new layer has them, hide most mistakes.
+            return ((known[0] or 1) * rng.uniform(0.5, 1, shape)).astype(self.example.dtype)
         if known.size < 2 or not np.isfinite(known).all() or (known == np.rint(known)).all():
             return super().drawn(shape, shapes, rng)
         # Between the example's values, since repeats would be ties.
@@ -167,7 +170,7 @@ def _mask(x: Array) -> Mask | None:
     return None
 
 
-def _same(a: list[Array] | None, b: list[Array] | None) -> bool:
+def same(a: list[Array] | None, b: list[Array] | None) -> bool:
     if a is None or b is None or len(a) != len(b):
         return False
     return all(x.shape == y.shape and x.tobytes() == y.tobytes() for x, y in zip(a, b, strict=True))
@@ -192,7 +195,7 @@ def _integers(values: Sequence[Any], at: int, main: bool, probe: Probe) -> Domai
     near = answer(min(max(longest, most) + 9, limits.max - 7))
     far = near and answer(FAR + 2 * longest)
     could_index = most <= longest and (least >= -longest or (x[x < 0] == least).all())
-    if far and not (could_index and _same(near, far)):
+    if far and not (could_index and same(near, far)):
         counts = least < 0 or not any(is_float(y.dtype) for y in usual)
         if x.itemsize <= 2 or (main and counts):
             return Integers(
@@ -203,7 +206,7 @@ def _integers(values: Sequence[Any], at: int, main: bool, probe: Probe) -> Domai
 
     def beyond(value: int) -> bool:
         results = answer(value)
-        return results is None or _same(results, far)
+        return results is None or same(results, far)
 
     low = 0 if least <= 0 or not far else 1  # a length of 0 is a matter for empty cases
     for length in sorted({n for n in axes.values() if n >= most}):
@@ -230,7 +233,8 @@ def inferred(values: Sequence[Any], probe: Probe) -> dict[int, Domain]:
         if is_float(x.dtype):
             shares = _summing_to_one in habits
             signed = not shares and (main or not (x > 0).all())
-            is_mask = mask and not shares and len(arrays) > 1
+            weights = x.ndim == 1 and x.min() == x.max()
+            is_mask = mask and not shares and not weights and len(arrays) > 1
             domains[i] = mask if mask and is_mask else Floats(x, habits, signed)
         elif x.dtype.kind == "b":
             domains[i] = mask or Domain(x)

@@ -46,9 +46,8 @@ def beside_nonfinite(
         wanted = np.where(unmoved, exact(middle[i]), wanted)
         free = unmoved & ~np.isfinite(got)
         # Where items mix, an infinity may turn to NaN, as in a running mean or a complex product.
-        if np.isinf(e).sum() > 1 or not any(
-            np.array_equal(np.isinf(x), np.isinf(e)) for x in floats
-        ):
+        lone = len(floats) == 1 and np.isinf(e).sum() == 1
+        if not (lone and np.array_equal(np.isinf(floats[0]), np.isinf(e))):
             free |= np.isinf(wanted) & np.isnan(got)
         if len(floats) > 1 and infinite:
             # An answer that large values do not approach is an accident of the reference's.

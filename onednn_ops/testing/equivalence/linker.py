@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, combinations, islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.testing.closeness import difference, typical_size
-from onednn_ops.testing.equivalence.domains import Axis, Mask, Probe
+from onednn_ops.testing.equivalence.domains import Axis, Mask, Probe, same
 from onednn_ops.testing.equivalence.links import NUMBER, Example, Link, length_of
 from onednn_ops.testing.subject import is_array
 
@@ -61,8 +62,13 @@ class Linker:
             else:
                 return None
             if size - step < 2 or self._answer(link, size - step):
-                self.tried[key] = Link(link.axes, link.factors, size, step)
+                self.tried[key] = replace(link, step=step)
         return self.tried[key]
+
+    def _is_length(self, at: int) -> bool:
+        """A number may equal a length by chance, as a zero point of 128 does. One more tells."""
+        results = self.probe([x + 1 if i == at else x for i, x in enumerate(self.values)])
+        return results is None or same(results, self.usual)
 
     def _guesses(self, seed: Axis, free: list[Axis]) -> Iterator[Sequence[Axis]]:
         """Sets of axes that may go with `seed`, the likelier first."""
@@ -71,7 +77,7 @@ class Linker:
         numbers = [
             (i, NUMBER)
             for i, x in enumerate(self.values)
-            if isinstance(x, int | np.integer) and x == length > 4
+            if isinstance(x, int | np.integer) and x == length and self._is_length(i)
         ]
         if numbers:
             yield [*equal, *numbers]
@@ -110,13 +116,16 @@ class Linker:
                 free = [axis for axis in free if axis not in link.axes]
         return self._ordered([*self._lone_batch(), *links])
 
-    def completed(self, groups: list[list[Axis]], mentioned: set[int]) -> list[Link]:
+    def completed(self, groups: list[tuple[list[Axis], int]], mentioned: set[int]) -> list[Link]:
         """The declared links, with the axes that they need of arrays that `axes=` left out."""
         free, links = [axis for axis in self._free_axes() if axis[0] not in mentioned], []
-        for group in groups:
+        for group, value in groups:
             equal = [axis for axis in free if self._length(axis) == self._length(group[0])]
             guesses = ([*group, *others] for others in _subsets(equal))
-            links.append(next(filter(None, map(self._link, guesses)), self._unchecked(group)))
+            link = next(filter(None, map(self._link, guesses)), self._unchecked(group))
+            # The name stands for a whole number, so "8*k" stays a multiple of 8.
+            step = math.lcm(link.step, link.size // math.gcd(link.size, value))
+            links.append(replace(link, step=step))
             free = [axis for axis in free if axis not in links[-1].axes]
         return self._ordered(links)
 
@@ -157,7 +166,8 @@ class Linker:
         """
         if len(link.axes) < 2 or len({*map(self._place, link.axes)}) > 1:
             return [link]
-        if all(isinstance(self.example.domains[i], Mask) for i, _ in link.axes[1:]):
+        domains = [self.example.domains.get(i) for i, _ in link.axes]
+        if not all(domains) or all(isinstance(domain, Mask) for domain in domains[1:]):
             return [link]
         first = self._link(link.axes[:1])
         rest = first and self._link(link.axes[1:])
@@ -198,5 +208,5 @@ class Linker:
         for link in links:
             longer = next(filter(beside(link), links), None)
             within = longer if longer and self._minds_position(link) else None
-            ordered.append(Link(link.axes, link.factors, link.size, link.step, within))
+            ordered.append(replace(link, within=within))
         return ordered

@@ -13,6 +13,7 @@ from onednn_ops.testing.equivalence.domains import Probe
 from onednn_ops.testing.equivalence.links import NUMBER, Example, Link, Sizes
 
 USUAL_ITEMS = 1 << 14  # a larger example is cut down for most cases
+USUAL_LINES = 10_000
 MOST_ITEMS = 1 << 16  # that a case has before its other axes shrink
 
 
@@ -56,11 +57,21 @@ class Scaling:
         for least in 4, 64:
             for link in self.links if least == 64 else self.links[:-1]:
                 excess = self._items(sizes) / USUAL_ITEMS
-                now = link.length(sizes[link])
-                length = max(int(now / excess), least if self._leads(link) else 32)
-                if excess > 1 and length < now:
-                    sizes = self._first_accepted(sizes, link, [length])
+                sizes = self._cut(sizes, link, excess, least if self._leads(link) else 32)
+        # Loops in Python are slow long before the arrays are large.
+        for least in 16, 4:
+            for link in self.links:
+                cost = self.cost(self._values(sizes))
+                if not cost or cost.lines <= USUAL_LINES:
+                    return sizes
+                shortest = least // 2 if self._leads(link) else least * 2
+                sizes = self._cut(sizes, link, cost.lines / USUAL_LINES, shortest)
         return sizes
+
+    def _cut(self, sizes: Sizes, link: Link, excess: float, least: int) -> Sizes:
+        now = link.length(sizes[link])
+        length = max(int(now / excess), least) if excess > 1 else now
+        return self._first_accepted(sizes, link, [length]) if length < now else sizes
 
     def _leads(self, link: Link) -> bool:
         return all(axis < np.ndim(self.example.values[i]) - 1 for i, axis in link.axes)
@@ -86,12 +97,13 @@ class Scaling:
             sizes if roomy or size == link.size + link.step else self._with(self.small, link, size)
         )
 
-    def square(self, place: int, length: int) -> Sizes:
-        """With that length for the last two axes of one array."""
+    def ending_in(self, place: int, lengths: Sequence[int]) -> Sizes:
+        """With those lengths for the last axes of one array."""
         sizes, ndim = self.small, self.example.values[place].ndim
-        for link in self.links:
-            if {(place, ndim - 2), (place, ndim - 1)} & {*link.axes}:
-                sizes = self._with(sizes, link, link.near(length))
+        for axis, length in enumerate(lengths, ndim - len(lengths)):
+            for link in self.links:
+                if axis >= 0 and (place, axis) in link.axes:
+                    sizes = self._with(sizes, link, link.near(length))
         return sizes
 
     def all_near(self, lengths: Sequence[int]) -> Sizes:
@@ -102,6 +114,22 @@ class Scaling:
             sizes = self._first_accepted(sizes, link, [length, length + 1])
         return sizes
 
+    def tiled(self) -> Sizes:
+        """The last three links all past two tiles of 64. The reference may not accept them."""
+        sizes = self.small
+        for link, length in zip(reversed(self.links), (131, 139, 149), strict=False):
+            sizes = self._with(sizes, link, link.near(length))
+        return sizes
+
+    def affords(self, sizes: Sizes) -> bool:
+        """For several long axes at once, going by the cost of a quarter of each."""
+        if self._items(sizes) > MOST_ITEMS:
+            return False
+        less = {link: min(n, link.near(max(link.length(n) // 4, 16))) for link, n in sizes.items()}
+        growth = math.prod(sizes[link] / less[link] for link in sizes)
+        cost = self.cost(self._values(less))
+        return bool(cost and cost.share() * growth <= 1)
+
     def share(self, link: Link, length: int) -> float:
         """How much of the budget for one case that length takes."""
         if link not in self.forecasts:
@@ -111,7 +139,9 @@ class Scaling:
                 len({i for i, _ in link.axes}),
             )
         items = self._items(self.with_length(link, length))
-        return max(self.forecasts[link].share(length), 16 * items / costs.MOST_BYTES)
+        return max(
+            self.forecasts[link].share(length), costs.BYTES_PER_ITEM * items / costs.MOST_BYTES
+        )
 
     def _mixes(self, link: Link) -> bool:
         """Whether the link is a sequence whose every item has a say in the results of the others.

@@ -32,8 +32,9 @@ def shrunk(failure: Failure, trial: Trial, links: Sequence[Link], compiles: bool
     example = trial.example
     options = _smaller(failure.values, example, links)
     tries: float = TRIES_WHEN_COMPILING if compiles else TRIES
+    longest = longest_sum(failure.values)
     while tries > 0 and (values := next(options, None)) is not None:
-        tries -= 1 + min(longest_sum(values) / 300, 20)
+        tries -= 1 + TRIES * failure.case.share * longest_sum(values) / longest
         with suppress(Skip):
             found = trial.failure(failure.case, values)
             if found and type(found.error) is type(failure.error):

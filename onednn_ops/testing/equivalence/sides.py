@@ -1,8 +1,7 @@
 """The candidate and the reference, each as a function from flat values to comparable results."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,12 +11,8 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.testing import trees
 from onednn_ops.testing.closeness import exact
 from onednn_ops.testing.equivalence.arguments import Arguments
-from onednn_ops.testing.equivalence.compiled import (
-    Compilations,
-    EntersCompiledCode,
-    eagerly,
-    until_compiled,
-)
+from onednn_ops.testing.equivalence.compiled import Compilations
+from onednn_ops.testing.equivalence.memory import ceiling
 from onednn_ops.testing.subject import Run, Subject
 
 
@@ -31,6 +26,7 @@ class Side(Subject):
         self.f = arguments.spread(self.f)
         self.arguments, self.compilations = arguments, compilations
         self.is_compiled = False
+        self.room: int | None = None  # if set, the bytes that an eager call may take
         self.returned: Sequence[int] | None = None  # which returned results count, if not all
         self.compared = dict(enumerate(writes))  # which of the written inputs do
         self.stands_for: dict[int, int] = {}  # for a pure function, the result in place of each
@@ -38,11 +34,13 @@ class Side(Subject):
     def settle(self) -> Run:
         """The first call, on the example, which shows whether the function is compiled."""
         first = partial(Subject.run, self, self.arguments.values)
-        with suppress(EntersCompiledCode):
-            loaded = "torch._dynamo" in sys.modules
-            run = until_compiled(first)
-            # A function that calls torch.compile itself may only now have loaded it.
-            return run if loaded or "torch._dynamo" not in sys.modules else until_compiled(first)
+        try:
+            run = self.compilations.eagerly(first)
+            if not self.compilations.entries:
+                return run
+        except Exception:
+            if not self.compilations.entries:
+                raise
         self.is_compiled = True
         # Dynamo would trace NumPy arrays too, but it is tensors that most functions are meant for.
         self.framework = "torch"
@@ -55,20 +53,23 @@ class Side(Subject):
             self.framework = "torch"
             raise
 
+    def _bounded(self, inputs: Sequence[Any]) -> Run:
+        with nullcontext() if self.room is None else ceiling(self.room):
+            return Subject.run(self, inputs)
+
     def run(self, inputs: Sequence[Any]) -> Run:
         """To learn about the function, and not to check it."""
-        call = partial(Subject.run, self, inputs)
-        return self._with_writes(eagerly(call) if self.is_compiled else call())
+        return self._with_writes(self.compilations.eagerly(partial(self._bounded, inputs)))
 
-    def run_compiled(self, inputs: Sequence[Any]) -> tuple[Run, bool]:
+    def run_compiled(self, inputs: Sequence[Any], bounded: bool = True) -> tuple[Run, bool]:
         """The run, and whether what is under `torch.compile` really ran compiled."""
-        call = partial(Subject.run, self, inputs)
+        free = partial(Subject.run, self, inputs)  # a compiler's workers would inherit a ceiling
         if not self.is_compiled:
-            try:
-                return self._with_writes(until_compiled(call)), True
-            except EntersCompiledCode:  # for some inputs only
-                self.is_compiled = True
-        run, compiled = self.compilations.run(call)
+            run = self.compilations.eagerly(partial(self._bounded, inputs) if bounded else free)
+            if not self.compilations.entries:
+                return self._with_writes(run), True
+            self.is_compiled = True  # for some inputs only
+        run, compiled = self.compilations.run(free)
         return self._with_writes(run), compiled
 
     @property

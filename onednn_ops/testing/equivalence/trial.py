@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ LIMITS = (
     "reshape tensor of 0 elements",
     "need at least one array",
     "divisible by num_groups",
+    "Expected more than 1",
 )
 # Inputs like the example's own, on which the tolerances that the caller gave are the last word.
 PLAIN_KINDS = {"layouts", "sizes", "nan", "inf", "large", "tiny"}
@@ -64,6 +66,9 @@ class Trial:
         self.scales = [*map(typical_size, usual.results)]
         self.compared_finite = False
         values = reference.arguments.values
+        items = sum(x.size for x in [*values, *usual.results] if is_array(x))
+        self.most_items = costs.MOST_BYTES // costs.BYTES_PER_ITEM + 2 * items
+        reference.room = 2 * costs.MOST_BYTES + 256 * items
         self.example = Example(values, domains.inferred(values, self.probe))
 
     def probe(self, values: Sequence[Any]) -> list[Array] | None:
@@ -81,22 +86,27 @@ class Trial:
         sides += [self.candidate] * (not self.candidate.compiles)
         try:
             # Unmeasured first, since a first call may build or plan something.
-            if not self.probe(values) or not [side.run(values) for side in sides]:
+            if not (results := self.probe(values)):
                 return None
+            for side in sides:
+                side.run(values)
             found = [costs.measured(partial(side.run, values)) for side in sides]
         except Exception:
             return None
-        return costs.Cost(*map(max, zip(*found, strict=True)))
+        comparing = costs.Cost(costs.BYTES_PER_ITEM * sum(y.size for y in results), 0, False)
+        return costs.Cost(*(max(counts) for counts in zip(comparing, *found, strict=True)))
 
     def _expected(self, case: Case, inputs: list[Any]) -> tuple[Run, bool]:
         try:
-            run, compiled = self.reference.run_compiled(inputs)
+            run, compiled = self.reference.run_compiled(inputs, bounded=bool(case.kinds))
         except Exception as error:
             if not case.kinds and self.probe(inputs):  # it fails only when compiled
                 raise
             raise Skip(f"the reference raised {error!r:.120}") from None
         if not case.kinds:
             return run, compiled
+        if sum(y.size for y in run.results) > self.most_items:
+            raise Skip(costs.TOO_COSTLY)
         if not self.reference.fits(run, inputs):
             raise Skip("the reference's results do not fit the written inputs")
         if "empty" not in case.kinds and not _has_items(run):
@@ -160,12 +170,16 @@ class Trial:
         # A few values say little about the size of the data; the example says more.
         # A short axis can also magnify rounding, as when a layer norm has no variance.
         short = "sizes" in case.kinds and terms < 256
-        factor = 0 if "tiny" in case.kinds else 16 if short else 1
+        factor = 0 if case.kinds[:1] == ("tiny",) else 16 if short else 1
         # Rounding errors cancel in a sum of ordinary terms, and add up where terms are alike.
-        ordinary = not case.change and "sizes" not in case.kinds
+        drift = terms / 2 if case.change else terms / 16 if "sizes" in case.kinds else 0
         return Leeway(
             scales=[scale * factor for scale in self.scales],
-            epsilons=max(EPSILONS, 2 * math.sqrt(terms)) if ordinary else EPSILONS + terms / 2,
+            growth=[
+                max(1, typical_size(y) / scale) if scale and self.judge.atol else 1
+                for y, scale in zip(expected, chain(self.scales, repeat(0)), strict=False)
+            ],
+            epsilons=max(EPSILONS + drift, 2 * math.sqrt(terms)),
             may_overflow="large" in case.kinds,
             drifts=True,
             ties=case.change.ties if case.change else int(not case.kinds),

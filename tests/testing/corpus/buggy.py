@@ -14,6 +14,10 @@ def away(x):
     return np.sign(x) * np.floor(np.abs(x) + 0.5)
 
 
+def away_in_the_tail(x):
+    return np.where(np.arange(x.shape[-1]) < x.shape[-1] // 8 * 8, np.rint(x), away(x))
+
+
 def saturated(x):
     return np.clip(x, -128, 127).astype(np.int8)
 
@@ -46,7 +50,8 @@ def norm_with(variance):
 
 
 def rms_norm_summed_in_half(x, gain):
-    squares = np.square(x).sum(-1, keepdims=True, dtype=np.float16).astype(F32)
+    squares = np.square(x.astype(F32)).sum(-1, keepdims=True)
+    squares[squares > np.finfo(np.float16).max] = np.inf
     return (x / np.sqrt(squares / x.shape[-1] + 1e-6) * gain).astype(x.dtype)
 
 
@@ -106,6 +111,12 @@ def rows_quantised(scales=ref.row_scales, rounded=np.rint):
     return lambda x: (saturated(rounded(x / scales(x))), scales(x))
 
 
+def product_of_edge_tiles(a, b):
+    y = a @ b
+    y[128:, 128:] = 0
+    return y
+
+
 def assigned(x, indices, updates):
     y = x.copy()
     y[indices] += updates
@@ -157,6 +168,10 @@ HIDDEN = {
         lambda x, gain, bias: ref.layer_norm(x, gain, 0), ref.layer_norm,
         [X, np.ones(64, F32), np.zeros(64, F32)],
     ),
+    "norm: adds its bias before the gain": Entry(
+        lambda x, gain, bias: (ref.layer_norm(x, 1, 0) + bias) * gain, ref.layer_norm,
+        [X, np.ones(64, F32), np.zeros(64, F32)], {"skip": ["nan", "inf"]},
+    ),
     "norm: squares in fp16": Entry(rms_norm_summed_in_half, rms_norm_of_halves, HALVES),
     **in_c_with(in_c.rotary, ["16-bit positions", "counts rows for positions"],
                 ref.rotary, ref.ROTARY),
@@ -191,6 +206,12 @@ HIDDEN = {
     "pool: counts the padding": Entry(pool_counting_padding, ref.average_pool, [ref.IMAGES]),
     **in_c_with(in_c.quantise, ["ties away from zero", "ties upward", "no saturation"],
                 ref.quantise, [X, 0.037]),
+    "quantise: ties, in the tail alone": Entry(
+        rows_quantised(rounded=away_in_the_tail), ref.quantise_rows, [X]
+    ),
+    "quantise: ties, with a float result": Entry(
+        lambda x: away(x / 0.1) * 0.1, lambda x: np.rint(x / 0.1) * 0.1, [X]
+    ),
     "quantise: ties, by channel": Entry(
         lambda x, scale: saturated(away(x / scale)), ref.quantise, [X, CHANNEL_SCALES]
     ),
@@ -208,6 +229,9 @@ HIDDEN = {
     ),
     **in_c_with(in_c.byte_product, ["a 16-bit sum", "pairs saturate", "drops an odd term"],
                 ref.product, ref.BYTES),
+    "product: loses the tiles off both edges": Entry(
+        product_of_edge_tiles, np.matmul, [normal(8, 32), normal(32, 16)]
+    ),
     "product: sums in fp32": Entry(
         lambda a, b: (a.astype(F32) @ b.astype(F32)).astype(np.int32), ref.product, SIGNED
     ),
@@ -222,6 +246,12 @@ HIDDEN = {
     "argmax: takes the last tie": Entry(
         lambda x: x.shape[-1] - 1 - x[:, ::-1].argmax(-1), lambda x: x.argmax(-1), [X],
         {"skip": ["nan"]},
+    ),
+    "argmax: a 16-bit index": Entry(
+        lambda x: x.argmax(-1).astype(np.uint16).astype(np.intp), lambda x: x.argmax(-1), [X]
+    ),
+    "sum: drops a last full block": Entry(
+        lambda x: x[:, : None if x.shape[1] % 512 else -512].sum(-1), lambda x: x.sum(-1), [X]
     ),
     "sort: reverses ties": Entry(
         lambda x: x.argsort(-1, "stable")[:, ::-1], lambda x: (-x).argsort(-1, "stable"), [X],

@@ -1,16 +1,20 @@
 """Python wrappers for kernels.c, which is compiled on first use."""
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 
 @cache
 def _library():
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("kernels.c"), f"{folder}/kernels.so"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built, "-lm"], check=True)
