@@ -167,7 +167,7 @@ def test_a_fault_that_needs_a_fusion_gives_the_smallest_group(monkeypatch, capsy
     )
     model = build("a = MatMul(x, w) b = Softmax(a) c = Mul(b, x) d = Sub(c, x) y = Softmax(d)")
     report = failure(InferenceSession(model, device="native"), theirs(model))
-    assert "fused: 'make_c' (Mul), 'make_d' (Sub)." in report
+    assert "rounded: 'make_c' (Mul), 'make_d' (Sub)." in report
     assert [*map(ops, reproduced(report, capsys))] == [["Mul", "Sub"]]
 
 
@@ -307,7 +307,8 @@ def test_a_quantised_version_and_its_one_broken_layer(capsys):
     quantization.quantize_dynamic(save(build()), "int8.onnx", per_channel=True, reduce_range=True)
     assert_models_agree("int8.onnx", theirs("int8.onnx"), X)
     assert_models_agree("int8.onnx", "m.onnx", X, atol=0.2)
-    assert culprit(failure("int8.onnx", "m.onnx")).startswith("make_a")
+    report = failure("int8.onnx", "m.onnx")
+    assert culprit(report).startswith("make_a") and "One version rounds more" in report
     model = onnx.load("int8.onnx")
     scale = next(x for x in model.graph.initializer if x.name == "v_scale")
     scale.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * 3, scale.name))
@@ -335,9 +336,69 @@ def test_our_precision_and_kept_nodes_hold_for_the_pieces(capsys):
     reproduced(report, capsys)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+def test_a_fault_smaller_than_the_rounding_of_the_whole_is_found(precision, capsys):
+    faulty = build(LAYERS.replace("d = Tanh(c)", "t = Tanh(c) d = Mul(t, k)"), k=np.float32(1.03))
+    report = failure(InferenceSession(faulty, precision=precision), theirs(build()))
+    assert culprit(report) == "make_d"
+    reproduced(report, capsys)
+
+
+def test_a_small_fault_of_our_runtime_is_found_in_a_quantised_model(plant):
+    body = LAYERS.replace("MatMul(b, v)", "MatMul(b, v) s = Softmax(c)").replace("h(c)", "h(s)")
+    quantization.quantize_dynamic(save(build(body)), "int8.onnx", reduce_range=True)
+    plant("make_s")
+    report = failure("int8.onnx", theirs("int8.onnx"))
+    assert culprit(report) == "make_s" and "not all of it rounding" in report
+
+
+def test_rounding_that_adds_up_passes_unless_it_swamps_the_outputs():
+    def cancelling(near):
+        model = build("a = MatMul(x, w) b = MatMul(x, near) y = Sub(a, b)", near=W + near * V)
+        return InferenceSession(model, precision="bf16"), theirs(model)
+
+    assert assert_models_agree(*cancelling(0.02), X).largest_error > 8 * 2**-7
+    assert "No node is to blame" in failure(*cancelling(0.002))
+    assert "over 0.1" in failure(*cancelling(0.02), tolerance=0.1)
+
+
+def test_a_folded_scale_is_no_fault_amid_rounding():
+    plain = build("a = MatMul(x, w) b = Mul(a, k) y = Tanh(b)", k=np.float32(1.3))
+    folded = build("a = MatMul(x, w) y = Tanh(a)", w=W * np.float32(1.3))
+    result = assert_models_agree(InferenceSession(plain, precision="bf16"), theirs(folded), X)
+    assert result.largest_error > 1e-3
+
+
+def test_an_overflow_is_blamed_only_if_it_does_harm():
+    def in_fp16(end):
+        model = build(f"a = MatMul(x, w) b = Exp(a) y = {end}(b)")
+        return InferenceSession(model, precision="fp16"), theirs(model), feeds
+
+    feeds = {"x": X["x"] * 10}
+    assert_models_agree(*in_fp16("Tanh"))
+    assert "'make_b' (Exp), 'make_y' (Softmax)." in failure(*in_fp16("Softmax"))
+
+
+def test_a_mask_that_a_piece_rounds_to_infinity_is_no_fault():
+    body = "m = Mul(mask, low) a = MatMul(x, w) b = Add(a, m) y = Softmax(b)"
+    signature = "(float[n, 32] x, float[32] mask) => (float[n, 32] y)"
+    model = build(body, signature, low=np.finfo(np.float32).min)
+    session = InferenceSession(model, precision="bf16-every-op")
+    feeds = X | {"mask": np.float32(np.arange(32) > 20)}
+    assert assert_models_agree(session, theirs(model), feeds).largest_error > 1e-3
+
+
+def test_a_pass_says_if_the_nodes_could_not_be_compared():
+    session = InferenceSession(path := save(build()), precision="bf16")
+    os.remove(path)
+    with pytest.warns(UserWarning, match="only the outputs were compared"):
+        assert_models_agree(session, build(), X)
+
+
 BRANCH = """go = Constant<value = float {0}>() s = ReduceMax<keepdims = 0>(x) p = Greater(s, go)
     a = Tanh(x) y, more = If(p) <
-    then_branch = t () => (float[n, 32] r, float[n, 32] q) { q = MatMul(a, w) r = Elu<alpha = 1.0>(q) },
+    then_branch = t () => (float[n, 32] r, float[n, 32] q) {
+        q = MatMul(a, w) r = Elu<alpha = 1.0>(q) },
     else_branch = e () => (float[n, 32] z, float[n, 32] o) {
         z = Neg(a) o = Abs(a) }>"""
 LOOP = """a = Tanh(x) y = Loop(trips, "", x) <body = b (int64 i, bool c, float[n, 32] s) =>
@@ -448,6 +509,7 @@ def test_the_outputs_fail_even_if_the_search_cannot_run():
         (("m.onnx", "m.onnx", X["x"]), {}, TypeError, "got ndarray"),
         (("m.onnx", "m.onnx", X | {"z": 1}), {}, ValueError, "an input 'z'"),
         (("m.onnx", "m.onnx", X), {"rtol": -1}, ValueError, "rtol must be 0 or more"),
+        (("m.onnx", "m.onnx", X), {"tolerance": 1, "atol": 1}, ValueError, "not both"),
     ],
 )
 def test_bad_arguments(arguments, options, kind, words):

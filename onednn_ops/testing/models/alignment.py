@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from onnx import NodeProto, TypeProto, helper
 
 from onednn_ops.base.dtypes import Array, is_float
 from onednn_ops.onnx import types
-from onednn_ops.testing.models.matching import Observed, match
+from onednn_ops.testing.models.matching import Observed, Pair, match
 from onednn_ops.testing.models.pieces import Cone, Piece, fresh, nested, reads, renamed
 from onednn_ops.testing.models.tolerances import (
     AFTER_BYTES,
@@ -20,6 +21,8 @@ from onednn_ops.testing.models.tolerances import (
     Values,
     after_rounding,
 )
+
+_SLIGHT, _UNDONE = 0.01, 4  # an error over the first is undone if it shrinks by the second
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +77,14 @@ class Alignment:
 
     def __init__(self, candidate: Observed, reference: Observed) -> None:
         self.sides = candidate, reference
-        self.pairs = match(candidate, reference)
-        self.links = range(len(self.pairs))
         self.values = {x: candidate.values[x] for x in candidate.model.inputs} | reference.values
+        self._cut_at(match(candidate, reference))
+        if candidate.model is not reference.model:
+            self._cut_at([self.pairs[link] for link in self._true_links()])
+
+    def _cut_at(self, pairs: list[Pair]) -> None:
+        self.pairs, self.links = pairs, range(len(pairs))
+        self.errors = [Rounding().error(*self.observed(link)) for link in self.links]
         # Weights stay inside a piece, however they are computed: runtimes treat them differently.
         self._cuts: tuple[dict[str, int], dict[str, int]] = {}, {}
         for link, pair in enumerate(self.pairs):
@@ -85,6 +93,19 @@ class Alignment:
                     if name in model.writers and name not in model.fixed:
                         cuts.setdefault(name, link)
         self.needs = [self._needs(link) for link in self.links]
+
+    def _true_links(self) -> list[int]:
+        """Not those whose error is undone by their readers, as where one version folds a node."""
+        later = defaultdict(list)
+        for link, needs in enumerate(self.needs):
+            for earlier in needs:
+                later[earlier].append(self.errors[link])
+        return [
+            link
+            for link, error in enumerate(self.errors)
+            if self.is_output(link)
+            or error <= max(_SLIGHT, _UNDONE * max(later[link], default=np.inf))
+        ]
 
     def observed(self, link: int) -> tuple[Value, Value]:
         name, other = self.pairs[link]

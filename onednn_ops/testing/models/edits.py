@@ -87,7 +87,8 @@ def described(
         edits = [edit for pair in pairs for edit in _edits(*pair, models)]
         return f"In the candidate, {'; '.join(edits[:_MAX_LISTED])}."
     if ours and theirs:
-        return f"The candidate has {listed(ours)} where the reference has {listed(theirs)}."
+        doubt = " Any of them may be the cause." * (len(ours) > 1)
+        return f"The candidate has {listed(ours)} where the reference has {listed(theirs)}.{doubt}"
     if ours or theirs:
         return f"Only the {'candidate' if ours else 'reference'} has {listed(ours or theirs)}."
     now, before = (model.opsets.get("") for model in models)

@@ -44,7 +44,7 @@ class Observed(NamedTuple):
         return self.kind(name)[:1] == ("real",)
 
     def sources(self, name: str) -> list[str]:
-        """What its node reads but for weights; and for sizes, which each exporter works out anew."""
+        """What its node reads, but for weights, and sizes, which each exporter works out anew."""
         read = [x for x in self.operands(name) if x not in self.model.fixed]
         return [*filter(self.is_real, read)] or read
 

@@ -59,8 +59,9 @@ def fresh(name: str, taken: set[str]) -> str:
 
 
 def _rounds_to_bytes(node: NodeProto) -> bool:
+    """Or may do so: some runtimes quantise what meets a dequantised weight."""
     rough = any(a.name == "accuracy_level" and a.i > 1 for a in node.attribute)  # of MatMulNBits
-    return rough or bool(re.search(r"Quantize|^Q[A-Z]", node.op_type))
+    return rough or bool(re.search(r"[Qq]uantize|^Q[A-Z]", node.op_type))
 
 
 def same_array(a: Array, b: Array) -> bool:

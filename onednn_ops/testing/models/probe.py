@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.testing.models.alignment import Alignment, Trial
 from onednn_ops.testing.models.matching import Observed
 from onednn_ops.testing.models.pieces import Piece
-from onednn_ops.testing.models.runtimes import Runtime, load
+from onednn_ops.testing.models.runtimes import Ours, Runtime, load
 from onednn_ops.testing.models.shaking import shaken_runs
 from onednn_ops.testing.models.tolerances import IN_FP32, Rounding, Tolerance, Values, between
 
 _DRAWS = 6  # of noise, so that one is likely to tip a tie
+_AMID_ROUNDING = 1e-3  # the least error that counts in one node of a model that rounds
 
 
 class Outcome(NamedTuple):
@@ -39,16 +41,33 @@ class Probe:
             return Observed(model, whole.feeds | load(runtime, model.exposed())(whole.feeds))
 
         self.runtimes, self.whole = runtimes, whole
+        self._asked = between(*(runtime.precision for runtime in runtimes))
+        self.rounding = whole.rounding(self._asked)
         self.aligned = Alignment(*map(observe, runtimes, (whole.candidate, whole.reference)))
-        self.errors = [
-            Rounding().error(*self.aligned.observed(link)) for link in self.aligned.links
-        ]
         self.refusals: list[Exception] = []  # of pieces that would not run
         self._own_errors: dict[int, float] = {}
+        self._overflows: set[int] = set()  # links that a session's precision makes infinite
 
-    def outcome(self, trial: Trial, actual: Values, expected: Values) -> Outcome:
-        asked = between(*(runtime.precision for runtime in self.runtimes))
-        return Outcome(trial, actual, expected, trial.rounding(asked))
+    def _cost(self, trial: Trial) -> float:
+        """What the sessions' precisions do to this piece, as the NumPy device has it."""
+        total = 0.0
+        for runtime, piece in zip(self.runtimes, (trial.candidate, trial.reference), strict=True):
+            if runtime.precision.narrows:
+                both = Ours(runtime.precision, "numpy"), Ours(Precision(), "numpy")
+                rounded, exact = (load(each, piece)(trial.feeds) for each in both)
+                total += Outcome(trial, rounded, exact, trial.rounding(IN_FP32)).error()
+        return total
+
+    def _of_one_link(self, link: int, own: Outcome) -> Rounding:
+        """Far less than a whole model may round, and next to nothing in most nodes."""
+        error = self._own_errors[link] = own.error()
+        if not self.rounding.is_coarse:
+            return own.rounding
+        cost = self._cost(own.trial) if self._asked > IN_FP32 and error > _AMID_ROUNDING else 0
+        if cost == math.inf:
+            self._overflows.add(link)
+            return own.rounding
+        return own.trial.rounding(max(_AMID_ROUNDING, 2 * cost))
 
     def run(self, links: Collection[int]) -> Outcome | None:
         """Those links alone, both sides on the reference's inputs."""
@@ -56,13 +75,13 @@ class Probe:
         try:
             actual = load(self.runtimes[0], trial.candidate)(trial.feeds)
             expected = load(self.runtimes[1], trial.reference)(trial.feeds)
+            outcome = Outcome(trial, actual, expected, trial.rounding(self._asked))
+            if len(links) == 1:
+                return outcome._replace(rounding=self._of_one_link(min(links), outcome))
+            return outcome
         except Exception as refusal:  # each runtime has its own kinds
             self.refusals.append(refusal)
             return None
-        outcome = self.outcome(trial, actual, expected)
-        if len(links) == 1:
-            self._own_errors[min(links)] = outcome.error()
-        return outcome
 
     def effect(self, link: int, own: Outcome, watched: Collection[int]) -> Outcome | None:
         """What the link's own difference does to the rest of the reference, if that can be told."""
@@ -76,7 +95,9 @@ class Probe:
             moved, still = (run(trial.feeds | {name: x}) for x in (wrong, right))
         except Exception:  # it is of another shape, say
             return None
-        return self.outcome(self.whole, moved, still)
+        # A mask may overflow and do no harm, so that must show through the rounding of the rest.
+        least = self.rounding.relative if link in self._overflows else IN_FP32
+        return Outcome(self.whole, moved, still, self.rounding._replace(relative=least))
 
     def _moves(self, outcome: Outcome, noise: float) -> Iterator[float]:
         try:

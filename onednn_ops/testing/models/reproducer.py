@@ -77,11 +77,7 @@ def _session_code(role: str, runtime: Runtime, piece: Piece, path: str) -> str:
 
 def _script(runtimes: tuple[Runtime, Runtime], fault: Fault, files: Reproducer) -> str:
     trial, tolerance = fault.outcome.trial, fault.tolerance
-    # Where the relative error of the whole is over a limit, so is that of some item.
-    given = {
-        "rtol": tolerance.rtol if tolerance.l2 is None else tolerance.l2,
-        "atol": tolerance.atol,
-    }
+    given = {"tolerance": tolerance.l2, "rtol": tolerance.rtol, "atol": tolerance.atol}
     return _SCRIPT.format(
         _session_code("candidate", runtimes[0], trial.candidate, files.model),
         _session_code("reference", runtimes[1], trial.reference, files.reference_model),

@@ -70,7 +70,7 @@ class Search:
         return found
 
     def _differs(self, link: int) -> bool:
-        return self.probe.errors[link] > _FAINT
+        return self.aligned.errors[link] > _FAINT
 
     def _is_discrete(self, link: int) -> bool:
         value = self.aligned.observed(link)[1]
@@ -80,7 +80,7 @@ class Search:
         """Tighter tolerances are tried too, since later nodes may magnify a small fault."""
         if (own := self.probe.run([link])) is None:
             return None
-        faint = [Tolerance(l2=_FAINT)] if own.rounding.relative == IN_FP32 else []
+        faint = [] if own.rounding.is_coarse else [Tolerance(l2=_FAINT)]
         for tolerance in dict.fromkeys([self.tolerance, Tolerance(), *faint]):
             if own.problem(tolerance) and not self.probe.is_ill_conditioned(own, tolerance):
                 return self._fault([link], own, tolerance)
@@ -97,7 +97,7 @@ class Search:
         if effect._replace(expected=failing).problem(self.tolerance):
             return math.inf
         shares = [
-            Rounding().error(effect.actual[name], effect.expected[name]) / self.probe.errors[x]
+            Rounding().error(effect.actual[name], effect.expected[name]) / self.aligned.errors[x]
             for x in filter(self._differs, watched)
             if (name := self.aligned.pairs[x].reference) in effect.expected
         ]
@@ -143,8 +143,8 @@ class Search:
 
     def _magnifier(self, links: Collection[int]) -> Magnifier:
         def growth(link: int) -> float:
-            before = max((self.probe.errors[x] for x in self.aligned.needs[link]), default=0)
-            return 0 if before == math.inf else self.probe.errors[link] / max(before, 1e-7)
+            before = max((self.aligned.errors[x] for x in self.aligned.needs[link]), default=0)
+            return 0 if before == math.inf else self.aligned.errors[link] / max(before, 1e-7)
 
         ours, theirs = self.aligned.nodes([max(sorted(links), key=growth)])
         return Magnifier((ours or theirs)[-1])
@@ -153,13 +153,13 @@ class Search:
         actual, expected = (
             {x: side.values[x] for x in self.outputs} for side in self.aligned.sides
         )
-        return bool(self.probe.outcome(self.probe.whole, actual, expected).problem(self.tolerance))
+        return bool(self.tolerance.problems(actual, expected, self.probe.rounding))
 
     def _in_groups(self) -> Fault | Magnifier | None:
         links = [link for link in self.aligned.links if not self.aligned.is_weight(link)]
         outcome, found = self._fails(links), None
         if self._fails_exposed() and (not outcome or self.probe.is_rounding(links, outcome)):
-            return self._magnifier(self._behind_outputs(lambda link: self.probe.errors[link] > 0))
+            return self._magnifier(self._behind_outputs(lambda link: self.aligned.errors[link] > 0))
         for _ in range(_MAX_GROUPS):
             if outcome is None:
                 break
@@ -175,8 +175,7 @@ class Search:
             outcome = self._fails(links)
         return found
 
-    def culprit(self) -> Fault | Magnifier | None:
-        """None if the difference will not show in any piece."""
+    def lone_fault(self) -> Fault | None:
         suspects = sorted(filter(self._differs, self._behind_outputs(self._differs)))
         largest, most = None, _SHARE
         for fault in self._shortlist(suspects):
@@ -184,6 +183,11 @@ class Search:
                 return self._narrowed(fault)
             if share > most:
                 largest, most = fault, share
-        if largest and self._fails_exposed():
+        mostly_rounding = self.probe.rounding.is_coarse and not self.tolerance.is_given
+        if largest and not mostly_rounding and self._fails_exposed():
             return self._narrowed(largest._replace(alone=False))
-        return self._in_groups()
+        return None
+
+    def culprit(self) -> Fault | Magnifier | None:
+        """None if the difference will not show in any piece."""
+        return self.lone_fault() or self._in_groups()

@@ -19,6 +19,7 @@ IN_FP32 = 1e-4
 # Near a tie two right routes round a whole step apart, and in a deep model that spreads until they
 # differ by as much as the rounding itself costs.
 PER_QUANTISER, AFTER_BYTES = 0.01, 0.25
+GROSS = 0.5  # no rounding excuses this
 _ONE_ITEM = 30  # how many times the tolerance a single item may be off
 _TIES = 0.02  # the share of a quantiser's results that may be a step apart
 _SIGMOID = 3e-7  # onnxruntime's is off by this much, however small its result
@@ -90,6 +91,11 @@ class Rounding(NamedTuple):
     relative: float = IN_FP32
     quantised: bool = False  # bytes count as real numbers, and a few may be a step apart
     logistic: bool = False  # probabilities may come from a sigmoid
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it is enough to hide a faulty node."""
+        return self.relative > IN_FP32
 
     def error(self, actual: Value, expected: Value) -> float:
         """The relative L2 error, raised if a few items are far off. Integers are right or wrong."""

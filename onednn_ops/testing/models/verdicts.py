@@ -37,7 +37,7 @@ def one_line(error: Exception) -> str:
 
 def _foremost(fault: Fault, ours: list[NodeProto], theirs: list[NodeProto]) -> NodeProto:
     """The node to name, given those that differ between the versions."""
-    if ours and len(theirs) == 1:  # as in a quantised layer, which is known by its product
+    if ours and theirs:  # as in a quantised layer, which is known by its product
         sizes = {name: x.size for name, x in fault.models[0].constants.items() if x.ndim > 1}
         return max(ours, key=lambda node: sum(sizes.get(name, 0) for name in node.input))
     if ours or theirs:
@@ -49,18 +49,21 @@ def blaming(fault: Fault) -> Divergence:
     (ours, theirs), outcome, single = fault.nodes, fault.outcome, len(fault.links) == 1
     edited = edits.changed(ours, theirs, fault.models)
     first = _foremost(fault, *edited)
+    named = edits.listed([first])
     if not single:
         headline = (
             "No node diverges on its own, but these do when they run together, as when they are"
-            f" fused: {edits.listed(ours)}."
+            f" fused or rounded: {edits.listed(ours)}."
         )
     elif fault.alone:
-        headline = f"The first node to diverge is {edits.listed([first])}."
+        headline = f"The first node to diverge is {named}."
     else:
-        headline = f"No one node is enough, but {edits.listed([first])} adds the most."
+        headline = f"No one node is enough, but the most comes from {named}."
     lines = [headline, f"On the same inputs: {outcome.problem(fault.tolerance)}"]
     if outcome.trial.candidate is not outcome.trial.reference:
         lines.insert(1, edits.described(*edited, fault.models))
+    if len({(model.quantisers > 0, *sorted(model.narrow)) for model in fault.models}) > 1:
+        lines.append("One version rounds more. To look past that, give the tolerance you accept.")
     return Divergence(
         lines,
         "node" if single else "group",
