@@ -1,4 +1,4 @@
-"""Real models against onnxruntime. ONEDNN_OPS_HEAVY_MODELS=1 adds those that need exporting."""
+"""Real models against onnxruntime. ONEDNN_OPS_HEAVY_MODELS=1 adds more that need exporting."""
 
 import os
 from collections import Counter
@@ -13,6 +13,7 @@ from onednn_ops.bench import models
 
 LIGHT = ["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50"]
 LIGHT += ["shufflenet", "squeezenet", "vgg19", "zfnet512"]
+ALWAYS = "resnet-50", "torchscript"  # the light models' weights are all equal, which hides faults
 FUSED = {
     "minilm": {"attention": 6, "layer_norm": 13, "gelu": 6},
     "distilgpt2": {"attention": 6, "layer_norm": 13, "gelu": 6},
@@ -35,9 +36,10 @@ def test_minilm():
     check("minilm")
 
 
-@pytest.mark.skipif(not os.environ.get("ONEDNN_OPS_HEAVY_MODELS"), reason="a heavy model")
 @pytest.mark.parametrize(("name", "exporter"), HEAVY)
 def test_exported_model(name, exporter):
+    if (name, exporter) != ALWAYS and not os.environ.get("ONEDNN_OPS_HEAVY_MODELS"):
+        pytest.skip("a heavy model")
     check(name, exporter)
 
 
