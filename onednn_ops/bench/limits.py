@@ -11,16 +11,18 @@ from onednn_ops.runtime.plan import Plan
 # Bytes read plus bytes written: a size that fits in cache, and one that does not.
 COPY_SIZES = (1 << 20, 1 << 28)
 _BYTES_A_TIMING = 1 << 27
+_PAGE_ITEMS = 1024
 
 
 def copy_rate(bytes_moved: int) -> float:
     """Bytes read and written a second by a plain threaded copy into an array that exists."""
-    source = np.ones(max(bytes_moved // 8, 1), np.float32)
-    arrays = [source, np.empty_like(source)]
+    items = max(bytes_moved // 8, 1)
+    # Whole pages apart. Two allocations often lie 16 bytes further, where Zen 3's memcpy crawls.
+    source, target = np.ones((2, items + -items % _PAGE_ITEMS), np.float32)[:, :items]
     b = Builder()
     plan = Plan(b, [native.copy(b, b.array(source))])
     number = min(max(_BYTES_A_TIMING // bytes_moved, 1), 1000)
-    seconds = min(timeit.repeat(lambda: plan.run(*arrays), number=number, repeat=5))
+    seconds = min(timeit.repeat(lambda: plan.run(source, target), number=number, repeat=5))
     return 2 * source.nbytes * number / seconds
 
 
