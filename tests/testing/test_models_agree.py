@@ -388,6 +388,16 @@ def test_a_mask_that_a_piece_rounds_to_infinity_is_no_fault():
     assert assert_models_agree(session, theirs(model), feeds).largest_error > 1e-3
 
 
+def test_a_mask_that_fp16_saturates_is_not_blamed_for_other_rounding():
+    body = """n = Neg(mask) m = Mul(n, high) a = MatMul(x, w) b = MatMul(x, near) c = Sub(a, b)
+        d = Mul(c, k) e = Add(d, m) y = Softmax(e)"""
+    signature = "(float[n, 32] x, float[32] mask) => (float[n, 32] y)"
+    model = build(body, signature, high=np.float32(1e30), near=W + V / 100, k=np.float32(100))
+    feeds = X | {"mask": np.float32(np.arange(32) > 20)}
+    result = assert_models_agree(InferenceSession(model, precision="fp16"), theirs(model), feeds)
+    assert result.largest_error > 8 * 2**-10
+
+
 def test_a_pass_says_if_the_nodes_could_not_be_compared():
     session = InferenceSession(path := save(build()), precision="bf16")
     os.remove(path)

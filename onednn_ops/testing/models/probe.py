@@ -46,7 +46,7 @@ class Probe:
         self.aligned = Alignment(*map(observe, runtimes, (whole.candidate, whole.reference)))
         self.refusals: list[Exception] = []  # of pieces that would not run
         self._own_errors: dict[int, float] = {}
-        self._overflows: set[int] = set()  # links that a session's precision makes infinite
+        self._overflows: set[frozenset[int]] = set()  # links that a precision makes infinite
 
     def _cost(self, trial: Trial) -> float:
         """What the sessions' precisions do to this piece, as the NumPy device has it."""
@@ -58,16 +58,18 @@ class Probe:
                 total += Outcome(trial, rounded, exact, trial.rounding(IN_FP32)).error()
         return total
 
-    def _of_one_link(self, link: int, own: Outcome) -> Rounding:
-        """Far less than a whole model may round, and next to nothing in most nodes."""
-        error = self._own_errors[link] = own.error()
-        if not self.rounding.is_coarse:
-            return own.rounding
-        cost = self._cost(own.trial) if self._asked > IN_FP32 and error > _AMID_ROUNDING else 0
-        if cost == math.inf:
-            self._overflows.add(link)
-            return own.rounding
-        return own.trial.rounding(max(_AMID_ROUNDING, 2 * cost))
+    def _allowance(self, links: Collection[int], found: Outcome) -> Rounding:
+        """For one link it is far less than for the whole, and in most nodes next to nothing."""
+        usual, error = found.rounding, found.error()
+        if len(links) == 1:
+            self._own_errors[min(links)] = error
+            usual = found.trial.rounding(_AMID_ROUNDING) if self.rounding.is_coarse else usual
+        if self._asked == IN_FP32 or error <= usual.relative:
+            return usual
+        if (cost := self._cost(found.trial)) < math.inf:
+            return usual._replace(relative=max(usual.relative, 2 * cost))
+        self._overflows.add(frozenset(links))
+        return found.rounding
 
     def run(self, links: Collection[int]) -> Outcome | None:
         """Those links alone, both sides on the reference's inputs."""
@@ -76,9 +78,7 @@ class Probe:
             actual = load(self.runtimes[0], trial.candidate)(trial.feeds)
             expected = load(self.runtimes[1], trial.reference)(trial.feeds)
             outcome = Outcome(trial, actual, expected, trial.rounding(self._asked))
-            if len(links) == 1:
-                return outcome._replace(rounding=self._of_one_link(min(links), outcome))
-            return outcome
+            return outcome._replace(rounding=self._allowance(links, outcome))
         except Exception as refusal:  # each runtime has its own kinds
             self.refusals.append(refusal)
             return None
@@ -96,7 +96,7 @@ class Probe:
         except Exception:  # it is of another shape, say
             return None
         # A mask may overflow and do no harm, so that must show through the rounding of the rest.
-        least = self.rounding.relative if link in self._overflows else IN_FP32
+        least = self.rounding.relative if {link} in self._overflows else IN_FP32
         return Outcome(self.whole, moved, still, self.rounding._replace(relative=least))
 
     def _moves(self, outcome: Outcome, noise: float) -> Iterator[float]:

@@ -157,8 +157,13 @@ class Search:
 
     def _in_groups(self) -> Fault | Magnifier | None:
         links = [link for link in self.aligned.links if not self.aligned.is_weight(link)]
-        outcome, found = self._fails(links), None
-        if self._fails_exposed() and (not outcome or self.probe.is_rounding(links, outcome)):
+        whole, found = self.probe.run(links), None
+        if outcome := whole if whole and whole.problem(self.tolerance) else None:
+            adds_up = self._fails_exposed() and self.probe.is_rounding(links, outcome)
+        else:  # unless it is the sessions' precision that costs so much, the difference has gone
+            costly = whole and whole._replace(rounding=self.probe.rounding).problem(self.tolerance)
+            adds_up = bool(costly) or self._fails_exposed()
+        if adds_up:
             return self._magnifier(self._behind_outputs(lambda link: self.aligned.errors[link] > 0))
         for _ in range(_MAX_GROUPS):
             if outcome is None:
