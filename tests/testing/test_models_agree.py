@@ -352,14 +352,15 @@ def test_a_small_fault_of_our_runtime_is_found_in_a_quantised_model(plant):
     assert culprit(report) == "make_s" and "not all of it rounding" in report
 
 
-def test_rounding_that_adds_up_passes_unless_it_swamps_the_outputs():
+def test_rounding_that_swamps_the_outputs_fails_and_blames_no_node():
     def cancelling(near):
         model = build("a = MatMul(x, w) b = MatMul(x, near) y = Sub(a, b)", near=W + near * V)
         return InferenceSession(model, precision="bf16"), theirs(model)
 
-    assert assert_models_agree(*cancelling(0.02), X).largest_error > 8 * 2**-7
-    assert "No node is to blame" in failure(*cancelling(0.002))
+    report = failure(*cancelling(0.02))
+    assert "No node is to blame" in report and "the most at 'make_y' (Sub)" in report
     assert "over 0.1" in failure(*cancelling(0.02), tolerance=0.1)
+    assert assert_models_agree(*cancelling(0.02), X, tolerance=0.3).largest_error > 0.1
 
 
 def test_a_folded_scale_is_no_fault_amid_rounding():
@@ -394,8 +395,8 @@ def test_a_mask_that_fp16_saturates_is_not_blamed_for_other_rounding():
     signature = "(float[n, 32] x, float[32] mask) => (float[n, 32] y)"
     model = build(body, signature, high=np.float32(1e30), near=W + V / 100, k=np.float32(100))
     feeds = X | {"mask": np.float32(np.arange(32) > 20)}
-    result = assert_models_agree(InferenceSession(model, precision="fp16"), theirs(model), feeds)
-    assert result.largest_error > 8 * 2**-10
+    report = failure(InferenceSession(model, precision="fp16"), theirs(model), feeds)
+    assert "No node is to blame" in report and "the most at 'make_c' (Sub)" in report
 
 
 def test_a_pass_says_if_the_nodes_could_not_be_compared():

@@ -21,14 +21,7 @@ from onednn_ops.testing.models.probe import Probe
 from onednn_ops.testing.models.reproducer import Folder
 from onednn_ops.testing.models.runtimes import Side, sides_of
 from onednn_ops.testing.models.search import Fault, Search
-from onednn_ops.testing.models.tolerances import (
-    GROSS,
-    Rounding,
-    Tolerance,
-    Values,
-    arrays_in,
-    between,
-)
+from onednn_ops.testing.models.tolerances import Rounding, Tolerance, Values, arrays_in, between
 from onednn_ops.testing.models.verdicts import Agreement, Divergence, blameless, blaming, one_line
 
 
@@ -73,7 +66,7 @@ class Comparison:
     def _look(
         self, feeds: Values, actual: Values, expected: Values, error: float
     ) -> Divergence | None:
-        """Coarse rounding can hide a fault, or add up to look like one, so there nodes decide."""
+        """Coarse rounding can hide a fault, so there the nodes are checked even if outputs pass."""
         beyond = partial(self.tolerance.problems, actual, expected)
         if not (apart := beyond(Rounding())):
             return None
@@ -94,8 +87,7 @@ class Comparison:
             return None
         if isinstance(found, Fault):
             return self._with_reproducer(found)
-        adds_up = found and self.rounding.is_coarse and not search.probe.refusals
-        if beyond(self.rounding._replace(relative=GROSS)) if adds_up else failing:
+        if failing:
             return Divergence([blameless(found, search.probe.refusals)])
         self._cleared = max(self._cleared, error)
         return None

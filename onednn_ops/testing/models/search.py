@@ -144,7 +144,10 @@ class Search:
     def _magnifier(self, links: Collection[int]) -> Magnifier:
         def growth(link: int) -> float:
             before = max((self.aligned.errors[x] for x in self.aligned.needs[link]), default=0)
-            return 0 if before == math.inf else self.aligned.errors[link] / max(before, 1e-7)
+            starts_it = self.probe.rounding.is_coarse and not before  # by rounding exact inputs
+            if starts_it or before == math.inf:
+                return 0
+            return self.aligned.errors[link] / max(before, 1e-7)
 
         ours, theirs = self.aligned.nodes([max(sorted(links), key=growth)])
         return Magnifier((ours or theirs)[-1])

@@ -19,7 +19,6 @@ IN_FP32 = 1e-4
 # Near a tie two right routes round a whole step apart, and in a deep model that spreads until they
 # differ by as much as the rounding itself costs.
 PER_QUANTISER, AFTER_BYTES = 0.01, 0.25
-GROSS = 0.5  # no rounding excuses this
 _ONE_ITEM = 30  # how many times the tolerance a single item may be off
 _TIES = 0.02  # the share of a quantiser's results that may be a step apart
 _SIGMOID = 3e-7  # onnxruntime's is off by this much, however small its result
