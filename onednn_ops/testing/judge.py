@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,27 +55,24 @@ class Judge:
         problem = compare(expected)
         if not problem or sensitivity.shapes(actual) != sensitivity.shapes(expected):
             return problem
-        slack: list[Any] = []
-        noise: list[Any] = []
-        if self.rtol is None and self.atol is None:
-            slack = [_drift(e, leeway) for e in expected]
-            if leeway.drifts and not compare(expected, slack):
+        slack = [_drift(e, leeway) for e in expected]
+        if leeway.drifts and not compare(expected, slack):
+            return None
+        wide = nearer = expected
+        if self.second_opinion:
+            wide = sensitivity.ask(self.reference, with_floats_as(F64, inputs), expected) or wide
+            answers = zip(actual, expected, wide, strict=True)
+            nearer = [_nearer(*each, leeway.may_overflow) for each in answers]
+            if not compare(nearer, slack):
                 return None
-            noise = self._noise(inputs, expected, leeway)
-            # A few random moves leave some items still by chance; most say what to expect of those.
-            finite = [np.nan_to_num(n, posinf=0) for n in noise]
-            usual = [np.median(n) if leeway.drifts and np.size(n) else 0 for n in finite]
-            slack = [a + np.maximum(*b) for a, *b in zip(slack, noise, usual, strict=True)]
-            problem = compare(expected, slack)
-        if not self.second_opinion or not (problem or leeway.ties):
+        if self.rtol is not None or self.atol is not None:
             return problem
-        wide = sensitivity.ask(self.reference, with_floats_as(F64, inputs), expected) or expected
-        nearer = [
-            _nearer(*x, leeway.may_overflow) for x in zip(actual, expected, wide, strict=True)
-        ]
-        if problem and compare(nearer, slack):
+        noise = self._noise(inputs, expected, leeway)
+        allowed = map(_evened, noise, expected) if leeway.drifts else noise
+        slack = [a + b for a, b in zip(slack, allowed, strict=True)]
+        if (problem := compare(expected, slack)) and compare(nearer, slack):
             return problem
-        if not (noise and leeway.ties):
+        if not leeway.ties:
             return None
 
         def misrounded(i: int) -> str | None:
@@ -83,9 +81,14 @@ class Judge:
         return closeness.first_problem(actual, expected, misrounded, run.paths)
 
     def _noise(self, inputs: Sequence[Any], expected: list[Array], leeway: Leeway) -> list[Any]:
-        noise = sensitivity.to_floats(
-            self.reference, inputs, expected, leeway.epsilons, keep_ties=bool(leeway.ties)
-        )
+        moved = partial(sensitivity.to_floats, self.reference, inputs, expected, leeway.epsilons)
+        noise = moved(keep_ties=bool(leeway.ties))
+        if leeway.ties:
+            # Equal values leave a norm no variance, and it magnifies the rounding of their mean.
+            for i, (n, scale) in enumerate(
+                zip(moved(keep_ties=False), leeway.scales, strict=False)
+            ):
+                noise[i] = np.maximum(noise[i], np.minimum(n, scale / 100))
         if not leeway.drifts:
             return [n if is_inexact(e.dtype) else 0 for n, e in zip(noise, expected, strict=True)]
         angles = sensitivity.to_positions(self.reference, inputs, expected)
@@ -108,6 +111,14 @@ def _drift(expected: Array, leeway: Leeway) -> Any:
         position = sum(np.indices(expected.shape, sparse=True)[:-1])
         epsilons += 2 * position * np.minimum(sensitivity.row_maxima(size), 1e4 * usual)
     return epsilons * epsilon(closeness.working_dtype(expected.dtype))
+
+
+def _evened(noise: Any, expected: Array) -> Any:
+    """A few random moves leave some items still by chance; most say what to expect of those."""
+    usual = np.median(np.nan_to_num(noise, posinf=0)) if np.size(noise) else 0
+    # Moves that are as large as the results have levelled off, and errors may go further.
+    drowned = usual > typical_size(expected) / 2 > 0
+    return np.maximum(noise, usual) * (8 if drowned else 1)
 
 
 def _nearer(actual: Array, expected: Array, wide: Array, may_overflow: bool) -> Array:

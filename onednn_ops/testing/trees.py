@@ -89,7 +89,7 @@ def result_leaves(node: Any, path: Path = (), above: Sequence[int] = ()) -> list
             return [(path, node)]
     elif not (isinstance(node, tuple | Mapping) or is_record(node)):
         held = [(key, child) for key, child in parts if holds_tensors(child)]
-        has_value = not parts or type(node).__eq__ is not object.__eq__
+        has_value = not parts or any("__eq__" in vars(base) for base in type(node).__mro__[:-1])
         if hasattr(node, "__array__") or (has_value and not held):
             return [(path, node)]
         parts = held

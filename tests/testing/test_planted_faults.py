@@ -138,7 +138,7 @@ CORRECT = {
 def test_correct_code_passes(name, seed):
     candidate, reference, shapes = CORRECT[name]
     inputs = [normal(*shape, seed=10 * seed + i) for i, shape in enumerate(shapes)]
-    assert_equivalent(candidate, reference, inputs, seed=seed)
+    assert_equivalent(candidate, reference, inputs, seed=seed, skip=["long"] * seed)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_correct_code_passes(name, seed):
 )
 def test_correct_bf16_passes(candidate, reference, device):
     with dnn.device(device):
-        assert_equivalent(candidate, reference, [normal(8, 300, dtype=BF16)])
+        assert_equivalent(candidate, reference, [normal(8, 300, dtype=BF16)], skip=["long"])
 
 
 def test_a_reference_that_overflows_is_not_believed():

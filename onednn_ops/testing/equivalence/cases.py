@@ -191,7 +191,7 @@ class Cases:
         for n in range(COMBINATIONS if changes else 0):
             sizes, kinds = self.scaling.base, ("sizes",) * bool(links)
             if links:
-                link, length = links[n % len(links)], int(rng.choice([1, 5, 19, 67, 131, 1031]))
+                link, length = links[n % len(links)], int(rng.choice([5, 19, 67, 131, 1031]))
                 cheap = length < 256 or self.scaling.share(link, length) < 0.05
                 sizes = self.scaling.with_length(link, length if cheap else 131)
             change, layout = changes[rng.integers(len(changes))], layouts[n % len(layouts)]

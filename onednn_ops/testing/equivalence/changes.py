@@ -46,6 +46,7 @@ def _planted(where: str, value: float) -> Recipe:
         at = {
             "first": [0] * x.ndim,
             "last": [n - 1 for n in x.shape],
+            "middle": [n // 2 for n in x.shape],
             "tail": [max(n - 3, 0) for n in x.shape],
             "random": [rng.integers(n) for n in x.shape],
         }[where]
@@ -182,7 +183,8 @@ class Changes:
     def _spikes(self) -> Iterator[Change]:
         for i in singled_out(self._signed()):
             for where, factor, tag in [
-                ("first", 1000, ""),
+                ("first", 1000, "long"),
+                ("middle", 1000, "long"),
                 ("last", 1000, "tail long longest"),
                 ("tail", 1000, "tail"),
                 ("random", 12, "blocks"),
@@ -200,7 +202,7 @@ class Changes:
         scales = {
             i: math.copysign(_power_of_two(x), np.max(x))
             for i, x in enumerate(self.values)
-            if (isinstance(x, float | np.floating) and 0 < abs(x) < math.inf)
+            if (isinstance(x, float | np.floating) and 0 < abs(float(x)) < math.inf)
             or (isinstance(self.domains.get(i), Floats) and i not in signed)
         }
         units = {2.0**-n for n in range(-1, 8)} | {u for s in scales.values() for u in (s, 1 / s)}

@@ -74,6 +74,7 @@ def _message(failure: Failure, smallest: Failure, arguments: Arguments) -> str:
     case = failure.case
     options = " or ".join(f'skip=["{kind}"]' for kind in case.kinds)
     advice = f" ({options} leaves such cases out)" if options else ""
+    advice += "; axes= says which lengths may change" * ("sizes" in case.kinds)
     code = arguments.source(case.inputs(smallest.values))
     lines = f"fails on {case.label}{advice}", smallest.problem, "Smallest failing input:", code
     return f"{NAME}: " + "\n".join(lines)
@@ -130,9 +131,9 @@ def assert_equivalent(
     declared = None if axes is None else axis_names.declared(arguments, axes)
 
     with Compilations() as compilations:
-        sides = [Side(f, arguments, written, compilations) for f in (candidate, reference)]
-        trial = _trial(*sides, rtol, atol)
-        compiles = any(side.compiles for side in sides)
+        ours, theirs = (Side(f, arguments, written, compilations) for f in (candidate, reference))
+        trial = _trial(ours, theirs, rtol, atol)
+        compiles = ours.compiles or theirs.compiles
         example = trial.example
         report, links = Report(), []
         if "sizes" in skip:

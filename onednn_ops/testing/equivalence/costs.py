@@ -27,12 +27,12 @@ class Cost(NamedTuple):
 @contextmanager
 def _torch_results(sizes: list[int]) -> Iterator[None]:
     """PyTorch's allocations are hidden from tracemalloc."""
-    torch = sys.modules.get("torch")
-    if not torch:
+    if "torch" not in sys.modules:
         yield
         return
+    torch = sys.modules["torch"]
 
-    class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+    class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
         def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = f(*args, **(kwargs or {}))
             sizes.append(result.nbytes if type(result) is torch.Tensor else 0)
