@@ -113,7 +113,7 @@ class Lowering:
         self._formats |= _absorb_rounds(graph) | {y: F16 for y in halves if y.fp16 == "cast"}
 
         def device_for(node: Node) -> str:
-            ours = node.op in (ROUND, ROUND_FP8) or node.outputs[0] in from_sizes
+            ours = node.op.rounds or node.outputs[0] in from_sizes
             return "auto" if ours and self.device != "numpy" else self.device
 
         def is_ours(node: Node) -> bool:

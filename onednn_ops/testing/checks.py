@@ -6,6 +6,7 @@ from typing import Any
 
 from onednn_ops.base import settings
 from onednn_ops.testing.closeness import check_tolerances
+from onednn_ops.testing.expected import conformed
 from onednn_ops.testing.judge import Judge
 from onednn_ops.testing.subject import Run, Subject, as_inputs
 from onednn_ops.testing.trees import DifferentKeys
@@ -78,5 +79,6 @@ def assert_reference_checks(
         run = Subject(f).run(values).beside(expected)
     except DifferentKeys as error:
         raise AssertionError(f"{name}: {error}") from None
-    if problem := judge.problem(run, expected.results, values):
+    given = [x.item() if i in expected.numbers else x for i, x in enumerate(expected.results)]
+    if problem := judge.problem(run, conformed(given, run.results), values):
         raise AssertionError(f"{name}: {problem}")

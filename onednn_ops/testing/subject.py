@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onednn_ops import workspace
-from onednn_ops.base.dtypes import BF16, Array, DType, is_float
+from onednn_ops.base.dtypes import BF16, SCALARS, Array, DType, is_float
 from onednn_ops.base.settings import Call, device, record
 from onednn_ops.core.operands import as_operand
 from onednn_ops.testing import forms, trees
@@ -90,6 +90,7 @@ class Run(NamedTuple):
     updated: Sequence[Array] = ()  # the inputs that are written on purpose, afterwards
     overrun: Sequence[int] = ()  # the inputs beside which memory changed
     undefined: bool = False  # whether NumPy made an integer of NaN, or divided one by zero
+    numbers: Sequence[int] = ()  # the results that were Python's own
 
     def picked(self, which: Sequence[int]) -> "Run":
         results, paths = [self.results[i] for i in which], [self.paths[i] for i in which]
@@ -132,6 +133,7 @@ class Subject:
             paths=[path for path, _ in trees.result_leaves(result)],
             updated=[as_results(args[i])[0] for i in self.writes],
             overrun=[i for i, x in copies.items() if not forms.fence_is_intact(x)],
+            numbers=[i for i, x in enumerate(leaves(result)) if type(x) in SCALARS],
             undefined=bool(UNDEFINED.search(log.getvalue())),
         )
         return run, framework if result is None and self.writes else _framework_of(result)

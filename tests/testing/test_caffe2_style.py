@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import F32, HAS_ONEDNN, normal
 
 import onednn_ops as dnn
-from onednn_ops.testing import OpTest
+from onednn_ops.testing import OpTest, assert_reference_checks
 from onednn_ops.workspace import Net, Operator, Workspace
 
 torch = pytest.importorskip("torch")
@@ -108,6 +108,20 @@ def test_each_check_can_fail():
         CHECKS.assertDeviceChecks(["numpy", "onednn"], Operator("Erf", ["x"], ["y"]), [X], [0])
     with pytest.raises(AssertionError, match="gradient of input 0"):
         CHECKS.assertGradientChecks("native", op, [X], 0, [0], threshold=1e-12)
+
+
+def test_any_reference_may_give_python_numbers_for_one_item():
+    def f(x):
+        return dnn.sum(x, keepdims=True), dnn.max(x)
+
+    x = np.arange(12, dtype=F32).reshape(3, 4)
+    assert_reference_checks(f, [x], lambda x: (66, 11.0))
+    with pytest.raises(AssertionError, match="got 66, expected 65"):
+        assert_reference_checks(f, [x], lambda x: (65, 11.0))
+    with pytest.raises(AssertionError, match="shape"):
+        assert_reference_checks(f, [x], lambda x: (x.sum(), 11.0))
+    with pytest.raises(AssertionError, match="shape"):
+        assert_reference_checks(dnn.abs, [x], lambda x: 1)
 
 
 class TestInCaffe2sOwnManner(OpTest):

@@ -13,7 +13,7 @@ from onednn_ops.base.spec import Spec
 from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.compiler.graph import Node
 from onednn_ops.compiler.passes.rewrite import require
-from onednn_ops.core.op import Op
+from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.runtime.packed import Packed
 
@@ -67,11 +67,25 @@ def _rounded(w: Array, bits: int, role: Role) -> Array:
     return _arranged(rows, _by_output(w, role).shape, role).astype(w.dtype)
 
 
+def _rounded_run_by_run(w: Array, bits: int, role: Role) -> Array:
+    """For a matrix."""
+    y = w.astype(F32)
+    for row in (y.T if role == "right" else y) if np.isfinite(w).all() else ():
+        for run in np.split(row, range(INT4_BLOCK, len(row), INT4_BLOCK) if bits == 4 else 1):
+            step = np.abs(run).max() / F32.type(2 ** (bits - 1) - 1)
+            run[:] = np.rint(run / step) * step
+    return y.astype(w.dtype)
+
+
 ROUND_WEIGHTS = Op(
     "round_weights",
     lambda w, bits, role: Spec(w.shape, w.dtype),
     _rounded,
     remark="these weights may change, so NumPy rounds them on every call; `pack` them",
+    rounds=True,
+    restated=_rounded_run_by_run,
+    samples=[Sample((40, 70), bits=n, role=role) for n in (4, 8) for role in ("left", "right")],
+    tolerance=Tolerance(ulps=1),
 )
 
 
