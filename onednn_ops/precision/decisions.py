@@ -13,6 +13,7 @@ from onednn_ops.precision.subject import Progress
 Verdict = Literal["ship", "ship with fp32 steps", "too few samples", "do not ship"]
 Judged = Mapping[str, list[Finding]]  # by format
 A_FEW = 3  # so many steps in fp32 are never too many, unless they are all there are
+CLEARLY_FASTER = 0.8  # of the time
 NAMED = 5  # steps in a sentence
 
 
@@ -106,6 +107,10 @@ def decide_format(formats: Sequence[Format], kept: Sequence[str], judged: Judged
         f"{output.duration(best.seconds)} ({best.arithmetic}), where fp32 takes "
         f"{output.size(fp32.format_bytes)} and {output.duration(fp32.seconds)}."
     ]
+    fastest = min(shown, key=lambda each: each.seconds, default=best)
+    if fastest.seconds < CLEARLY_FASTER * best.seconds:
+        latency = f"{output.duration(fastest.seconds)} ({fastest.arithmetic})"
+        notes.append(f"For speed, {fastest.precision} holds too, and a feed takes {latency}.")
     if held and held[0] is not best:
         notes.append(f"{held[0].precision} may hold too, but the sample is too small to show it.")
     if not held:

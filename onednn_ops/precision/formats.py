@@ -40,6 +40,10 @@ def measure_formats(
 ) -> tuple[list[Format], list[Score]]:
     cases, mixes = subject.model.cases, [subject.mix(mode, kept) for mode in modes]
     first = cases[0]
+    mixes = [mix if mix.precision.narrows else subject.fp32 for mix in mixes]
+    for number, mix in enumerate(mixes, 1):  # apart, or it would swamp the estimate of the rest
+        mix(first)
+        progress("compiling", number, len(mixes))
     seconds = sum(step.seconds for step in subject.fp32.program(first).explain(*first.inputs))
     timed = cases[: int(SECONDS_TIMED / max(seconds, 1e-6)) + 1]
     done, total = count(1), len(mixes) * (len(cases) + TIMED_ROUNDS * len(timed))
@@ -47,8 +51,7 @@ def measure_formats(
     def tick() -> None:
         progress("formats", next(done), total)
 
-    mixes = [mix if mix.precision.narrows else subject.fp32 for mix in mixes]
-    scores = subject.scores(mixes, tick)  # which also compiles them
+    scores = subject.scores(mixes, tick)
     rounds: list[list[float]] = [[] for _ in mixes]
     for _ in range(TIMED_ROUNDS):  # in turns, since machines drift
         for mix, times in zip(mixes, rounds, strict=True):

@@ -1,7 +1,6 @@
 """What a test expects, brought into a form that a result can be compared with."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,16 +8,6 @@ from onednn_ops.base.dtypes import BF16, F32, F64, SCALARS, Array, Number, is_fl
 
 # How far apart bf16 numbers are at most, beside their size.
 STEP = 2.0**-7
-
-
-@contextmanager
-def flat_gradient(allowed: bool) -> Iterator[None]:
-    """Lets a gradient that is rightly zero everywhere pass, where it is one case among many."""
-    try:
-        yield
-    except AssertionError as error:
-        if not allowed or "zero everywhere" not in str(error):
-            raise
 
 
 def conformed(

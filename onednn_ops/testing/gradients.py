@@ -31,6 +31,10 @@ DIFFERENCE_RTOL = {8: 1e-5, 4: 5e-3, 2: 0.1}
 GRADIENT_RTOL = {8: 1e-5, 4: 5e-4, 2: 0.03}
 
 
+class FlatGradient(AssertionError):
+    """It is zero everywhere, which may be right for one case among many."""
+
+
 def automatic_gradients(
     subject: Subject, inputs: Sequence[Any], wrt: Sequence[int], cotangents: Sequence[Array]
 ) -> list[Array]:
@@ -242,4 +246,4 @@ def assert_gradient_checks(
                     "there, or too coarsely rounded; try smaller inputs or a larger rtol"
                 )
     if flat == len(chosen):
-        raise AssertionError(f"{NAME}: the gradient is zero everywhere, which proves nothing")
+        raise FlatGradient(f"{NAME}: the gradient is zero everywhere, which proves nothing")

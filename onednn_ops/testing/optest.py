@@ -2,7 +2,7 @@
 
 import unittest
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing.caffe2 import Caffe2Checks
 from onednn_ops.testing.closeness import assert_close, check_tolerances
 from onednn_ops.testing.declared import Declared, says_bf16
-from onednn_ops.testing.expected import flat_gradient, forgiven
-from onednn_ops.testing.gradients import assert_gradient_checks, automatic_gradients
+from onednn_ops.testing.expected import forgiven
+from onednn_ops.testing.gradients import FlatGradient, assert_gradient_checks, automatic_gradients
 from onednn_ops.testing.judge import Judge
 from onednn_ops.testing.subject import Run, Subject, is_float_array
 
@@ -209,7 +209,7 @@ def _check_grad(
                 wanted = [*map(np.zeros_like, xs)]
             if wanted is None:
                 # The softmax of one item is constant, and Paddle tests that too.
-                with flat_gradient(allowed=all(x.size == 1 for x in xs)):
+                with suppress(FlatGradient) if all(x.size == 1 for x in xs) else nullcontext():
                     assert_gradient_checks(f, case.values, wrt=wrt, rtol=max_relative_error)
                 continue
             ys = [y for y in ys if is_float(y.dtype)]

@@ -87,6 +87,14 @@ def test_the_narrowest_format_that_holds_is_chosen(comparison, budget, mode):
     assert comparison.decide(budget).words == f"Ship it in {mode}."
 
 
+def test_a_faster_format_that_holds_is_named(comparison, monkeypatch):
+    seconds = {"bf16": 0.5, "int4-weights": 0.1}
+    formats = [f._replace(seconds=seconds.get(f.precision, 1)) for f in comparison.formats]
+    monkeypatch.setattr(comparison, "_formats", formats)
+    assert "For speed, bf16 holds too" in str(comparison.decide(0.02))
+    assert "For speed" not in str(comparison.decide(0.5))
+
+
 def test_no_format_may_hold(comparison):
     assert comparison.decide(1e-6).words.startswith("Do not ship it in any of these formats")
 

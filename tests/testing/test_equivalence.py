@@ -236,3 +236,16 @@ class TestCompiled:
         with pytest.warns(match="cannot tell"):
             report = assert_equivalent(compiled, relu, [X], skip=["sizes"])
         assert len(runs) >= len(report.run)
+
+
+def test_only_an_empty_batch_must_give_an_empty_result():
+    def sums(x):
+        return x.sum(-1)
+
+    def nothing_if_empty(x):
+        return sums(x) if x.size else np.empty(0, F32)
+
+    for pair in (sums, nothing_if_empty), (nothing_if_empty, sums):
+        assert "one side gives nothing" in str(assert_equivalent(*pair, [X]))
+    with pytest.raises(AssertionError, match=r"fails on shapes \(0, 16\)"):
+        assert_equivalent(lambda x: sums(x) if len(x) else np.zeros(1, F32), sums, [X])

@@ -130,10 +130,9 @@ class Trial:
             if case.kinds and _may_refuse(case, error, inputs, expected):
                 raise Skip(f"the candidate raised {error!r:.120}") from None
             return Failure(case, values, f"the candidate raised {error!r}", error)
-        if "empty" in case.kinds and _has_items(expected) and not _has_items(run):
-            raise Skip(
-                "the candidate gives nothing for an empty input, as PyTorch's convolution does"
-            )
+        one_sided = "empty" in case.kinds and _has_items(expected) != _has_items(run)
+        if one_sided and not _is_empty_batch(inputs, expected):
+            raise Skip("one side gives nothing for an empty axis, as PyTorch's convolution does")
         if problem := self._problem(case, inputs, run, expected):
             return Failure(case, values, problem)
         self.compared_finite |= any(map(_has_finite, expected.results))
@@ -186,8 +185,12 @@ class Trial:
         )
 
 
+def _is_empty_batch(inputs: list[Any], expected: Run) -> bool:
+    first = next(filter(is_array, inputs))
+    return first.shape[:1] == (0,) and not all(y.size for y in expected.results)
+
+
 def _may_refuse(case: Case, error: Exception, inputs: list[Any], expected: Run) -> bool:
     """Of empty inputs, a kernel has to take only an empty batch."""
-    first = next(filter(is_array, inputs))
-    no_batch = first.shape[:1] == (0,) and not all(y.size for y in expected.results)
-    return ("empty" in case.kinds and not no_batch) or any(limit in str(error) for limit in LIMITS)
+    may_be_empty = "empty" in case.kinds and not _is_empty_batch(inputs, expected)
+    return may_be_empty or any(limit in str(error) for limit in LIMITS)
