@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import (
     BF16,
     F16,
@@ -174,6 +175,8 @@ def _ran(
     """The results on a device, and the backend and kernel of each step."""
     if op.view and name == "onednn":
         raise UnsupportedError(f"{op.name}: a view is no work for oneDNN")
+    if planned and name == "onednn" and not library.LIBRARY:  # our kernels would take its chains
+        raise UnsupportedError(f"{op.name}: oneDNN is not loaded")
     with device(name, strict=True), record() as calls:
         made = _planned(op, args, attrs) if planned else op(*args, **attrs)
     unrecorded = ("native", "view") if op.view and planned else ("numpy", "reference")
