@@ -34,6 +34,7 @@ def test_only_the_levels_of_the_cpu_are_run(features, onednn, expected):
 
 @needs_avx2
 @needs_onednn
+@pytest.mark.slow
 def test_each_level_really_runs_and_is_compared(capsys, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")  # the caller's own limits do not count
     monkeypatch.setenv("ONEDNN_OPS_KERNELS", "portable")

@@ -13,6 +13,7 @@ from onednn_ops.bench import models
 distributed = pytest.importorskip("distributed")
 
 
+@pytest.mark.slow
 def test_the_corpus_is_embedded_on_a_cluster(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
     example = importlib.import_module("dask_embeddings")

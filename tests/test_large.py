@@ -129,6 +129,7 @@ def engine(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_a_reduction_reads_past_2_to_the_31_bytes():
     check("max", "native", F32, LIMIT // 4, 3)
 

@@ -174,6 +174,7 @@ def test_beside_pytorch(first):
 
 
 @linux_only
+@pytest.mark.slow
 def test_memory_levels_off_across_20000_shapes():
     code = f"""
         data = np.ones(256 * 256, np.float32)

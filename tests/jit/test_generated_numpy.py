@@ -40,6 +40,7 @@ def test_programs_agree_through_the_namespace(start):
 
 @pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize(("grows", "share"), [(False, 0.7), (True, 0.4)])
+@pytest.mark.slow
 def test_programs_agree_through_jit_and_most_compile(start, grows, share, monkeypatch):
     monkeypatch.setattr(worth, "ENTERING", -(10**9))  # most are too small to gain anything
     compiled, backends = agree([replace(p, grows=grows) for p in programs(start)], "jit")

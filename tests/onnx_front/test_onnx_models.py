@@ -44,6 +44,7 @@ def test_exported_model(name, exporter):
 
 
 @pytest.mark.parametrize("name", LIGHT)
+@pytest.mark.slow
 def test_light_model(name):
     made = onnx.load(models.path(f"light_{name}"))
     # All their weights are equal, so a softmax would be uniform whatever came before it.

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import node_cases
+import pytest
 
 # Each case that does not pass must be one of these: its name, and how its outcome begins.
 EXCUSED = {
@@ -18,6 +19,7 @@ def is_excused(name, outcome):
     return any(re.fullmatch(key, name) and outcome.startswith(how) for key, how in EXCUSED.items())
 
 
+@pytest.mark.slow
 def test_node_cases():
     outcomes = {case.name: node_cases.outcome(case) for case in node_cases.cases()}
     missed = {name: how for name, how in outcomes.items() if how not in ("ours", "reference")}

@@ -147,6 +147,7 @@ def test_a_refusal_leaves_the_file(tmp_path, monkeypatch):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.slow
 def test_minilm(tmp_path):
     source, path = models.path("minilm"), tmp_path / "mix.onnx"
     feeds = models.feeds("minilm", batch=2, length=12)

@@ -131,6 +131,7 @@ def test_environment(setting):
 
 
 @pytest.mark.parametrize("source", PINNED["json"])
+@pytest.mark.slow
 def test_json_keys(source):
     value = surface.json_of(source)
     missing = set(PINNED["json"][source]) - surface.keys(value)
