@@ -1,13 +1,11 @@
 """The checks that `onednn-ops check` runs, and that those checks can fail."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 import pytest
 
 import onednn_ops as dnn
-from onednn_ops.base.settings import DEVICES
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.ops.catalogue import every_operator
 from onednn_ops.ops.views import window
@@ -21,31 +19,28 @@ def is_the_reference(outcome):
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_every_operator_has_samples_that_agree_on_every_device(name, request):
+def test_every_operator_has_samples_that_agree_on_every_device(name):
     op = CATALOGUE[name]
     assert op.samples
-    skipped = request.config.getoption("skip_devices").split(",")
-    wanted = tuple(device for device in DEVICES if device not in skipped)
-    outcomes = list(samples.check(op, wanted))
+    outcomes = list(samples.check(op))
     assert [o for o in outcomes if o.status == "failed"][:3] == []
     passed = [o for o in outcomes if o.status == "passed"]
-    if wanted == DEVICES:  # some operators have a kernel on one device alone
-        assert passed if op.restated else not all(map(is_the_reference, passed))
+    assert passed if op.restated else not all(map(is_the_reference, passed))
 
     def reached(*statuses):
         return {(o.device, o.dtype) for o in outcomes if o.status in statuses}
 
     drawn = any(type(x) is tuple for sample in op.samples for x in sample.operands)
     dtypes = ["float32", *["bfloat16", *["float16"] * (not op.rounds)] * drawn]
-    universal = {"auto", "numpy"}.intersection(wanted)
-    assert reached("passed", "unchecked") >= set(itertools.product(universal, dtypes))
+    assert reached("passed", "unchecked") >= {(d, t) for d in ("auto", "numpy") for t in dtypes}
     devices = ["native"] * bool(op.native or op.view)
     devices += ["onednn"] * bool(op.onednn and dnn.info()["onednn"])
     excused = {("onednn", "float16")} if name == "astype" else set()
     if name == "prod":  # its kernel is for integers
         dtypes = ["float32"]
-    expected = set(itertools.product(set(devices).intersection(wanted), dtypes))
-    assert reached("passed") >= expected - excused
+    assert (
+        reached("passed") >= {(device, dtype) for device in devices for dtype in dtypes} - excused
+    )
 
 
 @pytest.mark.parametrize("name", ["take", "reshape", "arange", "argmax", "quantise", "mask"])
