@@ -1,14 +1,7 @@
-"""`assert_models_agree` and `run --against`, on faults planted in models and in our runtime."""
+"""`assert_models_agree`, on faults planted in models and in our runtime."""
 
-import json
 import os
 import re
-import runpy
-import shlex
-import subprocess
-import sys
-import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +9,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+from model_pairs import IN_OUT, LAYERS, U, V, W, X, build, culprit, reproduced, save
 from onnxruntime import quantization
 
 import onednn_ops as dnn
@@ -24,41 +18,10 @@ from onednn_ops.backends.native.formula import times
 from onednn_ops.bench import models
 from onednn_ops.cli.main import main
 from onednn_ops.compiler.chains import Chain
-from onednn_ops.compiler.lowering import Lowering
 from onednn_ops.compiler.passes.rounding import PRECISIONS
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing import assert_models_agree
 from onednn_ops.testing.models import pieces
-
-RNG = np.random.default_rng(0)
-X = {"x": RNG.standard_normal((5, 32), np.float32)}
-W, V, U = RNG.standard_normal((3, 32, 32), np.float32) / 6
-IN_OUT = "(float[n, 32] x) => (float[n, 32] y)"
-LAYERS = """a = MatMul(x, w) b = LeakyRelu<alpha = 0.1>(a) c = MatMul(b, v) d = Tanh(c)
-    e = Add(d, x) y = MatMul(e, u)"""
-needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-
-
-def build(body=LAYERS, signature=IN_OUT, more="", opset=20, named=True, **weights):
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
-    model = onnx.parser.parse_model(f"{header} g {signature} {{ {body} }} {more}")
-    for name, array in ({"w": W, "v": V, "u": U} | weights).items():
-        if re.search(rf"\b{name}\b", body):
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
-    for node in model.graph.node if named else ():
-        node.name = f"make_{node.output[0]}"
-    return model
-
-
-def save(model, path="m.onnx", **options):
-    onnx.save(model, path, **options)
-    return path
 
 
 def scrambled(model):
@@ -88,48 +51,8 @@ def failure(candidate, reference, feeds=X, **options):
     return str(caught.value)
 
 
-def culprit(report):
-    found = re.search(r"first node to diverge is '(.*?)'", report)
-    assert found, report
-    return found[1]
-
-
-def reproduced(report, capsys):
-    """The reproducer's models, once they have proved valid and its command has failed alike."""
-    *_, files, command = report.splitlines()
-    program, *arguments = shlex.split(command)
-    if program == "python":
-        with pytest.raises(AssertionError) as caught:
-            runpy.run_path(*arguments)
-        again = str(caught.value)
-    else:
-        assert (program, main(arguments)) == ("onednn-ops", 1)
-        again = capsys.readouterr().out
-    assert report.splitlines()[1] in again
-    paths = files.split()[1:-1]
-    for path in paths:
-        onnx.checker.check_model(path, full_check=True)
-    return [onnx.load(path).graph for path in paths]
-
-
 def ops(graph):
     return [node.op_type for node in graph.node]
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Makes our runtime change the result of the step that holds a node."""
-    emit = Lowering._emit
-
-    def at(name, change=lambda y: np.multiply(y, 1.01, out=y)):
-        def faulty(self, node, *how):
-            emit(self, node, *how)
-            if name in node.names:
-                self.b.emit_host(change, [self.memory[node.outputs[0]]])
-
-        monkeypatch.setattr(Lowering, "_emit", faulty)
-
-    return at
 
 
 def test_a_pass_runs_each_side_once_and_reads_no_model():
@@ -540,66 +463,3 @@ def test_minilm_against_its_optimised_self_with_and_without_a_fault():
     node = [node for node in model.graph.node if node.op_type == "Softmax"][3]
     node.attribute[0].i = 2
     assert culprit(failure(scrambled(model), path, feeds)) == node.name
-
-
-def run(*options):
-    return main(["run", "m.onnx", *options])
-
-
-@pytest.mark.parametrize("against", ["onnxruntime", pytest.param("openvino", marks=needs_openvino)])
-def test_the_command_against_a_runtime(against, plant, capsys):
-    save(build())
-    assert run("--against", against) == 0
-    assert "Check passed" in capsys.readouterr().out
-    plant("make_c")
-    assert run("--check", "--against", against, "--reproducer", "kept", "--json") == 1
-    check = json.loads(capsys.readouterr().out)["check"]
-    first = check["first_divergence"]
-    assert (check["passed"], check["against"]) == (False, against)
-    assert (first["kind"], first["name"], first["op"]) == ("node", "make_c", "MatMul")
-    assert (first["error"], first["tolerance"]) == (pytest.approx(0.01, rel=1e-3), 1e-4)
-    assert Path(first["reproducer"]["model"]).parents[1] == Path("kept").absolute()
-    reproduced(check["message"], capsys)
-    assert run("--against", against, "--tolerance", "0.1") == 0
-
-
-def test_the_command_against_a_file_and_its_reproducer_in_new_processes():
-    save(build(LAYERS + " z = Neg(y)", v=U)), save(build(), "old one.onnx")
-    arguments = ["run", "m.onnx", "--against", "old one.onnx", "--reproducer", "it's here"]
-    arguments += ["--precision", "bf16", "--keep-fp32", "make_c,make_z"]
-    for _ in range(2):
-        command = [sys.executable, "-m", "onednn_ops", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert (done.returncode, culprit(done.stdout)) == (1, "make_c")
-        arguments = shlex.split(done.stdout.splitlines()[-1])[1:]
-        assert arguments[-2:] == ["--precision=bf16", "--keep-fp32=make_c"]
-
-
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("against", [[], ["--against", "onnxruntime"]], ids=["numpy", "theirs"])
-def test_every_precision_has_a_tolerance_that_it_meets(precision, against):
-    save(build())
-    assert run("--check", "--precision", precision, *against) == 0
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ("--against none.onnx", "none.onnx is none"),
-        ("--against openvino", "pip install openvino"),
-        ("--against old.onnx --outputs old.onnx", "holds a model or its weights"),
-        ("--against old.onnx --trace old.data", "holds a model or its weights"),
-        ("--outputs m.data", "holds a model or its weights"),
-        ("--reproducer here", "needs --against"),
-    ],
-)
-def test_bad_options_give_one_line_and_lose_nothing(options, words, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "openvino", None)
-    for name in ("m", "old"):
-        save(build(), f"{name}.onnx", save_as_external_data=True, location=f"{name}.data")
-    np.savez("x.npz", **X)
-    before = {path: path.read_bytes() for path in Path().iterdir()}
-    assert run("--inputs", "x.npz", *options.split()) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert words in line
-    assert {path: path.read_bytes() for path in Path().iterdir()} == before
