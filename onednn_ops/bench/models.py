@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
-from onednn_ops.bench import exports
+from onednn_ops.bench import exports, networks
 
 EXPORTERS = ("torchscript", "dynamo")
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -22,6 +22,10 @@ _DOWNLOADED = {
 EXPORTED = {
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "AutoModelForSequenceClassification",
+    ),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
 ANY_SIZE_RESNET = "resnet-50-any-size"  # resnet-50, with the height and width left open
@@ -33,11 +37,17 @@ def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
         import onnx
 
         return Path(onnx.__file__).parent / "backend/test/data/light" / f"{name}.onnx"
+    if name == "mobile":
+        return exports.made_once(exports.cache() / "mobile.onnx", _write_mobile)
     if name in _DOWNLOADED:
         return exports.made_once(exports.cache() / f"{name}.onnx", partial(_download, name))
     return exports.made_once(
         exports.cache() / f"{name}-{exporter}.onnx", partial(_export, name, exporter)
     )
+
+
+def _write_mobile(target: Path) -> None:
+    target.write_bytes(networks.mobile())
 
 
 def _download(name: str, target: Path) -> None:
@@ -53,7 +63,7 @@ def _export(name: str, exporter: str, target: Path) -> None:
     repository, kind = EXPORTED["resnet-50" if name == ANY_SIZE_RESNET else name]
     example = feeds(name, batch=2, length=9)
     is_text = "input_ids" in example
-    options = {"use_cache": False} if is_text else {}
+    options = {"use_cache": False} if name == "distilgpt2" else {}
 
     class Logits(torch.nn.Module):
         def __init__(self) -> None:
@@ -67,7 +77,8 @@ def _export(name: str, exporter: str, target: Path) -> None:
     input_axes = axes | {2: "height", 3: "width"} if name == ANY_SIZE_RESNET else axes
     dynamic: dict[str, Any] = {"dynamic_shapes": ([input_axes] * len(example),)}
     if exporter == "torchscript":
-        named = dict.fromkeys(example, input_axes) | {"logits": axes}
+        per_token = name == "distilgpt2"
+        named = dict.fromkeys(example, input_axes) | {"logits": axes if per_token else {0: "batch"}}
         dynamic = {"dynamic_axes": named, "opset_version": 17}
     torch.onnx.export(
         Logits().eval(),
@@ -84,8 +95,9 @@ def _export(name: str, exporter: str, target: Path) -> None:
 def feeds(name: str, batch: int = 1, length: int = 128, seed: int = 0) -> dict[str, Array]:
     """Seeded inputs for MiniLM or an exported model: images, or tokens with no padding."""
     rng = np.random.default_rng(seed)
-    if name not in ("minilm", "distilgpt2"):
-        return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name not in ("minilm", "distilgpt2", "distilbert"):
+        label = "image" if name == "mobile" else "pixel_values"
+        return {label: rng.standard_normal((batch, 3, 224, 224), np.float32)}
     tokens = rng.integers(1000, 30000, (batch, length))
     text = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
     return text | {"token_type_ids": np.zeros_like(tokens)} if name == "minilm" else text

@@ -1,4 +1,4 @@
-"""Small convolutional networks with seeded weights, which take images of any size."""
+"""Small convolutional networks with seeded weights."""
 
 import numpy as np
 
@@ -26,11 +26,14 @@ class _Network:
         self._channels[result] = channels or self._channels[names[0]]
         return result
 
-    def conv(self, x: str, channels: int, size: int = 3, stride: int = 1) -> str:
-        w = self._rng.standard_normal((channels, self._channels[x], size, size), np.float32)
+    def width(self, x: str) -> int:
+        return self._channels[x]
+
+    def conv(self, x: str, channels: int, size: int = 3, stride: int = 1, groups: int = 1) -> str:
+        w = self._rng.standard_normal((channels, self.width(x) // groups, size, size), np.float32)
         w *= (2 / w[0].size) ** 0.5
         bias = self._rng.standard_normal(channels, np.float32) / 10
-        op = f"Conv<pads = {[size // 2] * 4}, strides = {[stride] * 2}>"
+        op = f"Conv<pads = {[size // 2] * 4}, strides = {[stride] * 2}, group = {groups}>"
         return self.node(op, x, w, bias, channels=channels)
 
     def join(self, coarse: str, fine: str, mode: str) -> str:
@@ -38,13 +41,13 @@ class _Network:
         channels = self._channels[coarse] + self._channels[fine]
         return self.node("Concat<axis = 1>", enlarged, fine, channels=channels)
 
-    def model(self, result: str, axes: str) -> bytes:
+    def model(self, result: str, axes: str, image: str = "height, width") -> bytes:
         import onnx
         import onnx.parser
 
         model = onnx.parser.parse_model(f"""
             <ir_version: 9, opset_import: ["": 18]>
-            g (float[batch, 3, height, width] image) => (float[{axes}] {result}) {{
+            g (float[batch, 3, {image}] image) => (float[{axes}] {result}) {{
                 {" ".join(self._lines)}
             }}""")
         for name, x in self._constants.items():
@@ -90,3 +93,41 @@ def detector() -> bytes:
         pyramid.append(unit(unit(joined, channels, size=1), channels))
     boxes = [net.node("Reshape", net.conv(x, 84, size=1), np.array([0, 84, -1])) for x in pyramid]
     return net.model(net.node("Concat<axis = 2>", *boxes), "batch, 84, boxes")
+
+
+# MobileNetV3-Large: each block's filter size, inner and outer channels, stride, activation, and
+# whether it has a squeeze-and-excite gate.
+_MOBILE_BLOCKS = (
+    (3, 16, 16, 1, "Relu", False),
+    (3, 64, 24, 2, "Relu", False),
+    (3, 72, 24, 1, "Relu", False),
+    (5, 72, 40, 2, "Relu", True),
+    *[(5, 120, 40, 1, "Relu", True)] * 2,
+    (3, 240, 80, 2, "HardSwish", False),
+    (3, 200, 80, 1, "HardSwish", False),
+    *[(3, 184, 80, 1, "HardSwish", False)] * 2,
+    (3, 480, 112, 1, "HardSwish", True),
+    (3, 672, 112, 1, "HardSwish", True),
+    (5, 672, 160, 2, "HardSwish", True),
+    *[(5, 960, 160, 1, "HardSwish", True)] * 2,
+)
+
+
+def mobile() -> bytes:
+    """A classifier of depthwise convolutions and hard-swish, for images of 224 by 224."""
+    net = _Network()
+
+    def gated(x: str) -> str:
+        squeezed = net.conv(net.node("GlobalAveragePool", x), -(net.width(x) // -32) * 8, size=1)
+        gate = net.conv(net.node("Relu", squeezed), net.width(x), size=1)
+        return net.node("Mul", x, net.node("HardSigmoid<alpha = 0.1666667>", gate))
+
+    x = net.node("HardSwish", net.conv("image", 16, stride=2))
+    for size, inner, outer, stride, activation, has_gate in _MOBILE_BLOCKS:
+        y = x if inner == net.width(x) else net.node(activation, net.conv(x, inner, size=1))
+        y = net.node(activation, net.conv(y, inner, size, stride, groups=inner))
+        y = net.conv(gated(y) if has_gate else y, outer, size=1)
+        x = net.node("Add", x, y) if (stride, outer) == (1, net.width(x)) else y
+    x = net.node("GlobalAveragePool", net.node("HardSwish", net.conv(x, 960, size=1)))
+    x = net.conv(net.node("HardSwish", net.conv(x, 1280, size=1)), 1000, size=1)
+    return net.model(net.node("Flatten", x), "batch, 1000", image="224, 224")

@@ -107,26 +107,22 @@ SUITES = [
                 _known("minilm", 1, 16),
                 _MINILM,
                 _known("minilm", 8, 128),
+                _known("distilbert", 1, 128),
                 _RESNET,
                 _known("resnet-50", 8),
+                _known("light_densenet121"),
+                _known("mobile"),
             )
         ],
         against=PEERS,
-        mean_speedup=1.15,
-        floor_speedup=1.0,
+        mean_speedup=1.35,
+        floor_speedup=1.15,
         downloads=True,
     ),
     Suite(
         "more-models",
         "other kinds of model in fp32, against the faster peer",
-        [
-            _case(*row)
-            for row in (
-                _known("vit"),
-                _GPT,
-                *map(_known, ["light_shufflenet", "light_densenet121"]),
-            )
-        ],
+        [_case(*row) for row in (_known("vit"), _GPT, _known("light_shufflenet"))],
         against=PEERS,
         mean_speedup=1.0,
         floor_speedup=0.9,
