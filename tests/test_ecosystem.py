@@ -136,6 +136,25 @@ def test_container_quotas_are_read(tmp_path, files, quota):
     assert cpu_quota(tmp_path, tmp_path / "membership") == quota
 
 
+@pytest.mark.parametrize("mount", ["cpu", "cpu,cpuacct"])
+@pytest.mark.parametrize(
+    "quotas, expected",
+    [
+        ({"": -1, "pod": -1, "pod/job": 150_000}, 1.5),
+        ({"": -1, "pod": 100_000, "pod/job": 300_000}, 1),
+        ({"": -1, "pod/job": -1, "job": 50_000, "other": 50_000}, math.inf),
+        ({"": 400_000, "job": 200_000}, 2),  # the pod is mounted as the root
+    ],
+)
+def test_a_version_1_quota_on_the_own_group_is_read(tmp_path, mount, quotas, expected):
+    (tmp_path / "membership").write_text("5:cpuset:/other\n4:cpu,cpuacct:/pod/job\n0::/\n")
+    for group, quota in quotas.items():
+        (folder := tmp_path / mount / group).mkdir(parents=True, exist_ok=True)
+        (folder / "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        (folder / "cpu.cfs_period_us").write_text("100000\n")
+    assert cpu_quota(tmp_path, tmp_path / "membership") == expected
+
+
 def test_pickles_load_on_another_cpu_without_the_files(tmp_path):
     session, packed = InferenceSession(save_model(tmp_path)), dnn.pack(W)
     session.run(None, {"x": X}), dnn.linear(X, packed)  # packed for this CPU

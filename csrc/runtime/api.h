@@ -88,7 +88,7 @@ typedef struct {
 } stage;
 
 /* Adds `run`, `drive` and `overlap` to a module that has the exceptions `BadIndex` and `Diverged`
- * and the context `QUIET`. Returns whether it failed. */
+ * and the context `QUIET`, and the function `check_for_stop`. Returns whether it failed. */
 int ops_install(uintptr_t module);
 void ops_release_plan(plan *plan);
 /* Copies the numbers of the latest call, and returns whether there is one. */
@@ -109,6 +109,9 @@ double ops_spin(int64_t rounds, int threads);
 /* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2 or NEON; 2, also AVX-512
  * and dot products of bytes. */
 int ops_select(int highest);
+
+/* Called once, with how many CPUs the process may keep busy. */
+void ops_begin_teams(int cpus);
 int ops_default_threads(void);
 int ops_thread_limit(void);
 int ops_swap_threads(int threads);

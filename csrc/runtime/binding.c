@@ -2,7 +2,7 @@
  * prepares its kernels. A call with the sizes of the one before skips all that. */
 #include "runtime.h"
 
-enum { LINE = 64, BRIEF_STEPS = 64 };
+enum { LINE = 64, BRIEF_STEPS = 64, BRIEF_ITEMS = 16 * GRAIN };
 static const int64_t LARGEST_SIZE = 1LL << 62, LARGEST_BUFFER = 1LL << 48;
 
 static int read_number(const reading *r, PyObject *inputs, int64_t *value) {
@@ -94,7 +94,7 @@ static void free_binding(binding *b) {
     free(b);
 }
 
-static effort prepare_kernel(const binding *b, const step *s, job *j) {
+static effort prepare_kernel(binding *b, const step *s, job *j) {
     const plan *p = b->plan;
     tensor tensors[MAX_OPERANDS];
     for (int i = 0; i < s->operand_count; i++) {
@@ -105,6 +105,7 @@ static effort prepare_kernel(const binding *b, const step *s, job *j) {
             t->shape[d] = b->numbers[p->lists[o->axes + d]];
             t->stride[d] = b->numbers[p->lists[o->axes + o->ndim + d]];
         }
+        b->brief &= item_count(t) <= BRIEF_ITEMS;
     }
     request r = {(const void *)s->options, tensors,       j->sizes,
                  s->operand_count,         s->size_count, p->threads};

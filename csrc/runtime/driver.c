@@ -174,7 +174,7 @@ static int make_trip(journey *t, const stage *s, int64_t trip, PyObject *inputs,
                                  : PyList_Append(scanned, value);
     }
     Py_XDECREF(results);
-    return status ? -1 : PyErr_CheckSignals();
+    return status ? -1 : heed_requests();
 }
 
 /* The arguments are a trip count and a condition, either of which may be None, the first state,
@@ -268,6 +268,7 @@ static PyObject *travel(journey *t, PyObject *junction, PyObject *given) {
             Py_XDECREF(seconds);
             if (failed || !(live = run_sequel(t, s, owner, arrays))) blame(owner, !failed);
             junction = Py_XNewRef((PyObject *)s->next);
+            if (junction && live && heed_requests()) Py_CLEAR(live);
         }
         Py_XDECREF(arrays);
         Py_XDECREF(entry);

@@ -9,6 +9,8 @@
 /* While Python and BLAS work our threads fall asleep, and waking them takes about this many grains.
  */
 enum { WORTH_WAKING = 48 };
+/* Seconds after which a call gives up its team, between steps, so that others get a turn. */
+static const double TURN = 0.02;
 
 double now(void) {
     struct timespec t;
@@ -24,6 +26,13 @@ typedef struct {
     atomic_int faulty_step; /* the one that met a bad index, or -1 */
     atomic_int alarm;       /* the latest that was raised, or -1 */
     int64_t index, length;
+    int next, status; /* the step to run, and how oneDNN's latest primitive went */
+    int lacked_threads;
+    /* These are for one turn. */
+    double deadline;
+    atomic_int pause; /* the step before which it ends, once that is known */
+    int onednn_team;  /* the threads that its primitives take */
+    char *scratchpad;
 } call;
 
 static void locate(const call *c, int step, char **pointers) {
@@ -34,6 +43,8 @@ static void locate(const call *c, int step, char **pointers) {
 static int is_due(call *c, int step) {
     return !c->binding->plan->steps[step].guarded || c->alarm == c->binding->jobs[step].alarm;
 }
+
+static int is_late(const call *c) { return !c->binding->brief && now() > c->deadline; }
 
 /* Two cursors, used in turn, so that one is reset while the other is in use. */
 typedef struct {
@@ -54,7 +65,8 @@ static void share_out(const job *j, char *const *pointers, worker *w, int me, in
 }
 
 /* The first thread does the steps of one task by itself, with no barriers between them. After a
- * fault the threads skip their tasks, but still meet at every barrier. */
+ * fault the threads skip their tasks, but still meet at every barrier. The first also watches the
+ * clock, and all leave at the first barrier from its pause on. */
 static void work(call *c, int first, int end, int me, int team, share *shares,
                  atomic_llong *arrived) {
     const binding *b = c->binding;
@@ -63,8 +75,7 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
     for (int64_t i = first, barriers = 0, shared = 0; i < end; i++) {
         const job *j = &b->jobs[i];
         int alone = team == 1 || j->tasks == 1, none = -1;
-        if (atomic_load_explicit(&c->faulty_step, memory_order_relaxed) < 0 && !(alone && me) &&
-            is_due(c, i)) {
+        if (c->faulty_step < 0 && i < c->pause && !(alone && me) && is_due(c, i)) {
             locate(c, i, pointers);
             if ((w.together = j->together && j->tasks <= team)) {
                 if (me < j->tasks) j->kernel->task(j->params, pointers, me, &w);
@@ -76,11 +87,13 @@ static void work(call *c, int first, int end, int me, int team, share *shares,
             w.alarmed = 0;
             if (w.faulted && atomic_compare_exchange_strong(&c->faulty_step, &none, i))
                 c->index = w.index, c->length = w.length;
+            if (!me && is_late(c)) c->pause = i + 1;
         }
         double *time = c->seconds ? c->seconds + i : NULL;
         /* The last to arrive notes the time, since another may have lost its core by then. */
         int meets = !alone || (team > 1 && i + 1 < end && j[1].tasks > 1);
         if ((meets ? wait_for(arrived, ++barriers * team) : !me) && time) *time = now();
+        if (meets && c->pause <= i + 1) return;
     }
 }
 
@@ -95,12 +108,17 @@ static void run_kernels(call *c, int first, int end, int team) {
         atomic_init(&shares[i].taken[0], 0);
         atomic_init(&shares[i].taken[1], 0);
     }
+    const float_mode mode = get_float_mode();
 #pragma omp parallel num_threads(team)
-    work(c, first, end, omp_get_thread_num(), omp_get_num_threads(), shares, &arrived);
+    {
+        const float_mode own = swap_float_mode(mode);
+        work(c, first, end, omp_get_thread_num(), omp_get_num_threads(), shares, &arrived);
+        swap_float_mode(own);
+    }
 }
 
-/* Each of these returns oneDNN's status. They need no GIL. */
-static int run_onednn(call *c, int number, char *scratchpad) {
+/* Returns oneDNN's status. */
+static int run_onednn(call *c, int number) {
     const binding *b = c->binding;
     const plan *p = b->plan;
     const step *s = &p->steps[number];
@@ -110,7 +128,7 @@ static int run_onednn(call *c, int number, char *scratchpad) {
     char *pointers[MAX_OPERANDS];
     int status = 0;
     locate(c, number, pointers);
-    pointers[s->operand_count] = scratchpad;
+    pointers[s->operand_count] = c->scratchpad;
     if (watched) met_invalid(params->threads);
     for (int64_t left = s->batched ? b->numbers[p->lists[o->axes]] : 1; left && !status; left--) {
         status = run_primitive(params, pointers);
@@ -127,73 +145,137 @@ static int needs_python(call *c, int number) {
     return s->kernel == K_HOST || (s->kernel == K_ONEDNN && s->guarded && is_due(c, number));
 }
 
-/* Runs steps up to the next one that needs Python, or to a failure. */
-static int run_compiled(call *c, int *next) {
+static int primitive_threads(const binding *b, int number) {
+    return ((const onednn_params *)b->jobs[number].params)->threads;
+}
+
+/* Runs a primitive, or the kernels that follow each other, from the next step on. */
+static void run_stretch(call *c, int team) {
     const binding *b = c->binding;
-    const plan *p = b->plan;
-    int status = 0, first, end;
-    for (first = *next; first < p->step_count && !status && c->faulty_step < 0; first = end) {
-        if (needs_python(c, first)) break;
-        int team = 1;
-        double start = c->seconds ? now() : 0;
-        int64_t shared = 0;
-        for (end = first; end < p->step_count && b->jobs[end].kernel; end++)
-            if (b->jobs[end].tasks > 1) shared += b->jobs[end].grains ?: WORTH_WAKING;
-        int awake = !b->calls_python || (first && p->steps[first - 1].kernel == K_ONEDNN);
-        if (shared >= (awake ? 1 : WORTH_WAKING)) team = b->team;
-        if (!is_due(c, first)) {
-            end = first + 1;
-            if (c->seconds) c->seconds[first] = start;
-        } else if (end > first) {
-            run_kernels(c, first, end, team);
-        } else {
-            status = run_onednn(c, end++, c->arena + b->scratch_offset);
-            if (c->seconds) c->seconds[first] = now();
-        }
-        for (int i = end - 1; c->seconds && i >= first; i--) /* from end times to durations */
-            c->seconds[i] = fmax(0, c->seconds[i] - (i > first ? c->seconds[i - 1] : start));
+    const int first = c->next, due = is_due(c, first);
+    const double start = c->seconds ? now() : 0;
+    int end = first, shares = 0;
+    for (; due && end < b->plan->step_count && b->jobs[end].kernel; end++)
+        shares |= b->jobs[end].tasks > 1;
+    if (end > first) {
+        run_kernels(c, first, end, shares ? least(team, b->team) : 1);
+    } else {
+        if (due) c->status = run_onednn(c, first);
+        if (c->seconds) c->seconds[first] = now();
+        end++;
+        if (is_late(c)) c->pause = end;
     }
-    *next = first;
-    return status;
+    c->next = least(end, c->pause);
+    for (int i = c->next - 1; c->seconds && i >= first; i--) /* from end times to durations */
+        c->seconds[i] = fmax(0, c->seconds[i] - (i > first ? c->seconds[i - 1] : start));
+}
+
+static int can_go_on(call *c) {
+    return c->next < c->pause && !c->status && c->faulty_step < 0 && !needs_python(c, c->next);
+}
+
+/* Gives each thread of the team its mode, and leaves the old one there. Says whether any differed.
+ */
+static int exchange_modes(float_mode *modes, int team) {
+    int differed = 0;
+#pragma omp parallel num_threads(team) reduction(| : differed)
+    {
+        float_mode *slot = &modes[omp_get_thread_num()], given = *slot;
+        differed = (*slot = swap_float_mode(given)) != given;
+    }
+    return differed;
+}
+
+/* oneDNN starts its own parallel regions, so its threads get the caller's mode beforehand. They may
+ * be PyTorch's too, so they get their own back. */
+static void take_turn(void *argument, int team) {
+    call *c = argument;
+    float_mode modes[c->onednn_team];
+    for (int i = 0; i < c->onednn_team; i++) modes[i] = get_float_mode();
+    const int lent = c->onednn_team > 1 && exchange_modes(modes, c->onednn_team);
+    c->deadline = c->binding->brief ? 0 : now() + TURN;
+    do run_stretch(c, team);
+    while (can_go_on(c));
+    if (lent) exchange_modes(modes, c->onednn_team);
+}
+
+/* One turn at the steps before `end`, with a team if those up to the next in Python pay for one. */
+static void run_turn(call *c, int end) {
+    const binding *b = c->binding;
+    const step *steps = b->plan->steps;
+    int64_t shared = 0;
+    c->pause = end;
+    c->onednn_team = 1;
+    for (int i = c->next; !b->brief && i < end && steps[i].kernel != K_HOST; i++)
+        if (b->jobs[i].kernel)
+            shared += b->jobs[i].tasks > 1 ? b->jobs[i].grains ?: WORTH_WAKING : 0;
+        else if (b->jobs[i].params) c->onednn_team = most(c->onednn_team, primitive_threads(b, i));
+    const int needed = c->onednn_team > 1;
+    if (!needed && (b->team == 1 || shared < (b->calls_python ? WORTH_WAKING : 1))) take_turn(c, 1);
+    else if (!with_team(b->plan->threads, needed, take_turn, c)) {
+        c->lacked_threads = 1;
+        if (needed) c->status = NO_THREADS;
+    }
+}
+
+static void run_compiled(call *c) {
+    const binding *b = c->binding;
+    PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
+    c->scratchpad = c->arena + b->scratch_offset;
+    do {
+        run_turn(c, b->plan->step_count);
+        c->pause = b->plan->step_count;
+    } while (can_go_on(c) && !is_time_to_heed());
+    if (state) PyEval_RestoreThread(state);
 }
 
 /* Most calls never need a guard's primitive, so it is made late, and has no room in the arena. */
-static int run_guarded_primitive(call *c, int step) {
-    job *j = &c->binding->jobs[step];
-    if (!j->params && choose_primitive(c->binding, &c->binding->plan->steps[step], j) <= 0)
-        return j->params = NULL, -1;
-    char *scratchpad = malloc(((const onednn_params *)j->params)->scratchpad_bytes + 64);
+static void run_guarded_primitive(call *c) {
+    job *j = &c->binding->jobs[c->next];
+    if (!j->params && choose_primitive(c->binding, &c->binding->plan->steps[c->next], j) <= 0) {
+        j->params = NULL, c->status = -1;
+        return;
+    }
+    char *memory = malloc(((const onednn_params *)j->params)->scratchpad_bytes + 64);
+    c->scratchpad = (char *)round_up((intptr_t)memory, 64);
     PyThreadState *state = PyEval_SaveThread();
-    int status = scratchpad ? run_onednn(c, step, (char *)round_up((intptr_t)scratchpad, 64)) : 1;
+    if (memory) run_turn(c, c->next + 1);
+    else c->status = OUT_OF_MEMORY;
     PyEval_RestoreThread(state);
-    free(scratchpad);
-    return status;
+    free(memory);
+}
+
+static void raise_failure(const call *c) {
+    if (c->status == NO_THREADS)
+        PyErr_Format(PyExc_MemoryError,
+                     "no room to start oneDNN's %d threads; ask for fewer, with set_num_threads "
+                     "or intra_op_num_threads",
+                     c->binding->plan->threads);
+    else if (c->status == OUT_OF_MEMORY)
+        PyErr_SetString(PyExc_MemoryError, "oneDNN ran out of memory");
+    else if (c->status)
+        PyErr_SetString(PyExc_RuntimeError,
+                        "oneDNN failed to run a primitive that it had accepted");
+    else if (c->faulty_step >= 0) raise_bad_index(c->index, c->length, c->faulty_step);
 }
 
 static int run_steps(call *c, host *h, char **arrays) {
-    const binding *b = c->binding;
-    for (int next = 0; next < b->plan->step_count;) {
-        int status = 0;
-        if (needs_python(c, next)) {
+    const plan *p = c->binding->plan;
+    while (c->next < p->step_count) {
+        if (!needs_python(c, c->next)) run_compiled(c);
+        else if (p->steps[c->next].guarded) run_guarded_primitive(c);
+        else {
             double start = c->seconds ? now() : 0;
-            if (b->plan->steps[next].guarded) status = run_guarded_primitive(c, next);
-            else run_in_python(h, b, next, arrays, c->arena);
-            if (c->seconds) c->seconds[next] = now() - start;
-            if (PyErr_Occurred()) return -1;
-            next++;
-        } else {
-            PyThreadState *state = b->brief ? NULL : PyEval_SaveThread();
-            status = run_compiled(c, &next);
-            if (state) PyEval_RestoreThread(state);
+            run_in_python(h, c->binding, c->next, arrays, c->arena);
+            if (c->seconds) c->seconds[c->next] = now() - start;
+            c->next++;
         }
-        if (status == 1) PyErr_SetString(PyExc_MemoryError, "oneDNN ran out of memory");
-        else if (status)
-            PyErr_SetString(PyExc_RuntimeError,
-                            "oneDNN failed to run a primitive that it had accepted");
-        else if (c->faulty_step >= 0) raise_bad_index(c->index, c->length, c->faulty_step);
-        if (PyErr_Occurred()) return -1; /* one of SciPy's loops may have set it, too */
+        if (!PyErr_Occurred()) raise_failure(c); /* one of SciPy's loops may have set one, too */
+        if (PyErr_Occurred() || (c->next < p->step_count && heed_requests())) return -1;
     }
-    return 0;
+    if (!c->lacked_threads) return 0;
+    return PyErr_WarnFormat(PyExc_RuntimeWarning, 1,
+                            "no room to start %d threads, so onednn_ops ran on one", p->threads);
 }
 
 int execute(binding *b, char **arrays, PyObject *objects, char *arena, double *seconds) {

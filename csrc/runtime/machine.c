@@ -1,4 +1,4 @@
-/* The choice of kernels, and the control of OpenMP's threads. */
+/* What the machine offers: the choice of kernels, and the return of memory. */
 #include "runtime.h"
 
 #ifdef __GLIBC__
@@ -7,8 +7,6 @@
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
-
-#include "openmp.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -65,27 +63,6 @@ int ops_select(int highest) {
     ops_dots = highest >= 2 && ops_kernels != ops_portable_kernels && has_dots();
     return (ops_kernels != ops_portable_kernels) + ops_wide;
 }
-
-int ops_default_threads(void) { return omp_get_max_threads(); }
-int ops_thread_limit(void) { return omp_get_thread_limit(); }
-
-/* oneDNN leaves work undone if its team is smaller than it asked for, hence no dynamic teams. */
-int ops_swap_threads(int threads) {
-    int previous = omp_get_max_threads();
-    omp_set_dynamic(0);
-    omp_set_num_threads(threads);
-    return previous;
-}
-
-/* Weak, because the copy of libgomp that another package loaded first may be too old for it. */
-#if defined(_OPENMP) && defined(__linux__)
-#pragma weak omp_pause_resource_all
-void ops_stop_workers(void) {
-    if (omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
-}
-#else
-void ops_stop_workers(void) {}
-#endif
 
 void ops_return_free_memory(void) {
 #ifdef __GLIBC__

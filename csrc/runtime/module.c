@@ -6,13 +6,27 @@
 #define PY_UFUNC_UNIQUE_SYMBOL ops_ufunc_api
 #include <numpy/ufuncobject.h>
 
-static PyObject *bad_index;
+static PyObject *bad_index, *check_for_stop;
 PyObject *ops_diverged, *ops_quiet;
 
 void raise_bad_index(int64_t index, int64_t length, int step) {
     PyObject *args = Py_BuildValue("LLi", (long long)index, (long long)length, step);
     if (args) PyErr_SetObject(bad_index, args);
     Py_XDECREF(args);
+}
+
+/* Seldom, since taking the GIL back from a busy thread costs 5 ms. */
+static const double HEEDING_PERIOD = 0.1;
+static _Thread_local double last_heeded;
+
+int is_time_to_heed(void) { return now() - last_heeded > HEEDING_PERIOD; }
+
+int heed_requests(void) {
+    if (!is_time_to_heed()) return 0;
+    last_heeded = now();
+    PyObject *result = PyErr_CheckSignals() ? NULL : PyObject_CallNoArgs(check_for_stop);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
 }
 
 static binding *fixed_binding(PyObject *address) {
@@ -86,6 +100,7 @@ int ops_install(uintptr_t address) {
     PyGILState_STATE state = PyGILState_Ensure();
     int failed = PyArray_ImportNumPyAPI() || PyModule_AddFunctions(module, functions) ||
                  !(bad_index = PyObject_GetAttrString(module, "BadIndex")) ||
+                 !(check_for_stop = PyObject_GetAttrString(module, "check_for_stop")) ||
                  !(ops_diverged = PyObject_GetAttrString(module, "Diverged")) ||
                  !(ops_quiet = PyObject_GetAttrString(module, "QUIET"));
     if (failed) PyErr_Print();

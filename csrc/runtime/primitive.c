@@ -49,7 +49,7 @@ void ops_release_primitive(onednn_params *p) { destroy(p->spare); }
  * threads can share a primitive. */
 int run_primitive(onednn_params *p, char *const *pointers) {
     arguments *b = __atomic_exchange_n(&p->spare, NULL, __ATOMIC_ACQ_REL);
-    if (!b && !(b = calloc(1, sizeof *b))) return 1; /* dnnl_out_of_memory */
+    if (!b && !(b = calloc(1, sizeof *b))) return OUT_OF_MEMORY;
     int error = b->stream ? 0 : dnnl.stream_create(&b->stream, dnnl.engine, 1);
     for (int i = 0; i < p->count && !error; i++) {
         exec_arg *arg = &b->args[i];

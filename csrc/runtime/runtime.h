@@ -16,6 +16,7 @@
 
 #include "../kernels/shapes.h"
 #include "api.h"
+#include "float_mode.h"
 
 /* Slots are as in `buffer`. */
 typedef struct {
@@ -67,7 +68,13 @@ PyObject *array_of(const binding *b, const operand *o, char *data);
 int execute(binding *b, char **arrays, PyObject *objects, char *arena, double *seconds);
 double now(void);
 
+/* teams.c. Has `work(argument, threads)` called on a thread that may start teams of `size`. Unless
+ * such a team is `needed`, it may be called here instead, to work alone. It needs no GIL, and
+ * returns 0 if threads could not be started. */
+int with_team(int size, int needed, void (*work)(void *, int), void *argument);
+
 /* primitive.c. It needs no GIL, and returns oneDNN's status. */
+enum { OUT_OF_MEMORY = 1, NO_THREADS = -2 /* this one is ours */ };
 int run_primitive(onednn_params *p, char *const *pointers);
 /* Whether any thread of the team has met an invalid operation since it was last asked. */
 int met_invalid(int threads);
@@ -83,6 +90,10 @@ int run_in_python(host *h, const binding *b, int number, char **arrays, char *ar
 
 /* module.c */
 extern PyObject *ops_diverged, *ops_quiet;
+/* Runs signal handlers, and asks whether the call should stop, if that was not done lately. */
+int heed_requests(void);
+/* Whether `heed_requests` has something to do. It needs no GIL. */
+int is_time_to_heed(void);
 void raise_bad_index(int64_t index, int64_t length, int step);
 
 /* driver.c */

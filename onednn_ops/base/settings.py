@@ -1,4 +1,4 @@
-"""The device and the recorders in force, per thread and per async task."""
+"""The device, thread count and recorders in force, per thread and per async task."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -27,6 +27,7 @@ class Settings:
     recorders: tuple[list[Call], ...] = ()
     # Takes every call, even one on plain arrays, while a graph is being built.
     receiver: Callable[..., object] | None = None
+    threads: int = 0  # 0 for the process's count
 
     def report(self, op: str, choice: tuple[str, str, str], seconds: float) -> None:
         for calls in self.recorders:

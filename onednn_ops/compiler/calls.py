@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.settings import Settings, using
+from onednn_ops.base.settings import using
 from onednn_ops.compiler import control
 from onednn_ops.compiler.explain import Explanation, StepInfo, Watch
 from onednn_ops.compiler.graph import Argument, as_results
@@ -36,7 +36,7 @@ class Caller:
         assert node
         function = node.op if node.op.infer else node.op.reference or node.op.expand
         assert function
-        with using(Settings(planned.target.device)), np.errstate(all="ignore"):
+        with using(planned.target.settings()), np.errstate(all="ignore"):
             results = as_results(function(*args, **self._attrs(stage)))
             # A body has rounded its own steps.
             return (

@@ -41,6 +41,10 @@ class Target(NamedTuple):
     watching: bool = False
     only: str | None = None  # as in Watch
 
+    def settings(self) -> Settings:
+        """For the operators that a node in Python calls."""
+        return Settings(self.device, threads=self.threads)
+
     def shows(self, node: Node) -> bool:
         return self.watching and self.only in (None, node.name)
 
@@ -101,7 +105,7 @@ class Planned:
     def __init__(self, start: Start, inputs: Sequence[object]) -> None:
         began = perf_counter()
         self.routine, self.target = start.routine, start.target
-        with using(Settings()), np.errstate(all="ignore"):
+        with using(Settings(threads=start.target.threads)), np.errstate(all="ignore"):
             draft = _Draft(start, inputs)
             self.place, self.node, self.why = start.place, draft.node, draft.stop.why
             self.next, self.bodies = draft.next_start(), draft.body_starts()

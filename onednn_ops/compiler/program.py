@@ -39,11 +39,11 @@ class Program:
         disabled: Collection[str] = (),
         fed_weights: Collection[int] = (),
         arenas: list[Array] | None = None,
-        most_threads: int = 0,
+        team: int = 0,
     ) -> None:
         """`fed_weights` are the positions of inputs that are rounded where they are weights.
-        Programs may share one pool of `arenas`. `most_threads` of 0 sets no limit."""
-        self._most_threads = most_threads or sys.maxsize
+        Programs may share one pool of `arenas`. A `team` of 0 has the count of each call."""
+        self._team = team and threads.usable(team)
         self.precision = Precision.checked(precision, keep_fp32)
         self.device = None if device is None else checked_device(device)
         addresses, fragile = fragile_parts(graph) if self.precision.narrows else ((), ())
@@ -68,7 +68,7 @@ class Program:
 
     def _entry(self, settings: Settings, watch: Watch | None = None) -> Junction:
         device, only = self.device or settings.device, watch.only if watch else None
-        team = min(threads.count, self._most_threads)
+        team = self._team or threads.team()
         target = Target(device, team, self._sizes, settings.strict, watch is not None, only)
         if target not in self._entries:
             self._entries[target] = self._junctions.at(Start.of(self.routine, target))

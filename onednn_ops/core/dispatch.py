@@ -193,7 +193,7 @@ def call(op: Op, *args: Any, out: Array | None = None, **attrs: Hashable) -> Any
     elif settings.receiver:
         return settings.receiver(op, args, attrs, out)
 
-    key: tuple[Any, ...] = (op, settings.device, threads.count)
+    key: tuple[Any, ...] = (op, settings.device, settings.threads or threads.count)
     if attrs:
         key += (*attrs.items(),)
     for arg in args:

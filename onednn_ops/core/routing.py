@@ -11,7 +11,6 @@ from onednn_ops.base.sizes import at_most
 from onednn_ops.base.spec import Spec, all_integers, arithmetic_dtype
 from onednn_ops.core import table
 from onednn_ops.core.op import Attrs, Op
-from onednn_ops.runtime import threads
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -63,7 +62,7 @@ def row_of(
         return op.auto(b, *operands, **attrs) if callable(op.auto) else op.auto
     # A plain loop over memory gains only from more cores.
     large = any(at_most(op.others_from, spec.size) for spec in (result, *operands) if spec)
-    return table.FORMULAS if large and threads.count > 1 else table.NUMPY_FIRST
+    return table.FORMULAS if large and b.threads > 1 else table.NUMPY_FIRST
 
 
 def lower(

@@ -130,7 +130,7 @@ class SessionOptions(_Options):
 
 @dataclass(slots=True, eq=False)
 class RunOptions(_Options):
-    """As onnxruntime's. `terminate` stops a run from starting."""
+    """As onnxruntime's. `terminate` stops the runs that have these options, between steps."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False
@@ -199,9 +199,13 @@ def turns_passes_off(options: AnyOptions) -> bool:
     return int(getattr(options, "graph_optimization_level", 1)) == 0
 
 
-def check_run_options(options: AnyOptions) -> None:
+def stop_if_told(options: AnyOptions) -> None:
     if getattr(options, "terminate", False):
         raise RuntimeError("the run was stopped, as run_options.terminate is set")
+
+
+def check_run_options(options: AnyOptions) -> None:
+    stop_if_told(options)
     refuse_changes(options)
     say_once(without_effect(options, RunOptions))
 

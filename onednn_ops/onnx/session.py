@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -30,7 +30,8 @@ from onednn_ops.onnx.loader import Carried, Stamps, as_source, contents, unchang
 from onednn_ops.onnx.options import AnyOptions, ProviderOptions, Providers
 from onednn_ops.onnx.ort_value import AnyValue, OrtValue
 from onednn_ops.onnx.slow_nodes import is_mostly_slow, slow_operators
-from onednn_ops.runtime.threads import set_num_threads
+from onednn_ops.runtime import threads
+from onednn_ops.runtime.extension import stop_check
 
 UserData = TypeVar("UserData")
 PICKLE_VERSION = 1
@@ -56,12 +57,12 @@ def _workers(process: int) -> ThreadPoolExecutor:
 class InferenceSession:
     """A model, given as a path, bytes or a ModelProto, compiled to run on any number of threads.
 
-    Of onnxruntime's `sess_options`, `intra_op_num_threads` sets the thread count of the whole
-    process, and ORT_DISABLE_ALL turns the compiler's passes off. Every provider means the CPU.
+    Of onnxruntime's `sess_options`, `intra_op_num_threads` is this session's thread count,
+    and ORT_DISABLE_ALL turns the compiler's passes off. Every provider means the CPU.
     Any other option, or keyword of onnxruntime's, warns once that it has no effect.
     """
 
-    _threads = 0  # the most that it may use, if it has a limit of its own
+    _threads = 0  # for the process's count
     _model_path: str | None
     _model_bytes: bytes | None
 
@@ -89,8 +90,7 @@ class InferenceSession:
             kind = type(sess_options).__name__
             raise TypeError(f"expected a precision or onnxruntime's sess_options, got {kind}")
         options.refuse_changes(sess_options)
-        if threads := options.thread_count(sess_options):
-            set_num_threads(threads)
+        self._threads = options.thread_count(sess_options)
         disabled = (*PASSES,) if options.turns_passes_off(sess_options) else ()
         kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
         self.__setstate__((as_source(model), precision, kept, device, disabled))
@@ -132,12 +132,14 @@ class InferenceSession:
             "keep_fp32": self._keep_fp32,
             "device": self._device,
             "optimize": not self._disabled,
+            "threads": self._threads,
         }
         return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: tuple[Any, ...] | dict[str, Any]) -> None:
         """Takes what __getstate__ gives, or a pickle's state."""
-        state = _unpickled(state) if isinstance(state, dict) else state
+        if isinstance(state, dict):
+            self._threads, state = state.get("threads", 0), _unpickled(state)
         self._stamps: Stamps = {}
         self._source, self._precision, self._keep_fp32, self._device, self._disabled = state
         model = self._import()
@@ -156,15 +158,16 @@ class InferenceSession:
 
     def _import(self, fed: Collection[str] = ()) -> Imported:
         """The model read afresh: a graph that no pass has touched."""
-        with unchanged(self._stamps):
+        with unchanged(self._stamps), threads.limited(self._threads):
             return import_model(self._source, fed)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
         settings = self._precision, self._keep_fp32, self._device, self._disabled
         scheme = Precision.checked(self._precision).scheme
-        self._review(graph := prepare(model.graph, self._disabled, scheme))
-        return Program(graph, *settings, most_threads=self._threads), inputs
+        with threads.limited(self._threads):
+            self._review(graph := prepare(model.graph, self._disabled, scheme))
+            return Program(graph, *settings, team=self._threads), inputs
 
     def _review(self, graph: Graph) -> None:
         if is_mostly_slow(graph):
@@ -209,10 +212,14 @@ class InferenceSession:
         if unknown := [name for name in names or () if name not in self._places]:
             raise ValueError(f"unknown output {unknown[0]!r}; the model gives {list(self._places)}")
         program, inputs = self._bind(feeds)
+        heeding = run_options and stop_check.set(partial(options.stop_if_told, run_options))
         try:
             results = program(*inputs)
         except OverflowError as error:
             raise ValueError(f"an axis or size in the model is out of range: {error}") from None
+        finally:
+            if heeding:
+                stop_check.reset(heeding)
         self._latest = program
         return [results[self._places[name]] for name in names] if names else results
 

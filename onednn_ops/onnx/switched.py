@@ -22,6 +22,7 @@ from onednn_ops.onnx.options import AnyOptions, ProviderOptions, Providers
 from onednn_ops.onnx.ort_value import AnyValue, OrtValue, contents_of
 from onednn_ops.onnx.session import InferenceSession
 from onednn_ops.onnx.slow_nodes import slow_operators
+from onednn_ops.runtime import threads
 
 # How we turn a model or a feed down. Any other error is a fault of ours, and is not hidden.
 REFUSALS = (NotImplementedError, ValueError, TypeError, IndexError, OSError)
@@ -63,13 +64,13 @@ class Request(NamedTuple):
 class Hosted(InferenceSession):
     """A session that a library asked of onnxruntime, whose options were not chosen with us in mind.
 
-    So its thread count is its own, and ORT_DISABLE_ALL leaves our passes on.
+    So it gets no more threads than the process has, and ORT_DISABLE_ALL leaves our passes on.
     """
 
     def __init__(self, request: Request, precision: str) -> None:
         model, sess_options, providers, provider_options, keywords = request
         options.refuse_changes(sess_options)
-        self._threads = options.thread_count(sess_options)
+        self._threads = min(options.thread_count(sess_options), threads.count)
         self.__setstate__((as_source(model), precision, (), None, ()))
         self._remember(model, sess_options, keywords)
         self._choose(providers, provider_options)

@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 class Builder:
     def __init__(self, sizes: Sizes = "call", team: int | None = None) -> None:
-        self.threads, self.sizes = team or threads.count, sizes
+        self.threads, self.sizes = team or threads.team(), sizes
         self.steps: list[Step] = []
         self.inputs: list[Tensor | None] = []
         self.only_fast = False  # whether oneDNN's reference implementations are refused

@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Context
+from contextvars import Context, ContextVar
 
 import numpy as np
 
@@ -31,6 +31,13 @@ overlap: Callable[[list[object], list[int]], bool]
 # Where steps call Python: NumPy gives no floating-point warnings there, as kernels give none.
 QUIET = Context()
 QUIET.run(np.seterr, all="ignore")
+# Called now and then between the steps of a long call. It stops the call by raising.
+stop_check = ContextVar[Callable[[], None] | None]("onednn_ops stop", default=None)
+
+
+def check_for_stop() -> None:
+    if check := stop_check.get():
+        check()
 
 
 class BadIndex(IndexError):

@@ -1,36 +1,51 @@
-"""One thread count for the whole process, and safety across fork."""
+"""How many threads a call takes, and safety across fork. csrc/runtime/teams.c has the threads."""
 
 import math
 import operator
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import threadpoolctl
 
+from onednn_ops.base.settings import current, using
 from onednn_ops.runtime.extension import lib
 
 CGROUP = Path("/sys/fs/cgroup")
 
 
+def _own_groups(root: Path, membership: Path) -> Iterator[Path]:
+    """The folders of the process's groups that can limit its CPU time, and those of their parents."""
+    lines = ["0::/", "1:cpu:/"]
+    with suppress(OSError):
+        lines += membership.read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or "cpu" in controllers.split(","):
+            mounts = dict.fromkeys([controllers, "cpu"] if controllers else [""])
+            # A container may have one of the parents mounted as the root.
+            parts = Path(path).parts[1:]
+            tails = [Path(*parts[i:]) for i in range(len(parts) + 1)]
+            for mount in mounts:
+                own = next((tail for tail in tails if os.path.isdir(root / mount / tail)), Path())
+                yield from (root / mount / group for group in (own, *own.parents))
+
+
 def cpu_quota(root: Path = CGROUP, membership: Path = Path("/proc/self/cgroup")) -> float:
     """How many CPUs' worth of time a container allows, under cgroup v2 or v1."""
-    quota, groups = math.inf, [Path(".")]
-    with suppress(OSError):
-        own = [line[4:] for line in membership.read_text().splitlines() if line.startswith("0::/")]
-        groups += [group for path in own for group in (Path(path), *Path(path).parents)]
-    sources = [[root / group / "cpu.max"] for group in groups]
-    for files in [*sources, [root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]:
-        with suppress(OSError, ValueError):
-            allowed, period = map(int, " ".join(file.read_text() for file in files).split())
-            quota = min(quota, allowed / period) if allowed > 0 else quota
+    quota = math.inf
+    for group in set(_own_groups(root, membership)):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                text = " ".join((group / name).read_text() for name in names)
+                allowed, period = map(int, text.split())
+                quota = min(quota, allowed / period) if allowed > 0 else quota
     return quota
 
 
-def _usable(threads: float) -> int:
-    # libgomp exits the process if it cannot start a thread.
+def usable(threads: float) -> int:
     ceiling = max(64, 4 * (os.cpu_count() or 1))
     return max(1, math.ceil(min(threads, ceiling, lib.ops_thread_limit())))
 
@@ -48,7 +63,18 @@ def _default() -> float:
     return threads
 
 
-count = _usable(_default())
+count = usable(_default())
+lib.ops_begin_teams(count)
+
+
+def team() -> int:
+    """The count for a call made here: a session's own, or the process's."""
+    return current().threads or count
+
+
+def limited(threads: int) -> AbstractContextManager[None]:
+    """Calls inside it have this count, unless that is 0."""
+    return using(replace(current(), threads=usable(threads))) if threads else nullcontext()
 
 
 def get_num_threads() -> int:
@@ -68,7 +94,7 @@ def set_num_threads(n: int) -> None:
 
 def _set_count(n: int) -> None:
     global count
-    count = _usable(operator.index(n))
+    count = usable(operator.index(n))
 
 
 class _Controller(threadpoolctl.LibController):
@@ -83,7 +109,7 @@ class _Controller(threadpoolctl.LibController):
     def set_num_threads(self, num_threads: int) -> None:
         _set_count(num_threads)
 
-    def get_version(self) -> Any:
+    def get_version(self) -> None:
         return None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array, DType
 from onednn_ops.base.formats import FP32, SCHEMES, Scheme
-from onednn_ops.base.settings import Settings, using
+from onednn_ops.base.settings import Settings, current, using
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, behind_views
 from onednn_ops.compiler.passes.epilogues import RULES as EPILOGUES
 from onednn_ops.compiler.passes.epilogues import rank_of
@@ -153,7 +153,7 @@ class Rounding:
                 if w.dtype not in (KERNEL_FLOATS if scheme.integers else (F32,)):
                     continue
                 how = scheme.bits, scheme.stored, scheme.integers and role_of(node, i)
-                with using(Settings()):
+                with using(Settings(threads=current().threads)):
                     node.args[i] = w = w.derived(how, lambda a: narrowed(a, scheme, node, i))  # noqa: B023
                 made.append(w)
             self.changed.update(node.names)
@@ -167,7 +167,7 @@ class Rounding:
             for i in _features(node) if (format := self.precision.of(node).results) else ():
                 if type(x := node.args[i]) is np.ndarray and x.dtype == F32:
                     if (place := place_of(x)) not in rounded:
-                        with using(Settings()):
+                        with using(Settings(threads=current().threads)):
                             rounded[place] = x, ROUND(self._saturate(node, x), format=format)
                     node.args[i] = rounded[place][1]
                     self.changed.update(node.names)
