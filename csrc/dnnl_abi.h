@@ -57,6 +57,7 @@ enum {
     dnnl_eltwise_log = 45,
     dnnl_eltwise_clip = 46,
     dnnl_eltwise_gelu_erf = 49,
+    dnnl_eltwise_hardswish = 52,
     dnnl_binary_add = 131056,
     dnnl_binary_mul = 131057,
     dnnl_binary_max = 131058,

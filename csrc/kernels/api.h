@@ -78,6 +78,8 @@ enum opcode {
     OP_BITWISE_OR,
     OP_BITWISE_XOR,
     OP_RELU,
+    OP_LEAKY_RELU,
+    OP_HARD_SWISH, /* a * clamp((a + b) * c, 0, 1) */
     OP_ROUND_BF16,
     OP_ROUND_F16,
     OP_RINT,
@@ -192,11 +194,13 @@ enum { CROSS_OUT, CROSS_A, CROSS_B };
 /* A matrix (..., k, n) to panels (..., ceil(n / PANEL), k, PANEL). */
 enum { PACK_OUT, PACK_X };
 
-/* What follows a sum: activation(clamp(sum + bias + residual, low, high)) * gate. The bias is
- * fp32; the residual and the gate have the result's shape. Only products activate and gate. */
+/* What follows a sum: activation(clamp(sum + bias + residual, low, high)) * gate. The activation's
+ * other operands are `constants`, and if it `rescales` it ends with * scale + shift. The bias is
+ * fp32; the residual and the gate have the result's shape. Only products gate, and only they
+ * activate a result that is not fp32. */
 typedef struct {
-    int activation, clamp;
-    float low, high;
+    int activation, clamp, rescales;
+    float low, high, constants[2], scale, shift;
 } ending;
 
 /* Weights as codes of 4 or 8 `bits`: (code - zero) * scale. A panel has a record for each `block`

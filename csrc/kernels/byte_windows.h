@@ -103,7 +103,7 @@ static void byte_window_task(const void *params, char *const *operands, int64_t 
         for (int64_t i = 0; i < s.n; i += LANES) store(start + i, (vf) - (vu)load_words(start + i));
         finish_strip(end, operands, &s);
     }
-    activate(end, operands[INTEGER_OUT], row, m, 0, w->channels);
+    activate_sums(end, operands[INTEGER_OUT], row, m, 0, w->channels);
 }
 
 static const kernel byte_window_kernel = {byte_window_prepare, byte_window_task,

@@ -15,13 +15,6 @@ typedef struct {
     int64_t rows, k, lda;
 } coded_tile;
 
-typedef struct {
-    /* Terms [first, end) as a panel of fp32. It starts and ends on whole octets. */
-    void (*decode)(const coding *c, float *dst, const char *panel, int64_t first, int64_t end);
-    void (*multiply)(const coding *c, const coded_tile *t);
-} coded_routines;
-extern const coded_routines ops_avx512_coded;
-
 INLINE int64_t zeros_offset(const coding *c) { return PANEL * float_size(c->scale_type); }
 INLINE int64_t codes_offset(const coding *c) {
     return zeros_offset(c) + (c->zero_type == T_F32 ? 4 * PANEL : c->zero_type == T_U8 ? PANEL : 0);
@@ -65,6 +58,7 @@ INLINE void decode_as(const coding c, float *dst, const char *panel, int64_t fir
     }
 }
 
+/* Terms [first, end) as a panel of fp32. It starts and ends on whole octets. */
 static void decode(const coding *c, float *dst, const char *panel, int64_t first, int64_t end) {
     if (c->bits == 4) decode_as(*c, dst, panel, first, end, 4);
     else decode_as(*c, dst, panel, first, end, 8);

@@ -11,7 +11,7 @@ typedef struct {
     walk src_planes, dst_planes;
 } copy_params;
 
-#ifdef AVX2
+#if defined(AVX2) || defined(AVX512)
 INLINE __m256i load_pair(const char *low, const char *high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const void *)low)),
                                    _mm_loadu_si128((const void *)high), 1);
@@ -77,7 +77,7 @@ INLINE void copy_items(char *dst, int64_t dst_row, int64_t dst_col, const char *
 INLINE void transpose_tile(char *dst, int64_t dst_row, const char *src, int64_t src_col,
                            int64_t rows, int64_t cols, int size) {
     int64_t r = 0, c = 0;
-#ifdef AVX2
+#if defined(AVX2) || defined(AVX512)
     const int64_t n = 16 / size, wide = 2 * n;
     if (rows >= n && cols >= wide) {
         for (r = 0; r < rows; r += n)

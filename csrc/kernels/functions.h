@@ -89,6 +89,12 @@ INLINE vf v_silu(vf x) {
     return x * (pick(x < 0, e, splat(1)) / (e + 1));
 }
 
+INLINE vf v_leaky_relu(vf x, vf slope) { return pick(x > 0, x, x * slope); }
+
+INLINE vf v_hard_swish(vf x, vf offset, vf slope) {
+    return x * below(splat(1), above(splat(0), (x + offset) * slope));
+}
+
 INLINE vf v_softplus(vf x) {
     vf e = exp_gradual(-magnitude(x)), u = e + 1;
     return above(splat(0), x) + (log_normal(u, splat(0)) + (e - (u - 1)) / u);

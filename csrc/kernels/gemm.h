@@ -1,7 +1,6 @@
 /* Matrix products with a fused epilogue. B is packed into panels of 16 columns of its own type. */
 #pragma once
 #include "coded.h"
-#include "loops.h"
 #include "pack.h"
 #include "tiles.h"
 #include "windows.h"
@@ -30,61 +29,28 @@ typedef struct {
     window window;
 } gemm_params;
 
-/* Covers `across` strips of `width` columns from `column` on, the last of which may be narrower.
- * Rows are dealt evenly to tiles, since one of under four rows cannot fill the FMA units.
- * While a strip is in use the next is prefetched; p->ahead is what follows the last, or null
- * if B is in cache already. */
-INLINE void sweep(const product *p, int64_t column, int64_t across, int64_t width, int rows_outer,
-                  void (*run)(const product *)) {
+/* Rows and panels are dealt evenly to tiles, since a small one cannot fill the FMA units.
+ * While a strip of panels is in use the next is prefetched; p->ahead is what follows the last, or
+ * null if B is in cache already. A row or two wait on memory, and prefetch their own strip. */
+static void multiply(const product *p, int rows_outer) {
     product t = *p;
-    int64_t down = ceil_div(p->m, TILE_ROWS), height = p->m / down, taller = p->m % down;
-    t.ahead_step = p->ahead && !rows_outer ? ceil_div(p->row_bytes, down) : 0;
+    const int64_t panels = ceil_div(p->n, PANEL), across = ceil_div(panels, tile_panels(p->m));
+    const int64_t down = ceil_div(p->m, TILE_ROWS), height = p->m / down, taller = p->m % down;
+    const int64_t width = panels / across, wider = panels % across;
+    const int streams = p->m <= 2;
+    t.ahead_step = streams || (p->ahead && !rows_outer) ? ceil_div(p->row_bytes, down) : 0;
     for (int64_t outer = 0; outer < (rows_outer ? down : across); outer++)
         for (int64_t inner = 0; inner < (rows_outer ? across : down); inner++) {
-            int64_t i = rows_outer ? outer : inner,
-                    left = column + (rows_outer ? inner : outer) * width;
+            const int64_t i = rows_outer ? outer : inner, j = rows_outer ? inner : outer;
+            const int64_t left = (j * width + least(j, wider)) * PANEL, own = width + (j < wider);
             move_tile(&t, p, i * height + least(i, taller), left);
-            t.m = height + (i < taller), t.n = least(width, p->n - left);
-            t.ahead =
-                left + width < p->n || !p->ahead ? t.b + width / PANEL * p->panel_bytes : p->ahead;
+            t.m = height + (i < taller), t.n = least(own * PANEL, p->n - left);
+            t.ahead = streams                       ? t.b + 16 * p->row_bytes
+                      : j + 1 < across || !p->ahead ? t.b + own * p->panel_bytes
+                                                    : p->ahead;
             t.ahead += i * t.ahead_step * p->k;
-            run(&t);
+            tiles[t.m][own](&t);
         }
-}
-
-INLINE void any_tile(const product *t) { tiles[t->m](t); }
-
-static void multiply(const product *p, int rows_outer) {
-    int64_t column = 0;
-#ifdef AVX2
-    /* Strips of four panels, and none left with only one. A row or two wait on memory instead. */
-    if (ops_wide && p->m > 2 && p->n >= 2 * PANEL) {
-        int64_t panels = p->n / PANEL, fours = (panels - 2) / WIDE_PANELS;
-        sweep(p, 0, fours, WIDE_PANELS * PANEL, rows_outer, any_wide_tile);
-        for (panels -= fours * WIDE_PANELS, column = fours * WIDE_PANELS * PANEL; panels;) {
-            int64_t strip = panels > WIDE_PANELS ? 3 : panels;
-            sweep(p, column, 1, strip * PANEL, rows_outer, any_wide_tile);
-            panels -= strip, column += strip * PANEL;
-        }
-    }
-#endif
-    if (p->m <= 2) { /* these take several panels at once instead */
-        product t = *p;
-        for (t.n = 4 / p->m * PANEL; column + t.n <= p->n; column += t.n) {
-            move_tile(&t, p, 0, column);
-            t.ahead = t.b + 16 * p->row_bytes, t.ahead_step = p->row_bytes;
-            (p->m == 1 ? tile_1x4 : tile_2x2)(&t);
-        }
-    }
-    sweep(p, column, ceil_div(p->n - column, PANEL), PANEL, rows_outer, any_tile);
-}
-
-static const coded_routines *coded(void) {
-    static const coded_routines own = {decode, multiply_tile};
-#ifdef AVX2
-    if (ops_wide) return &ops_avx512_coded;
-#endif
-    return &own;
 }
 
 /* Multiplies by whole panels of codes, as they are. */
@@ -95,7 +61,7 @@ static void multiply_coded(const product *p, const coding *c) {
         for (int64_t row = 0; row < p->m; row += ROUNDED_ROWS) {
             move_tile(&t, p, row, column);
             t.m = least(ROUNDED_ROWS, p->m - row), t.n = least(PANEL, p->n - column);
-            coded()->multiply(c, &(coded_tile){t.a, t.b, (float *)sums, t.m, t.k, t.lda});
+            multiply_tile(c, &(coded_tile){t.a, t.b, (float *)sums, t.m, t.k, t.lda});
             finish_edge(&t, sums, PANEL_VECTORS);
         }
 }
@@ -111,8 +77,7 @@ static void multiply_widened(const gemm_params *g, const product *p, int64_t fir
         strip.n = least(width, p->n - column);
         const char *panel = strip.b;
         for (int64_t left = 0; left < strip.n; left += PANEL, panel += p->panel_bytes)
-            if (g->coding.bits)
-                coded()->decode(&g->coding, buffer + left * k, panel, first, first + k);
+            if (g->coding.bits) decode(&g->coding, buffer + left * k, panel, first, first + k);
             else copy_run(T_F16, buffer + left * k, panel, 0, PANEL * p->k);
         strip.b = (const char *)buffer;
         strip.ahead = p->ahead && column + width < p->n ? panel : p->ahead;
@@ -157,7 +122,7 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
     p->block_m = even(m, most(24, rows), 6), p->block_n = even(n, columns, PANEL);
     /* When all of B fits in L2, C is better written along its rows. */
     p->rows_outer = p->k * n <= 1 << 15 && m > most(n, 6);
-    int64_t narrowest = m <= 2 || ops_wide ? 4 * PANEL : PANEL; /* the columns of a tile */
+    int64_t narrowest = (m <= 2 ? WIDE_PANELS : tile_panels(m)) * PANEL; /* the columns of a tile */
     /* Small tasks even out threads that run at different speeds, but cost more if each packs. */
     double work = (double)batches * most(m, 4) * n * p->k / TASK_WORK;
     int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : 10) * threads, work) : 1, tasks;
@@ -281,9 +246,9 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
         else multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;
     }
-    for (int64_t r = 0; r < block.m && (e->activation || gate || !direct); r++) {
+    activate(e, block.c, block.m, block.n, block.ldc);
+    for (int64_t r = 0; r < block.m && (gate || !direct); r++) {
         float *sums = block.c + r * block.ldc;
-        if (e->activation) loops[T_F32][e->activation](sums, sums, sums, sums, block.n);
         if (gate)
             EACH_VECTOR(i, n, block.n, {
                 vf factor = load_as(p->gate.type, gate, r * p->gate.row + i, n);

@@ -129,7 +129,7 @@ static void integer_task(const void *params, char *const *operands, int64_t task
         sum_strip(t, m, ceil_div(s.n, PANEL));
         finish_strip(&p->end, operands, &s);
     }
-    activate(&p->end, operands[INTEGER_OUT], row, m, group * p->n + first, end - first);
+    activate_sums(&p->end, operands[INTEGER_OUT], row, m, group * p->n + first, end - first);
 }
 
 static const kernel integer_kernel = {integer_prepare, integer_task, sizeof(integer_params)};

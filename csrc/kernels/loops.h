@@ -126,12 +126,15 @@ PLAIN_LOOPS(DEFINE_PLAIN)
 #define LIST_VECTOR(T, opcode, formula) [T_##T][OP_##opcode] = T##_##opcode,
 VECTOR_LOOPS(DEFINE_VECTOR)
 
-LOOP(F32_SNAP) {
-    EACH_F32(snap(x, load_n((const float *)b + i, n), load_n((const float *)c + i, n)));
-}
+#define OPERAND(p) load_n((const float *)p + i, n)
+LOOP(F32_SNAP) { EACH_F32(snap(x, OPERAND(b), OPERAND(c))); }
+LOOP(F32_LEAKY_RELU) { EACH_F32(v_leaky_relu(x, OPERAND(b))); }
+LOOP(F32_HARD_SWISH) { EACH_F32(v_hard_swish(x, OPERAND(b), OPERAND(c))); }
 
-static const loop loops[TYPES][OPCODES] = {
-    PLAIN_LOOPS(LIST_PLAIN) VECTOR_LOOPS(LIST_VECTOR)[T_F32][OP_SNAP] = F32_SNAP};
+static const loop loops[TYPES][OPCODES] = {[T_F32][OP_SNAP] = F32_SNAP,
+                                           [T_F32][OP_LEAKY_RELU] = F32_LEAKY_RELU,
+                                           [T_F32][OP_HARD_SWISH] = F32_HARD_SWISH,
+                                           PLAIN_LOOPS(LIST_PLAIN) VECTOR_LOOPS(LIST_VECTOR)};
 
 typedef struct {
     uint64_t halves[2];

@@ -25,8 +25,9 @@ static effort narrow_prepare(const request *r, void *params) {
 
 /* A vector of a group's outputs, from `first` on. `taps` are those of NARROW_PIXELS windows, of
  * which `count` are wanted. */
-INLINE void narrow_group(const narrow_params *p, char *const *operands, const float **taps,
-                         int64_t pixel, int64_t count, int64_t group, int64_t first) {
+INLINE void narrow_group(const narrow_params *p, const pixel_ending *e, char *const *operands,
+                         const float **taps, int64_t pixel, int64_t count, int64_t group,
+                         int64_t first) {
     const int64_t inputs = p->inputs, tap_count = p->window.taps;
     const float *weight = (const float *)operands[NARROW_WEIGHTS] +
                           group * tap_count * inputs * NARROW_OUTPUTS + first;
@@ -41,17 +42,14 @@ INLINE void narrow_group(const narrow_params *p, char *const *operands, const fl
                 sums[i] = madd(splat(x[i][c]), load(weight), sums[i]);
         }
     }
-    UNROLL
-    for (int i = 0; i < NARROW_PIXELS; i++)
-        if (i < count)
-            store_ended(&p->end, operands[NARROW_OUT], (const float *)operands[NARROW_BIAS],
-                        operands[NARROW_RESIDUAL], pixel + i, group * p->outputs + first, sums[i],
-                        p->outputs - first);
+    store_ended(e, pixel, group * p->outputs + first, sums, NARROW_PIXELS, count,
+                p->outputs - first);
 }
 
 static void narrow_task(const void *params, char *const *operands, int64_t task, worker *worker) {
     const narrow_params *p = params;
     const window *w = &p->window;
+    const pixel_ending e = for_task(p->end, operands);
     const char **taps = (const char **)worker->scratch;
     float *zeros = (float *)(taps + NARROW_PIXELS * w->taps);
     fill(zeros, 0, w->channels);
@@ -63,7 +61,9 @@ static void narrow_task(const void *params, char *const *operands, int64_t task,
         }
         for (int64_t group = 0; group < p->groups; group++)
             for (int64_t first = 0; first < p->outputs; first += LANES)
-                narrow_group(p, operands, (const float **)taps, pixel, end - pixel, group, first);
+                narrow_group(p, &e, operands, (const float **)taps, pixel, end - pixel, group,
+                             first);
+        activate_pixels(&e, pixel, least(NARROW_PIXELS, end - pixel), 0, p->groups * p->outputs);
     }
 }
 

@@ -27,11 +27,13 @@ static void pack_panel(int type, char *dst, const char *src, int64_t k, int64_t 
         src = dst, row = PANEL;
     }
     for (int64_t r = 0; type == T_BF16 && r < k; r++) { /* in pairs, as tiles.h reads them */
-        vu items[PANEL / LANES];
-        for (int v = 0; v < PANEL / LANES; v++)
-            items[v] = (vu)load_as(T_BF16, src, r * row + v * LANES, LANES);
-        for (int v = 0, half = PANEL / LANES / 2; v < half; v++)
-            store(dst + r * PANEL * 2 + v * VECTOR_BYTES, (vf)(items[v] >> 16 | items[v + half]));
+        typedef uint16_t half __attribute__((vector_size(PANEL)));
+        typedef uint32_t pairs __attribute__((vector_size(2 * PANEL)));
+        half items[2];
+        memcpy(items, src + r * row * 2, sizeof items);
+        pairs paired = __builtin_convertvector(items[0], pairs) |
+                       __builtin_convertvector(items[1], pairs) << 16;
+        memcpy(dst + r * PANEL * 2, &paired, sizeof paired);
     }
 }
 

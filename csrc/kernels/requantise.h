@@ -1,7 +1,7 @@
 /* From exact sums to a result: scale, bias, residual, clamp, and maybe bytes again. */
 #pragma once
+#include "endings.h"
 #include "integer_tiles.h"
-#include "loops.h"
 
 typedef struct {
     integer_options options;
@@ -95,8 +95,7 @@ INLINE void finish_columns(const integer_ending *e, char *const *operands, const
                     madd(to_floats(load_bytes(residual_type, x + v * LANES, n) - o.residual_zero),
                          splat(o.residual_scale), y[v]);
         if (!plain && o.ending.clamp)
-            UNROLLED (v, vectors)
-                y[v] = below(splat(o.ending.high), above(splat(o.ending.low), y[v]));
+            UNROLLED (v, vectors) y[v] = clamped(o.ending.low, o.ending.high, y[v]);
         if (!plain && to_bytes)
             UNROLLED (v, vectors) y[v] *= o.factor;
         if (to_bytes) store_rounded(out_type, out, y, o.zero, vectors, n);
@@ -126,11 +125,8 @@ static void finish_strip(const integer_ending *e, char *const *operands, const s
     if (left) finish_columns(e, operands, s, s->n - left, 1, left, to_bytes, 0);
 }
 
-/* Only an fp32 result has one. */
-static void activate(const integer_ending *e, char *out, int64_t row, int64_t m, int64_t column,
-                     int64_t n) {
-    for (int64_t r = row; r < row + m && e->options.ending.activation; r++) {
-        float *y = (float *)out + r * e->out_row + column;
-        loops[T_F32][e->options.ending.activation](y, y, y, y, n);
-    }
+/* Only an fp32 result has an activation. */
+static void activate_sums(const integer_ending *e, char *out, int64_t row, int64_t m,
+                          int64_t column, int64_t n) {
+    activate(&e->options.ending, (float *)out + row * e->out_row + column, m, n, e->out_row);
 }

@@ -184,6 +184,16 @@ INLINE vf lane_sums(const vf *x) {
     vf low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
     vf high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
     return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#elif defined(AVX512)
+    vf v[LANES]; /* each round halves the vectors, and the lanes that each sum is spread over */
+    const vi evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    UNROLLED (i, LANES) v[i] = x[i];
+    UNROLL
+    for (int count = LANES / 2; count; count /= 2)
+        UNROLLED (i, count)
+            v[i] = _mm512_permutex2var_ps(v[2 * i], (__m512i)evens, v[2 * i + 1]) +
+                   _mm512_permutex2var_ps(v[2 * i], (__m512i)(evens + 1), v[2 * i + 1]);
+    return v[0];
 #elif defined(NEON)
     return vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3]));
 #else

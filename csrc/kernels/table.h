@@ -11,13 +11,13 @@
 #include "map.h"
 #include "matvec.h"
 #include "narrow.h"
+#include "pooling.h"
 #include "recurrence.h"
 #include "rows.h"
 #include "scans.h"
 #include "sizes.h"
 #include "spans.h"
 #include "spread.h"
-#include "windows.h"
 #include "winograd.h"
 
 const kernel *const KERNEL_TABLE[KERNELS] = {

@@ -1,15 +1,29 @@
 /* The innermost loops of a matrix product: a few rows of C, held in registers.
  * A bf16 panel pairs columns j and j + 8 in one word, so a shift and a mask widen a whole row. */
 #pragma once
-#include "simd.h"
+#include "endings.h"
 
-/* Six rows of a panel fill 12 of AVX2's 16 registers, and 24 of NEON's 32. */
+/* Six rows of a panel fill 12 of AVX2's 16 registers and 24 of NEON's 32, and of four panels 24 of
+ * AVX-512's. */
 enum { TILE_ROWS = 6, WIDE_PANELS = 4 };
+
+/* A row or two leave registers for more panels. */
+INLINE int64_t tile_panels(int64_t rows) {
+    return LANES == PANEL || rows == 1 ? WIDE_PANELS : rows == 2 ? 2 : 1;
+}
 
 INLINE vf panel_vector(int type, const char *row, int v) {
     if (type != T_BF16) return load_as(type, row, v * LANES, LANES);
+#ifdef AVX512
+    const vu bytes = {0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
+                      0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,
+                      0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080};
+    return (vf)_mm512_shuffle_epi8(_mm512_broadcast_i64x4(_mm256_loadu_si256((const void *)row)),
+                                   (__m512i)bytes);
+#else
     vu pairs = (vu)load(row + VECTOR_BYTES * (v % (PANEL_VECTORS / 2)));
     return (vf)(v >= PANEL_VECTORS / 2 ? pairs & 0xffff0000 : pairs << 16);
+#endif
 }
 
 /* C = clamp(A B + start + residual): a block of a product, or one tile of that block. */
@@ -30,34 +44,37 @@ static __attribute__((noinline)) void finish_edge(const product *t, const vf *ac
             vf y = acc[r * vectors + i / LANES];
             if (t->start) y += load_n(t->start + r * t->ld_start + i, n);
             if (t->residual) y += load_n(t->residual + r * t->ld_residual + i, n);
-            if (t->clamp) y = below(splat(t->high), above(splat(t->low), y));
+            if (t->clamp) y = clamped(t->low, t->high, y);
             store_n(t->c + r * t->ldc + i, y, n);
         });
 }
 
+#if LANES == 16 /* a tile's step is long enough as it is */
+#define UNROLL_TERMS
+#else
+#define UNROLL_TERMS _Pragma("GCC unroll 4")
+#endif
 #define EACH_ACCUMULATOR(r, v) \
     UNROLLED (r, rows)         \
         UNROLLED (v, PANEL_VECTORS * panels)
 
 INLINE void tile(const product *t, const int rows, const int panels, const int type,
                  const int prefetch) {
-    vf acc[TILE_ROWS][4 * PANEL_VECTORS];
+    vf acc[TILE_ROWS][WIDE_PANELS * PANEL_VECTORS];
     const float *a = t->a, *a_lower = a + 3 * t->lda;
     const char *b = t->b, *ahead = t->ahead;
     const int64_t lda = t->lda, ahead_step = t->ahead_step;
     const int64_t row_bytes = t->row_bytes, panel_bytes = t->panel_bytes;
     EACH_ACCUMULATOR (r, v) acc[r][v] = splat(0);
-    UNROLL
-    for (int r = 0; r < rows; r++) {
+    for (int r = 0; LANES < PANEL && r < rows; r++) {
         __builtin_prefetch(t->c + r * t->ldc + PANEL - 1, 1);
         if (t->residual) __builtin_prefetch(t->residual + r * t->ld_residual + PANEL - 1);
     }
-    _Pragma("GCC unroll 4") for (int64_t k = t->k; k > 0; k--) {
-        vf row[4 * PANEL_VECTORS];
-        UNROLL
-        for (int j = 0; j < panels; j++) {
-            UNROLL
-            for (int v = 0; v < PANEL_VECTORS; v++)
+    UNROLL_TERMS
+    for (int64_t k = t->k; k > 0; k--) {
+        vf row[WIDE_PANELS * PANEL_VECTORS];
+        UNROLLED (j, panels) {
+            UNROLLED (v, PANEL_VECTORS)
                 row[PANEL_VECTORS * j + v] = panel_vector(type, b + j * panel_bytes, v);
             if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
         }
@@ -65,21 +82,25 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
             acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
         a++, a_lower++, b += row_bytes, ahead += ahead_step;
     }
-    if (t->n < panels * PANEL) {
+    if (LANES < PANEL && t->n < panels * PANEL) {
         vf spilled[rows * PANEL_VECTORS * panels];
         EACH_ACCUMULATOR (r, v) spilled[r * PANEL_VECTORS * panels + v] = acc[r][v];
         finish_edge(t, spilled, PANEL_VECTORS * panels);
         return;
     }
+    /* AVX-512's masks make a short last vector free. */
+    const int64_t last = t->n - (panels - 1) * PANEL, ldc = t->ldc;
+#define LANES_OF(v) (LANES == PANEL && v == panels - 1 ? last : LANES)
     if (t->start)
-        EACH_ACCUMULATOR (r, v) acc[r][v] += load(t->start + r * t->ld_start + v * LANES);
+        EACH_ACCUMULATOR (r, v)
+            acc[r][v] += load_n(t->start + r * t->ld_start + v * LANES, LANES_OF(v));
     if (t->residual)
-        EACH_ACCUMULATOR (r, v) acc[r][v] += load(t->residual + r * t->ld_residual + v * LANES);
+        EACH_ACCUMULATOR (r, v)
+            acc[r][v] += load_n(t->residual + r * t->ld_residual + v * LANES, LANES_OF(v));
     if (t->clamp)
-        EACH_ACCUMULATOR (r, v) acc[r][v] = below(splat(t->high), above(splat(t->low), acc[r][v]));
+        EACH_ACCUMULATOR (r, v) acc[r][v] = clamped(t->low, t->high, acc[r][v]);
     float *c = t->c;
-    const int64_t ldc = t->ldc;
-    EACH_ACCUMULATOR (r, v) store(c + r * ldc + v * LANES, acc[r][v]);
+    EACH_ACCUMULATOR (r, v) store_n(c + r * ldc + v * LANES, acc[r][v], LANES_OF(v));
 }
 
 #define TILE(rows, panels)                                                                    \
@@ -88,16 +109,16 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
         else if (t->ahead_step) tile(t, rows, panels, T_F32, 1);                              \
         else tile(t, rows, panels, T_F32, 0);                                                 \
     }
-TILE(1, 1)
-TILE(2, 1)
-TILE(3, 1)
-TILE(4, 1)
-TILE(5, 1)
-TILE(6, 1)
-TILE(1, 4)
-TILE(2, 2)
-static void (*const tiles[])(const product *) = {NULL,     tile_1x1, tile_2x1, tile_3x1,
-                                                 tile_4x1, tile_5x1, tile_6x1};
+#define LIST_TILE(rows, panels) [rows][panels] = tile_##rows##x##panels,
+#define ANY_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
+#if LANES == 16
+#define TILES(X) \
+    ANY_WIDTH(X, 1) ANY_WIDTH(X, 2) ANY_WIDTH(X, 3) ANY_WIDTH(X, 4) ANY_WIDTH(X, 5) ANY_WIDTH(X, 6)
+#else
+#define TILES(X) ANY_WIDTH(X, 1) X(2, 1) X(2, 2) X(3, 1) X(4, 1) X(5, 1) X(6, 1)
+#endif
+TILES(TILE)
+static void (*const tiles[TILE_ROWS + 1][WIDE_PANELS + 1])(const product *) = {TILES(LIST_TILE)};
 
 INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column) {
     t->a = p->a + row * p->lda;
@@ -106,72 +127,3 @@ INLINE void move_tile(product *t, const product *p, int64_t row, int64_t column)
     if (p->start) t->start = p->start + row * p->ld_start + column;
     if (p->residual) t->residual = p->residual + row * p->ld_residual + column;
 }
-
-#ifdef AVX2
-#define WITH_AVX512 __attribute__((target("avx512f,avx512bw")))
-
-/* The same sums in the same order, with a whole row of a panel in each register. */
-WITH_AVX512 INLINE void wide_tile(const product *t, const int rows, const int panels,
-                                  const int type) {
-    const uint32_t *words =
-        (const uint32_t[]){0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
-                           0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,
-                           0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080};
-    const __m512i widen = _mm512_loadu_si512(words);
-    const int64_t lda = t->lda, row_bytes = t->row_bytes, panel_bytes = t->panel_bytes;
-    const int64_t ahead_step = t->ahead_step, ldc = t->ldc;
-    const float *a = t->a, *a_lower = a + 3 * lda;
-    const char *b = t->b, *ahead = t->ahead;
-    __m512 acc[TILE_ROWS][WIDE_PANELS];
-#define EACH_WIDE(r, j) \
-    UNROLLED (r, rows)  \
-        UNROLLED (j, panels)
-    EACH_WIDE (r, j) acc[r][j] = _mm512_setzero_ps();
-    for (int64_t k = t->k; k > 0; k--) {
-        __m512 row[WIDE_PANELS];
-        UNROLL
-        for (int j = 0; j < panels; j++) {
-            const void *at = b + j * panel_bytes;
-            row[j] = type == T_F32   ? _mm512_loadu_ps(at)
-                     : type == T_F16 ? _mm512_cvtph_ps(_mm256_loadu_si256(at))
-                                     : _mm512_castsi512_ps(_mm512_shuffle_epi8(
-                                           _mm512_broadcast_i64x4(_mm256_loadu_si256(at)), widen));
-            __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
-        }
-        EACH_WIDE (r, j)
-            acc[r][j] = _mm512_fmadd_ps(_mm512_set1_ps(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]),
-                                        row[j], acc[r][j]);
-        a++, a_lower++, b += row_bytes, ahead += ahead_step;
-    }
-    if (t->start)
-        EACH_WIDE (r, j)
-            acc[r][j] =
-                _mm512_add_ps(acc[r][j], _mm512_loadu_ps(t->start + r * t->ld_start + j * PANEL));
-    if (t->residual)
-        EACH_WIDE (r, j)
-            acc[r][j] = _mm512_add_ps(
-                acc[r][j], _mm512_loadu_ps(t->residual + r * t->ld_residual + j * PANEL));
-    if (t->clamp)
-        EACH_WIDE (r, j)
-            acc[r][j] = _mm512_min_ps(_mm512_set1_ps(t->high),
-                                      _mm512_max_ps(_mm512_set1_ps(t->low), acc[r][j]));
-    float *c = t->c;
-    EACH_WIDE (r, j) _mm512_storeu_ps(c + r * ldc + j * PANEL, acc[r][j]);
-}
-
-#define WIDE_CASE(rows, panels) \
-    case rows * 8 + panels: WITH_FLOAT(type, t->b_type, wide_tile(t, rows, panels, type)); break;
-#define WIDE_CASES(rows) \
-    WIDE_CASE(rows, 2)   \
-    WIDE_CASE(rows, 3)   \
-    WIDE_CASE(rows, 4)
-
-WITH_AVX512 static void any_wide_tile(const product *t) {
-    switch (t->m * 8 + t->n / PANEL) {
-        WIDE_CASES(3)
-        WIDE_CASES(4)
-        WIDE_CASES(5)
-        WIDE_CASES(6)
-    }
-}
-#endif

@@ -40,7 +40,8 @@ INLINE void from_points(const float *m, int64_t in, vf *y, int64_t out) {
 
 INLINE void transform_tile(const int type, const char **taps, int64_t channels, float *v,
                            int64_t stride) {
-    for (int64_t c = 0; c < channels; c += LANES) {
+    for (int64_t next = 0; next < channels; next += LANES) {
+        const int64_t c = least(next, channels - LANES); /* the last may overlap the one before */
         vf half[6][6], d[6];
         UNROLL
         for (int x = 0; x < 6; x++) {
@@ -72,11 +73,9 @@ static __attribute__((noinline)) void sum_tile(const winograd_params *p, const c
 
 static void finish_tile(const winograd_params *p, char *const *operands, place at, const float *m,
                         int64_t stride, int64_t column, int64_t columns, const char *zeros) {
-    const pixel_ending e = p->end;
+    const pixel_ending e = for_task(p->end, operands);
     const int64_t rows = least(4, p->height - 4 * at.y), cols = least(4, p->width - 4 * at.x);
     const int64_t down = p->width, corner = (at.image * p->height + 4 * at.y) * down + 4 * at.x;
-    char *out = operands[WINOGRAD_OUT], *bias = operands[WINOGRAD_BIAS],
-         *residual = operands[WINOGRAD_RESIDUAL];
     for (int64_t c = 0; c < columns; c += LANES) {
         vf half[4][6], y[16], total = {0};
         UNROLL
@@ -89,16 +88,17 @@ static void finish_tile(const winograd_params *p, char *const *operands, place a
         if (any(total - total != 0)) {
             const char *taps[36];
             find_taps(&p->tiles, at, operands[WINOGRAD_X], float_size(p->in_type), zeros, taps);
-            sum_tile(p, taps, operands[WINOGRAD_PANELS], column + c, y);
+            vf exact[16]; /* so that y can stay in registers */
+            sum_tile(p, taps, operands[WINOGRAD_PANELS], column + c, exact);
+            UNROLLED (i, 16) y[i] = exact[i];
         }
-        for (int64_t r = 0; r < rows; r++) {
-            UNROLL
-            for (int x = 0; x < 4; x++)
-                if (x < cols)
-                    store_ended(&e, out, (float *)bias, residual, corner + r * down + x, column + c,
-                                y[4 * r + x], LANES);
-        }
+        UNROLLED (r, 4)
+            if (r < rows)
+                store_ended(&e, corner + r * down, column + c, y + 4 * r, 4, cols,
+                            LANES > 8 ? columns - c : LANES);
     }
+    for (int64_t r = 0; r < rows; r++)
+        activate_pixels(&e, corner + r * down, cols, column, columns);
 }
 
 static effort winograd_prepare(const request *r, void *params) {

@@ -107,8 +107,10 @@ void ops_return_free_memory(void);
 double ops_spin(int64_t rounds, int threads);
 
 /* Chooses the highest that the CPU has of: 0, portable kernels; 1, AVX2 or NEON; 2, also AVX-512
- * and dot products of bytes. */
+ * and dot products of bytes. Returns whether that is more than 0. */
 int ops_select(int highest);
+/* Whether the chosen form of a kernel is for AVX-512. */
+int ops_is_wide(int kernel);
 
 /* Called once, with how many CPUs the process may keep busy. */
 void ops_begin_teams(int cpus);

@@ -19,11 +19,12 @@ static int has_f16c(void) {
 #endif
 
 const kernel *const *ops_kernels = ops_portable_kernels;
-int ops_wide, ops_dots;
+int ops_dots;
+static int has_avx512;
 
 static int has_dots(void) {
 #ifdef __x86_64__
-    if (ops_wide) return __builtin_cpu_supports("avx512vnni");
+    if (has_avx512) return __builtin_cpu_supports("avx512vnni");
 #if KNOWS_AVX_VNNI
     return __builtin_cpu_supports("avxvnni");
 #endif
@@ -44,15 +45,15 @@ int ops_sums_pairs(void) {
 }
 
 int ops_select(int highest) {
-    ops_kernels = ops_portable_kernels, ops_wide = 0;
+    ops_kernels = ops_portable_kernels, has_avx512 = 0;
 #ifdef __x86_64__
     if (highest >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
         has_f16c()) {
         ops_kernels = ops_avx2_kernels;
-        ops_wide = highest >= 2 && __builtin_cpu_supports("avx512bw") &&
-                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+        has_avx512 = highest >= 2 && __builtin_cpu_supports("avx512bw") &&
+                     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     }
-    if (ops_wide) {
+    if (has_avx512) {
         static const kernel *wide[KERNELS];
         for (int k = 0; k < KERNELS; k++) wide[k] = ops_avx512_kernels[k] ?: ops_avx2_kernels[k];
         ops_kernels = wide;
@@ -61,7 +62,15 @@ int ops_select(int highest) {
     if (highest >= 1) ops_kernels = ops_neon_kernels;
 #endif
     ops_dots = highest >= 2 && ops_kernels != ops_portable_kernels && has_dots();
-    return (ops_kernels != ops_portable_kernels) + ops_wide;
+    return ops_kernels != ops_portable_kernels;
+}
+
+int ops_is_wide(int kernel) {
+#ifdef __x86_64__
+    return has_avx512 && ops_avx512_kernels[kernel];
+#else
+    return 0;
+#endif
 }
 
 void ops_return_free_memory(void) {

@@ -52,7 +52,9 @@ from onednn_ops.runtime.tensor import Buffer, Tensor, constant
 def label(nodes: Sequence[Node]) -> str:
     """What explain() calls a step."""
     activation = nodes[-1].attrs.get("activation")
-    ending = [activation.op.name] if isinstance(activation, Activation) else []
+    ending = (
+        [op.name for op, *_ in activation.calls()] if isinstance(activation, Activation) else []
+    )
     return "+".join(
         [*[n.attrs["ufunc"].__name__ if "ufunc" in n.attrs else n.op.name for n in nodes], *ending]
     )

@@ -57,7 +57,7 @@ LEAKY_RELU = unary(
     "leaky_relu",
     in_float64(lambda x, alpha: np.where(x > 0, x, alpha * x)),
     lambda alpha: ("relu", alpha, 0.0),
-    formula=lambda x, alpha: select(less(0.0, x), x, times(x, alpha)),
+    formula=lambda x, alpha: Formula("leaky_relu", x, alpha),
     grad=(lambda g, y, x, alpha: _by_sign(x, g, MULTIPLY(g, alpha)),),
     auto=lambda b, x, alpha: (
         table.PLAIN_ARITHMETIC if is_plain(x, least=COSTLY) else table.FORMULAS
@@ -147,6 +147,17 @@ SILU = unary(
     in_float64(lambda x: x / (1 + np.exp(-x))),
     lambda: ("swish", 1.0, 0.0),
     grad=(lambda g, y, x: MULTIPLY(g, ADD(SIGMOID(x), MULTIPLY(x, _logistic_slope(x)))),),
+    tolerance=TAILED,
+)
+
+
+# x * clip((x + offset) * slope, 0, 1), which the compiler makes of the ways that models spell it.
+HARD_SWISH = unary(
+    "hard_swish",
+    in_float64(lambda x, offset, slope: x * np.clip((x + offset) * slope, 0, 1)),
+    lambda offset, slope: ("hardswish", slope, offset * slope),
+    formula=lambda x, offset, slope: Formula("hard_swish", x, offset, slope),
+    variants=({"offset": 3.0, "slope": 1 / 6}, {"offset": 2.5, "slope": 0.2}),
     tolerance=TAILED,
 )
 

@@ -18,6 +18,8 @@ from onednn_ops.base.windows import Pads, Window, first_axes, own_axes
 from onednn_ops.core import reference, table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.operands import as_operand
+from onednn_ops.ops.activations import HARD_SWISH
+from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.indexing import CONCATENATE
 from onednn_ops.ops.matmul import (
     ACTIVATIONS,
@@ -121,8 +123,8 @@ def _reference(
     y = y if bias is None else y + bias.reshape(bias.shape + (1,) * (y.ndim - 2))
     y = y.transpose(own_axes(y.ndim, channels_last))
     y = np.ascontiguousarray(y if residual is None else y + residual)
-    if activation:
-        return reference.evaluate(activation.op, [y, *activation.constants], dict(activation.attrs))
+    for op, constants, attrs in activation.calls() if activation else ():
+        y = reference.evaluate(op, [y, *constants], attrs)
     return y
 
 
@@ -270,6 +272,10 @@ def _sample(
     return Sample(x, w, bias, residual, **geometry | plain | attrs)
 
 
+_MOBILE = Activation(
+    HARD_SWISH, attrs=(("offset", 3.0), ("slope", 1 / 6)), then=((MULTIPLY, 0.75), (ADD, 0.25))
+)
+
 # activation(conv(x, w) + bias + residual).
 CONV: Op = Op(
     "conv",
@@ -289,6 +295,9 @@ CONV: Op = Op(
             (1, 17, 5, 6), (24, 17, 1, 1), (24,), (1, 24, 5, 6), activation=ACTIVATIONS["relu"]
         ),
         _sample((1, 2, 4, 5, 6), (3, 2, 2, 3, 2), activation=ACTIVATIONS["tanh"]),
+        _sample(
+            (1, 24, 9, 17), (24, 1, 5, 5), (24,), groups=24, pads="same_upper", activation=_MOBILE
+        ),
     ],
     tolerance=DOTTED,
 )

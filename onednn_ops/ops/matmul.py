@@ -15,7 +15,7 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
 from onednn_ops.core import table
-from onednn_ops.core.op import Lowering, Op, Sample, Tolerance
+from onednn_ops.core.op import Attrs, Lowering, Op, Sample, Tolerance
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops import activations, arithmetic
@@ -29,27 +29,35 @@ FEW_ROWS, FEW_WEIGHTS = 64, 1 << 12
 
 
 class Activation(NamedTuple):
-    """An elementwise op with all but its first operand fixed: the end of a fused product."""
+    """An elementwise op with all but its first operand fixed: the end of a fused product.
+
+    Its result may `then` go through a few more, each a multiplication or an addition by a number.
+    """
 
     op: Op
     constants: tuple[float | None, ...] = ()
     attrs: tuple[tuple[str, Hashable], ...] = ()
+    then: tuple[tuple[Op, float], ...] = ()
+
+    def calls(self) -> list[tuple[Op, tuple[float | None, ...], Attrs]]:
+        """Each op in turn, with its other operands and its attributes."""
+        return [(self.op, self.constants, dict(self.attrs)), *((f, (n,), {}) for f, n in self.then)]
 
     def __call__(self, x: Array) -> Array:
-        return self.op(x, *self.constants, **dict(self.attrs))
+        for op, constants, attrs in self.calls():
+            x = op(x, *constants, **attrs)
+        return x
 
     def formula(self, x: Term) -> Term:
-        assert self.op.formula
-        numbers = (None if c is None else float(c) for c in self.constants)
-        return self.op.formula(x, *numbers, **dict(self.attrs))
+        for op, constants, attrs in self.calls():
+            assert op.formula
+            x = op.formula(x, *(None if c is None else float(c) for c in constants), **attrs)
+        return x
 
     def function(self) -> onednn.Function:
-        spelled = self.op.spelled
-        return (
-            spelled(*self.constants, **dict(self.attrs))
-            if spelled
-            else onednn.Function(self.formula)
-        )
+        if self.then or not self.op.spelled:
+            return onednn.Function(self.formula)
+        return self.op.spelled(*self.constants, **dict(self.attrs))
 
     def spec(self, x: Spec) -> Spec:
         return self.op.spec(x, *map(spec_of, self.constants), **dict(self.attrs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.runtime import threads
-from onednn_ops.runtime.extension import ISA, WIDE_PRODUCTS, ffi, lib
+from onednn_ops.runtime.extension import ISA, ffi, lib
 from onednn_ops.runtime.packed import Packed
 from onednn_ops.runtime.tensor import ARENA, MADE, Buffer, Tensor, constant
 
@@ -20,8 +21,13 @@ Result = TypeVar("Result")
 # What else the same weights may meet: other single calls, other calls of a traced function,
 # nothing in a model of one size, or any size in a model that leaves some open.
 Sizes = Literal["call", "traced", "one", "open"]
-_WIDEST = "avx512" if WIDE_PRODUCTS else ISA  # as in csrc/kernels/avx512.c
-_MAP = f"map:{_WIDEST}"
+
+
+@cache
+def _kernel(name: str) -> tuple[int, str]:
+    """Its number, and what explain() calls it."""
+    code = getattr(lib, f"K_{name.upper()}")
+    return code, f"{name}:{'avx512' if lib.ops_is_wide(code) else ISA}"
 
 
 class Step(NamedTuple):
@@ -98,17 +104,13 @@ class Builder:
         if len(tensors) > lib.MAX_OPERANDS:
             raise Refusal(f"more than {lib.MAX_OPERANDS} operands")
         struct = None if options is None else ffi.new(f"{kernel}_options *", options)
-        code, name = (
-            getattr(lib, f"K_{prefix}"),
-            f"{kernel}:{_WIDEST if kernel in ('matvec', 'lookout') else ISA}",
-        )
-        self.steps.append(Step(code, name, tensors, struct, sizes, pitched, avoidable))
+        self.steps.append(Step(*_kernel(kernel), tensors, struct, sizes, pitched, avoidable))
 
     def emit_map(self, tensors: list[Tensor], options: object, parts: Sequence[Dim] = ()) -> None:
         """Add a program of the register machine. Only a reduction has `parts`."""
         if tensors[0].ndim > lib.MAX_DIMS:
             raise Refusal(f"more than {lib.MAX_DIMS} axes that cannot be merged")
-        self.steps.append(Step(lib.K_MAP, _MAP, [*tensors], options, parts, not parts))
+        self.steps.append(Step(*_kernel("map"), [*tensors], options, parts, not parts))
 
     def emit_host(
         self,

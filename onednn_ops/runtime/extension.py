@@ -14,7 +14,6 @@ from onednn_ops.base.dtypes import Array
 __all__ = [
     "ISA",
     "ON_ARM",
-    "WIDE_PRODUCTS",
     "BadIndex",
     "Diverged",
     "address_of",
@@ -75,10 +74,9 @@ _wanted = os.environ.get("ONEDNN_OPS_KERNELS") or "auto"
 _choices = ("portable", "avx2", "auto")
 if _wanted not in _choices:
     raise ValueError(f"ONEDNN_OPS_KERNELS must be 'auto', 'avx2' or 'portable', got {_wanted!r}")
-_level = lib.ops_select(_choices.index(_wanted))
+_vectorised = lib.ops_select(_choices.index(_wanted))
 ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
-ISA = "portable" if not _level else "neon" if ON_ARM else "avx2"
-WIDE_PRODUCTS = _level == 2
+ISA = "portable" if not _vectorised else "neon" if ON_ARM else "avx2"
 
 if lib.ops_install(id(sys.modules[__name__])):
     raise ImportError("onednn_ops needs NumPy 2's C interface")

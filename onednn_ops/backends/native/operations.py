@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from onednn_ops.backends.native.formula import Formula, Slot, Term, less, select
+from onednn_ops.backends.native.formula import Formula, Slot, Term, clamp, less, select, times
 from onednn_ops.backends.native.ufuncs import find_loop
 from onednn_ops.base.dtypes import BOOL, C128, F32, F64, INT32, INT64, NARROW, U8, DType
 from onednn_ops.base.errors import Refusal
@@ -29,6 +29,10 @@ def _sigmoid(x: Term) -> Term:
 _EXPANSIONS: dict[str | np.ufunc, Callable[..., Term]] = {
     "sigmoid": _sigmoid,
     "relu": lambda x: Formula("maximum", x, 0),
+    "leaky_relu": lambda x, slope: select(less(0.0, x), x, times(x, slope)),
+    "hard_swish": lambda x, offset, slope: times(
+        x, clamp(times(Formula("add", x, offset), slope), 0.0, 1.0)
+    ),
 }
 
 

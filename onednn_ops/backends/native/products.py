@@ -18,23 +18,38 @@ from onednn_ops.runtime.tensor import Tensor
 
 Epilogue = Callable[[Term], Term] | None
 Ending = dict[str, object]  # the fields of `ending` in csrc/kernels/api.h
+_WITH_CONSTANTS = ("leaky_relu", "hard_swish")  # as in csrc/kernels/endings.h
+
+
+def _peeled(term: Term, name: str, otherwise: float) -> tuple[Term, float]:
+    """What is left of a term without a last operation by a number, and that number."""
+    match term:
+        case Formula(operands=(inner, float(number))) if term.name == name:
+            return inner, number
+    return term, otherwise
 
 
 def ending(epilogue: Epilogue, activates: bool = True) -> tuple[Ending, Epilogue]:
     """A kernel's ending, and the epilogue if that needs a pass of its own, on an fp32 result."""
-    x = Formula("sum")
-    match epilogue and epilogue(x):
-        case None:
-            return {}, None
+    if not epilogue:
+        return {}, None
+    whole = epilogue(x := Formula("sum"))
+    scaled, shift = _peeled(whole, "add", -0.0)
+    term, scale = _peeled(scaled, "multiply", 1.0)
+    end: Ending = {"rescales": term is not whole, "scale": scale, "shift": shift}
+    match term:
+        case _ if term is not whole and not activates:
+            pass
         case Formula(name="relu", operands=(source,)) if source is x:
-            return {"clamp": 1, "low": 0.0, "high": math.inf}, None
-        case Formula(name=str(name), operands=(source,)) if source is x and activates:
-            return {"activation": opcode(name)}, None
+            return end | {"clamp": 1, "low": 0.0, "high": math.inf}, None
         case Formula(
             name="minimum",
             operands=(Formula(name="maximum", operands=(source, float(low))), float(high)),
         ) if source is x and low <= high:
-            return {"clamp": 1, "low": low, "high": high}, None
+            return end | {"clamp": 1, "low": low, "high": high}, None
+        case Formula(name=str(name), operands=(source, *constants)) if source is x and activates:
+            if not constants or name in _WITH_CONSTANTS:
+                return end | {"activation": opcode(name), "constants": constants}, None
     return {}, epilogue
 
 

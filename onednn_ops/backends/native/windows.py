@@ -105,7 +105,7 @@ def conv(
     lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
     lower = _as_product if panels.coding_of(w) else lower
-    end, pending = ending(epilogue, lower is _as_product)
+    end, pending = ending(epilogue, lower is _as_product or out.dtype == F32)
     y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
     lower(b, x, w, window, ends | {"out": pixels(b, y)}, end)
     return evaluate(b, pending(y), out.shape, out.dtype) if pending else y

@@ -1,10 +1,13 @@
 """Creates and caches oneDNN's primitives."""
 
+import _thread
 import re
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from onednn_ops.backends.onednn import library
@@ -142,10 +145,26 @@ def _with_team(team: int, create: Callable[[], Made]) -> Made:
         with suppress(MemoryError):
             return attempt()
         # Once oneDNN's assembler has run out of memory on a thread, it fails there for good.
-        from concurrent.futures import ThreadPoolExecutor
+        return _on_fresh_thread(attempt)
 
+
+def _on_fresh_thread(function: Callable[[], Made]) -> Made:
+    """Short of memory, a thread may end before its work begins. `threading` would wait for ever."""
+    answers = SimpleQueue[Any]()
+
+    def work(_: object) -> None:
         try:
-            with ThreadPoolExecutor(1) as fresh:
-                return fresh.submit(attempt).result()
-        except RuntimeError:
-            raise MemoryError("oneDNN ran out of memory creating a primitive") from None
+            answers.put(function())
+        except Exception as error:
+            answers.put(error)
+
+    held_by_thread = set[None]()
+    watch = weakref.ref(held_by_thread, answers.put)
+    with suppress(RuntimeError):
+        _thread.start_new_thread(work, (held_by_thread,))
+    del held_by_thread
+    if (answer := answers.get()) is watch:
+        raise MemoryError("oneDNN ran out of memory creating a primitive")
+    if isinstance(answer, Exception):
+        raise answer
+    return answer

@@ -12,6 +12,7 @@ from onednn_ops.base.windows import join_shape
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value
 from onednn_ops.compiler.passes.rewrite import (
     Match,
+    NoMatch,
     Replacement,
     Rule,
     as_constant,
@@ -22,6 +23,7 @@ from onednn_ops.compiler.passes.rewrite import (
 )
 from onednn_ops.core import reference
 from onednn_ops.core.op import Op
+from onednn_ops.ops.activations import HARD_SWISH
 from onednn_ops.ops.arithmetic import ADD, CLIP, DIVIDE, MULTIPLY, SUBTRACT
 from onednn_ops.ops.batch_norm import BATCH_NORM, scale_and_shift
 from onednn_ops.ops.convolution import CONV
@@ -144,7 +146,7 @@ def _addend(m: Match, root: Node) -> Replacement:
     return m.either(root, attempt)
 
 
-ACTIVATING = (CLIP, *(a.op for a in ACTIVATIONS.values()))
+ACTIVATING = (CLIP, HARD_SWISH, *(a.op for a in ACTIVATIONS.values()))
 
 
 def activation_of(m: Match, node: Node) -> Activation:
@@ -172,9 +174,24 @@ def _gate(m: Match, root: Node) -> Replacement:
     return m.either(root, attempt)
 
 
+def _rescaling(m: Match, root: Node) -> Replacement:
+    """An activated convolution, times a number and then plus one."""
+
+    def attempt(y: Argument, constant: Argument) -> Replacement:
+        conv, number = m.take(y, CONV), m.number(constant)
+        activation = conv.attrs["activation"]
+        if number is None or not activation or root.outputs[0].known_dtype != F32:
+            raise NoMatch
+        require([op for op, _ in activation.then] in ([], [MULTIPLY] * (root.op is ADD)))
+        then = (*activation.then, (root.op, float(number)))
+        return CONV, conv.args, conv.attrs | {"activation": activation._replace(then=then)}
+
+    return m.either(root, attempt)
+
+
 RULES: dict[Op, list[Rule]] = {
-    MULTIPLY: [_gate],
-    ADD: [_addend],
+    MULTIPLY: [_gate, _rescaling],
+    ADD: [_addend, _rescaling],
     **{op: [_activation] for op in ACTIVATING},
 }
 
@@ -196,7 +213,8 @@ def _split(m: Match, root: Node) -> Replacement:
     require(residual is not None)
     y = m.add(CONV, *operands, None, **root.attrs | {"activation": None})
     require(not all_same(y.shape, as_shaped(residual).shape))
-    if activation := root.attrs["activation"]:
-        total = m.add(ADD, y, residual)
-        return activation.op, [total, *activation.constants], dict(activation.attrs)
-    return ADD, [y, residual], {}
+    last: Replacement = ADD, [y, residual], {}
+    activation = root.attrs["activation"]
+    for op, constants, attrs in activation.calls() if activation else ():
+        last = op, [m.add(last[0], *last[1], **last[2]), *constants], attrs
+    return last

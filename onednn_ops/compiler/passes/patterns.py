@@ -1,4 +1,4 @@
-"""Recognises gelu, silu, softmax, the norms, attention and padding in their spelled-out forms."""
+"""Recognises gelu, the swishes, softmax, the norms, attention and padding, as they are spelled out."""
 
 import math
 from functools import partial, reduce
@@ -23,8 +23,8 @@ from onednn_ops.compiler.passes.rewrite import (
     rewrite,
 )
 from onednn_ops.core.op import Op
-from onednn_ops.ops.activations import ERF, EXP, GELU, SIGMOID, SILU, TANH
-from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.activations import ERF, EXP, GELU, HARD_SWISH, SIGMOID, SILU, TANH
+from onednn_ops.ops.arithmetic import ADD, CLIP, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.attention import ATTENTION
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.elementwise import UFUNC
@@ -119,6 +119,25 @@ def _gate(m: Match, root: Node) -> Replacement:
     slack = 2.0**-10 if root.outputs[0].fp16 else 1e-6  # two constants, each rounded
     require(len(found) == len(wanted) and np.allclose(found, wanted, rtol=slack, atol=0))
     return GELU, [x], {"approximate": "tanh" if node.op is TANH else "none"}
+
+
+def _hard_swish(m: Match, root: Node) -> Replacement:
+    """x * clip(a line in x, 0, top) / top, however it is bracketed."""
+    require(root.outputs[0].known_dtype == F32)
+    divisor = m.number(root.args[1]) if root.op is DIVIDE else 1
+    if not divisor:
+        raise NoMatch
+    constant, factors = _factors(m, root.args[:1] if root.op is DIVIDE else root.args)
+    constant /= divisor
+    require(len(factors) == 2)
+    x, ramp = factors if m.peek(factors[1], CLIP) else factors[::-1]
+    inner, low, top = m.take(ramp, CLIP).args
+    line, slack = _polynomial(m, inner, x), 2.0**-10 if root.outputs[0].fp16 else 1e-7
+    require(
+        m.number(low) == 0 and constant > 0 and abs((m.number(top) or 0) * constant - 1) < slack
+    )
+    require(len(line) == 2 and all(1 / MILD <= n <= MILD for n in (*line, constant)))
+    return HARD_SWISH, [x], {"offset": float(line[0] / line[1]), "slope": float(line[1] * constant)}
 
 
 def _reduced(m: Match, value: Argument, op: Op) -> tuple[Argument, Axes]:
@@ -303,8 +322,8 @@ def _padded_conv(m: Match, root: Node) -> Replacement:
 
 RULES: dict[Op, list[Rule]] = {
     CONV: [_padded_conv],
-    MULTIPLY: [_gate, _norm, _affine],
-    DIVIDE: [_norm, _softmax],
+    MULTIPLY: [_gate, _hard_swish, _norm, _affine],
+    DIVIDE: [_hard_swish, _norm, _softmax],
     ADD: [_affine],
     MATMUL: [_attention],
     # A scale that is worked out from shapes is only a constant once they are known.
