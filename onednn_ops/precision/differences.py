@@ -105,6 +105,10 @@ class Difference:
         return self.estimate("l2").value
 
     @property
+    def cosine(self) -> float:
+        return math.nan if self._broken else 1 - self.estimate("cosine").value
+
+    @property
     def largest(self) -> float:
         sizes = (float(sums[:, LARGEST].max(initial=0)) for sums in self._feeds)
         return math.inf if self._broken else max(sizes, default=0.0)
@@ -115,12 +119,12 @@ def _are_probabilities(x: Array) -> bool:
         return bool(x.min() >= 0 and np.allclose(x.sum(-1, dtype=float), 1, rtol=0, atol=0.01))
 
 
-def as_logits(x: Array, probabilities: bool) -> Array:
-    """In float64. A lone score is a sigmoid's."""
+def _as_logits(x: Array, probabilities: bool) -> Array:
+    """In float64. A lone score is for the second of two classes."""
     x = x.astype(float)
-    if probabilities:
-        return np.log(np.maximum(x, 1e-30))
-    return np.concatenate([np.zeros_like(x), x], -1) if x.shape[-1] == 1 else x
+    if x.shape[-1] == 1:
+        x = np.concatenate([1 - x if probabilities else np.zeros_like(x), x], -1)
+    return np.log(np.maximum(x, 1e-30)) if probabilities else x
 
 
 def _compared_rows(r: Array, a: Array) -> tuple[Array, Array, Array]:
@@ -138,7 +142,8 @@ def _compared_rows(r: Array, a: Array) -> tuple[Array, Array, Array]:
 class Agreement:
     """KL divergence and changed top-1 choices of logits, over the rows that fp32 can rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_sigmoid: bool = False) -> None:
+        self._after_sigmoid = after_sigmoid
         self._feeds: list[Array] = []  # for each piece: its KL, its rows and those that changed
         self._unit = "example"
 
@@ -162,23 +167,18 @@ class Agreement:
 
     def _rows(self, r: Array, a: Array) -> Iterator[tuple[Array, Array, Array]]:
         a = a if r.shape == a.shape else np.broadcast_to(np.nan, r.shape)
-        probabilities = r.shape[-1] > 1 and _are_probabilities(r)
-        r, a, step = (
-            r.reshape(-1, r.shape[-1]),
-            a.reshape(-1, r.shape[-1]),
-            CHUNK // r.shape[-1] + 1,
-        )
+        width = r.shape[-1]
+        probabilities = self._after_sigmoid if width == 1 else _are_probabilities(r)
+        r, a, step = r.reshape(-1, width), a.reshape(-1, width), CHUNK // width + 1
         for i in range(0, len(r), step):
             with np.errstate(all="ignore"):
-                rows = _compared_rows(*(as_logits(x[i : i + step], probabilities) for x in (r, a)))
+                rows = _compared_rows(*(_as_logits(x[i : i + step], probabilities) for x in (r, a)))
             yield rows
 
     def estimate(self, measure: str, feeds: slice = slice(None)) -> Estimate:
         """Of "kl", or of "top1": the share of choices that change."""
         sums = np.concatenate([np.empty((0, 3)), *self._feeds[feeds]])
         count = Count(int(sums[:, 1].sum()), self._unit, len(sums))
-        return (
-            jackknife(mean, sums, count)
-            if measure == "kl"
-            else share(sums[:, 2], sums[:, 1], count)
-        )
+        if measure == "kl":
+            return jackknife(mean, sums, count)
+        return share(sums[:, 2], sums[:, 1], count)

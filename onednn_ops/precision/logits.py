@@ -48,14 +48,12 @@ def guessed_logits(
     return []
 
 
-def choices_of(output: Any) -> Array:
-    """The class of each row of logits. A lone score is a sigmoid's, and an integer is a class."""
-    y = np.asarray(output)
-    if not is_real(y):
-        return y
-    with np.errstate(invalid="ignore"):
-        chosen = y.argmax(-1) if y.shape[-1] > 1 else (y[..., 0] > 0).astype(int)
-        return np.where(np.isnan(y.max(-1)), -1, chosen)
+@np.errstate(invalid="ignore")
+def may_follow_sigmoid(y: object) -> bool:
+    """Whether each row is one score from 0 to 1."""
+    if not (isinstance(y, np.ndarray) and is_real(y) and y.shape[-1:] == (1,)):
+        return False
+    return not ((y < 0) | (y > 1)).any()
 
 
 class Flip(NamedTuple):
@@ -93,16 +91,25 @@ def _whole_numbers(labels: Any) -> Array:
 class Labels:
     """A class for each row of one output, feed after feed. A negative one is no label."""
 
-    def __init__(self, labels: Any, output: int) -> None:
+    def __init__(self, labels: Any, output: int, after_sigmoid: bool) -> None:
         self.output, self._flat = output, _whole_numbers(labels)
+        self._boundary = 0.5 if after_sigmoid else 0  # between the two classes of a lone score
         self._fp32: list[Array] = []
         self._by_feed: list[Array] = []
 
-    def align(self, name: str, references: Iterable[tuple[Any, Array | None]]) -> None:
+    @np.errstate(invalid="ignore")
+    def choices(self, y: Array) -> Array:
+        """The class of each row of the output. An integer is a class itself."""
+        if not is_real(y):
+            return y
+        chosen = y.argmax(-1) if y.shape[-1] > 1 else (y[..., 0] > self._boundary).astype(int)
+        return np.where(np.isnan(y.max(-1)), -1, chosen)
+
+    def align(self, name: str, references: Iterable[tuple[Array, Array | None]]) -> None:
         """With each feed's fp32 output, and its positions that are not padding."""
         masks = []
         for y, unpadded in references:
-            self._fp32.append(choices_of(y))
+            self._fp32.append(self.choices(y))
             masks.append(unpadded)
             classes = max(y.shape[-1], 2) if is_real(y) else np.inf
             if (highest := self._flat.max(initial=0)) >= classes:

@@ -77,7 +77,10 @@ class Model:
         return name
 
     def export(self, path: str | os.PathLike[str], mode: str, kept: Sequence[str]) -> None:
-        raise TypeError("export: only an ONNX model can be exported; give jit the keep_fp32")
+        raise TypeError(
+            "export: only an ONNX model can be exported; give jit the keep_fp32, "
+            "or for a module use pytorch_code"
+        )
 
     def code(self, precision: Precision, steps: Sequence[Source]) -> str | None:
         """For a PyTorch module, Python that gives it this precision."""

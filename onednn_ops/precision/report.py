@@ -243,6 +243,5 @@ def _output(score: Score, place: int, name: str) -> OutputError:
     difference, kl, top1 = score.differences[place], None, None
     if place in score.agreements and (changed := score.estimate(TOP1, [place])).count.samples:
         kl, top1 = score.estimate(KL, [place]).value, 1 - changed.value
-    distance = difference.estimate("cosine").value
-    cosine = 1 - distance if distance <= 2 else float("nan")
-    return OutputError(name, difference.relative_l2, difference.largest, cosine, kl, top1)
+    errors = difference.relative_l2, difference.largest, difference.cosine
+    return OutputError(name, *errors, kl, top1)

@@ -51,14 +51,19 @@ class Score:
     """Outputs go by their places. One that is not `detailed` is good only for its `error`."""
 
     def __init__(
-        self, metric: Metric, outputs: int, logits: Collection[int], detailed: bool = True
+        self,
+        metric: Metric,
+        outputs: int,
+        logits: Collection[int],
+        sigmoids: Collection[int],
+        detailed: bool,
     ) -> None:
         self.metric, self._by_feed = metric, list[float]()
         of_logits = isinstance(metric, Measure) and metric.of_logits
         of_values = isinstance(metric, Measure) and not of_logits
         pieces = MOST_PIECES if detailed else 1
         self.differences = {i: Difference(pieces) for i in range(outputs) if detailed or of_values}
-        self.agreements = {i: Agreement() for i in logits if detailed or of_logits}
+        self.agreements = {i: Agreement(i in sigmoids) for i in logits if detailed or of_logits}
         self.choices: list[Array] = []  # for each feed, if there are labels
 
     def add(self, reference: Sequence[Any], actual: Sequence[Any], unpadded: Array | None) -> None:

@@ -12,7 +12,13 @@ from onednn_ops.base.formats import FP32, Scheme
 from onednn_ops.base.settings import current
 from onednn_ops.precision.differences import is_real, leaves
 from onednn_ops.precision.functions import TracedFunction
-from onednn_ops.precision.logits import Accuracy, Labels, choices_of, guessed_logits, named_logits
+from onednn_ops.precision.logits import (
+    Accuracy,
+    Labels,
+    guessed_logits,
+    may_follow_sigmoid,
+    named_logits,
+)
 from onednn_ops.precision.mixes import Mix
 from onednn_ops.precision.models import Case, Model
 from onednn_ops.precision.scores import Measure, Metric, Score
@@ -61,6 +67,12 @@ class Subject:
         self.guessed = logits is None and not self.logits
         if self.guessed:
             self.logits = guessed_logits(outputs, first.inputs, self.fp32.latest_steps(first))
+        # By all feeds, since a few logits may lie between 0 and 1 by chance.
+        self._sigmoids = {
+            i
+            for i in range(len(outputs))
+            if all(may_follow_sigmoid(ys[i]) for _, ys in self.cases())
+        }
         self.labels = None if labels is None else self._labelled(labels, outputs)
         if isinstance(metric, Measure) and metric.of_logits:
             self.require_logits(f"the {metric.meaning}")
@@ -74,7 +86,7 @@ class Subject:
             self.logits = scores[:1]
         if not (places := [i for i in self.logits if i in scores] or classes):
             raise ValueError(f"audit: labels need logits; {HOW_TO_NAME}")
-        labels = Labels(given, places[0])
+        labels = Labels(given, places[0], places[0] in self._sigmoids)
         references = ((ys[labels.output], case.unpadded) for case, ys in self.cases())
         labels.align(self.model.output_names[labels.output], references)
         return labels
@@ -111,7 +123,8 @@ class Subject:
         return self.labels.accuracy(score.choices) if self.labels else None
 
     def new_score(self, detailed: bool = True) -> Score:
-        return Score(self.metric, len(self.model.output_names), self.logits, detailed)
+        outputs = len(self.model.output_names)
+        return Score(self.metric, outputs, self.logits, self._sigmoids, detailed)
 
     def add(self, score: Score, case: Case, reference: list[Any], actual: list[Any]) -> None:
         if not isinstance(self.metric, Measure):  # a user's metric may write to what it is given
@@ -125,7 +138,7 @@ class Subject:
             for mix, score in zip(mixes, scores, strict=True):
                 actual = mix(case) if mix.precision.narrows else reference
                 if self.labels:
-                    score.choices.append(choices_of(actual[self.labels.output]))
+                    score.choices.append(self.labels.choices(actual[self.labels.output]))
                 self.add(score, case, reference, actual)
                 tick()
         return scores

@@ -38,10 +38,9 @@ def summary(mode: str, subject: Subject, score: Score, accuracy: Accuracy | None
     lines = _verdict(mode, subject.metric, score)
     for i, name in enumerate(subject.model.output_names):
         difference = score.differences[i]
-        cosine = 1 - difference.estimate("cosine").value
         lines.append(
             f"{name}: relative L2 {difference.relative_l2:.3g}, "
-            f"largest error {difference.largest:.3g}, cosine {cosine:.6f}"
+            f"largest error {difference.largest:.3g}, cosine {difference.cosine:.6f}"
         )
         if i in score.agreements and (changed := score.estimate(TOP1, [i])).count.samples:
             lines.append(f"{name}: KL {score.estimate(KL, [i])}")

@@ -138,6 +138,28 @@ def test_bad_labels(labels, message):
         audit(classifier(), {"x": drawn(3, 16)}, labels=labels)
 
 
+def test_a_lone_score_is_read_alike_before_and_after_its_sigmoid():
+    x, w = drawn(400, 16), drawn(16, 1, scale=0.3)
+    text = "(float[n, 16] x) => (float[n, 1] y) {{ a = MatMul(x, w) y = {}(a) }}"
+    # The first feed's one logit could pass for a probability.
+    x[0] *= 0.25 / (x[0] @ w)
+    feeds, labels = [{"x": x[:1]}, {"x": x[1:]}], (x @ w > 0).astype(int)
+    before, after = (
+        audit(named_model(text.format(op), w=w), feeds, precision="fp8", labels=labels)
+        for op in ("Identity", "Sigmoid")
+    )
+    assert before.accuracy.fp32.value == after.accuracy.fp32.value == 1
+    assert before.accuracy.flips == after.accuracy.flips != []
+    assert before.outputs[0].top1 == after.outputs[0].top1 < 1
+    assert after.outputs[0].kl == pytest.approx(before.outputs[0].kl, rel=0.01)
+
+
+def test_an_output_that_overflows_has_no_cosine():
+    model = named_model("(float[n] x) => (float[n] y) { a = Exp(x) y = Neg(a) }")
+    report = audit(model, {"x": np.full(3, 19, np.float32)}, precision="fp16")
+    assert np.isnan(report.outputs[0].cosine) and "cosine nan" in str(report)
+
+
 def test_padding_is_not_counted():
     w, mask = dnn.pack(drawn(16, 5)), np.arange(6) < np.array([[6], [2], [3]])
     feed = {"x": drawn(3, 6, 16), "attention_mask": mask}
