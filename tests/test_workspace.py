@@ -129,6 +129,11 @@ def test_a_child_reads_its_parent_and_writes_to_itself():
         child.fetch("x")
 
 
+def test_a_sum_that_starts_with_integers_is_not_cut_down_to_them():
+    whole = np.ones(5, np.int32)
+    assert_same_bits(apply("Sum", whole, A), whole + A)
+
+
 @pytest.mark.parametrize(
     ("last", "error", "text"),
     [
@@ -136,6 +141,9 @@ def test_a_child_reads_its_parent_and_writes_to_itself():
         (Operator("Sofmax", "x", "y"), ValueError, "'Sofmax'.*nearest is 'softmax'"),
         (Operator("softmax", "x", "y", axes=1), TypeError, "softmax: .*'axes'.*nearest is 'axis'"),
         (Operator("relu", "x", "y", out=A), TypeError, "relu: unknown attribute 'out'"),
+        (Operator("Relu", "x", "y", alpha=1), TypeError, "unknown attribute 'alpha'$"),
+        (Operator("MaxPool", "weight", "y", kernel=2, pads=[1] * 3), ValueError, r"pads .*1, 1, 1"),
+        (Operator("Conv", ["weight"] * 2, "y", kernels=[4, 5, 1]), ValueError, "Conv: the kernel"),
         (Operator("Add", "x", "y"), TypeError, r"Add: missing .*\['x'\]"),
         (Operator("Relu", ["x", "x"], "y"), TypeError, "Relu: too many"),
         (Operator("Relu", "x", ["y", "z"]), ValueError, "Relu: gives 1 outputs"),

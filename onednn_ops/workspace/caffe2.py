@@ -141,6 +141,8 @@ def _padding(attrs: dict[str, Any]) -> int | Sequence[Ints]:
     if not attrs.keys() & {"pads", *sides}:
         return attrs.pop("pad", 0)
     pads = attrs.pop("pads") if "pads" in attrs else [attrs.pop(side, 0) for side in sides]
+    if len(pads) % 2:
+        raise ValueError(f"pads must give each axis's start and then each one's end, got {pads}")
     return [*zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)]
 
 
@@ -159,7 +161,8 @@ def _conv(
 ) -> Array:
     if order == "NHWC":  # the filters have their channels last too
         w = PERMUTE(w, axes=(0, -1, *range(1, w.ndim - 1)))
-    if np.any(np.not_equal(kernel := _sizes("kernel", window, w.shape[2:]), w.shape[2:])):
+    kernel = _sizes("kernel", window, w.shape[2:])
+    if np.size(kernel) not in (1, w.ndim - 2) or np.any(np.not_equal(kernel, w.shape[2:])):
         raise ValueError(f"Conv: the kernel is {kernel}, but the filters are {w.shape[2:]}")
     geometry = _sizes("stride", window, 1), _padding(window), _sizes("dilation", window, 1)
     _refuse_others("Conv", window)
@@ -170,7 +173,7 @@ def _pooling(name: str, function: Callable[..., Array], **options: bool) -> Type
     def run(x: Array, order: str = "NCHW", global_pooling: bool = False, **window: Any) -> Array:
         kernel = _sizes("kernel", window, None)
         if global_pooling:
-            kernel = x.shape[1:-1] if order == "NHWC" else x.shape[2:]
+            kernel = conventions.image_size(x, order)
         geometry = kernel, _sizes("stride", window, 1), _padding(window)
         chosen = {key: window.pop(key, default) for key, default in options.items()}
         _refuse_others(name, window)

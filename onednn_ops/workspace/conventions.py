@@ -35,7 +35,8 @@ def checked_call(
     keywords.discard("out")  # blobs are replaced, never written into
     unknown = [name for name in attrs if name not in keywords]
     if unknown and not any(p.kind == p.VAR_KEYWORD for p in parameters):
-        hint = nearest(unknown[0], keywords)
+        inputs_given = [*signature.parameters][: len(args)]
+        hint = nearest(unknown[0], keywords.difference(inputs_given))
         raise TypeError(f"{label}: unknown attribute {unknown[0]!r}{hint}")
     try:
         signature.bind(*args, **attrs)
@@ -47,18 +48,23 @@ def checked_call(
     )
 
 
+def copied_as(x: Array, shape: Ints) -> Array:
+    """Not a view, as it is none in either library, and so that a device has work to do."""
+    return RESHAPE(flatten(x, 0), shape=shape)
+
+
 def reshaped(x: Array, shape: Integers) -> Array:
-    """A copy, as in both libraries, so that a device has work to do. A 0 keeps x's own size."""
+    """A 0 keeps x's own size."""
     sizes = as_integers("reshape", "shape", shape)
     kept = tuple(x.shape[i] if n == 0 and i < x.ndim else n for i, n in enumerate(sizes))
-    return RESHAPE(flatten(x, 0), shape=kept)
+    return copied_as(x, kept)
 
 
 def squeezed(x: Array, axes: Integers) -> Array:
     """Without those of the axes that have length 1."""
     gone = normalize_axis_tuple(as_integers("squeeze", "axes", axes), x.ndim, allow_duplicate=True)
     shape = tuple(n for axis, n in enumerate(x.shape) if n != 1 or axis not in gone)
-    return RESHAPE(flatten(x, 0), shape=shape)
+    return copied_as(x, shape)
 
 
 def with_axis(x: Array, axis: int) -> Array:
@@ -69,7 +75,7 @@ def with_axis(x: Array, axis: int) -> Array:
 
 def unsqueezed(x: Array, axes: Ints) -> Array:
     """The axes are added in turn."""
-    return RESHAPE(flatten(x, 0), shape=reduce(with_axis, axes, x).shape)
+    return copied_as(x, reduce(with_axis, axes, x).shape)
 
 
 def lined_up(a: Array, b: Array, axis: int) -> tuple[Array, Array]:
@@ -82,6 +88,10 @@ def lined_up(a: Array, b: Array, axis: int) -> tuple[Array, Array]:
     if not 0 <= axis <= a.ndim - b.ndim:
         raise ValueError(f"broadcast: shape {b.shape} does not fit {a.shape} from axis {axis}")
     return a, RESHAPE(b, shape=(*b.shape, *[1] * (a.ndim - b.ndim - axis)))
+
+
+def image_size(x: Array, layout: str) -> Ints:
+    return x.shape[1:-1] if layout.endswith("C") else x.shape[2:]
 
 
 def transposed_if(wanted: bool, x: Array) -> Array:
@@ -108,4 +118,7 @@ def like(x: Array, y: Array) -> Array:
 
 
 def total(first: Array, *rest: Array) -> Array:
-    return like(first, reduce(add, rest, wide(first))) if rest else astype(first, first.dtype)
+    if not rest:
+        return astype(first, first.dtype)
+    y = reduce(add, rest, wide(first))
+    return like(first, y) if first.dtype in NARROW else y

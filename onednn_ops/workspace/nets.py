@@ -47,7 +47,7 @@ class Net:
         return f"Net({self.operators}, {self.inputs}, {self.outputs})"
 
 
-def _names(owner: str, role: str, names: Any) -> list[str]:
+def _names(owner: str, role: str, names: Names) -> list[str]:
     listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     for name in listed:
         if not isinstance(name, str):
@@ -55,7 +55,7 @@ def _names(owner: str, role: str, names: Any) -> list[str]:
     return listed
 
 
-def nearest(name: Any, known: Iterable[str]) -> str:
+def nearest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     folded = {other.lower(): other for other in reversed([*known])}  # the first spelling wins
     matches = difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0)

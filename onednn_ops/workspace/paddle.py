@@ -111,7 +111,7 @@ def _given(what: str, *choices: Integers | Sequence[Array] | None) -> Ints:
 def _flatten_range(X: Array, start_axis: int = 1, stop_axis: int = 1) -> Array:
     first, last = (range(max(X.ndim, 1))[axis] for axis in (start_axis, stop_axis))
     shape = *X.shape[:first], math.prod(X.shape[first : last + 1]), *X.shape[last + 1 :]
-    return RESHAPE(flatten(X, 0), shape=shape)
+    return conventions.copied_as(X, shape)
 
 
 def _reshape(
@@ -144,7 +144,7 @@ def _expand(
 ) -> Array:
     sizes = _given("shape", Shape, expand_shapes_tensor, shape)
     kept = tuple(X.shape[i] if n == -1 else n for i, n in enumerate(sizes, -len(sizes)))
-    return RESHAPE(flatten(BROADCAST(X, shape=kept), 0), shape=kept)
+    return conventions.copied_as(BROADCAST(X, shape=kept), kept)
 
 
 def _concat(X: Sequence[Array], AxisTensor: Array | None = None, axis: int = 0) -> Array:
@@ -271,10 +271,6 @@ def _layout(data_format: str) -> str:
     return "NCHW" if data_format == "AnyLayout" else data_format
 
 
-def _image(x: Array, data_format: str) -> Ints:
-    return x.shape[1:-1] if data_format.endswith("C") else x.shape[2:]
-
-
 def _padding(
     algorithm: str, paddings: Integers, size: Ints, kernel: Ints, strides: Ints
 ) -> list[Ints]:
@@ -285,10 +281,10 @@ def _padding(
     if algorithm not in ("EXPLICIT", "VALID"):
         raise ValueError(f"padding_algorithm must be EXPLICIT, SAME or VALID, got {algorithm!r}")
     pads = _each(size, paddings if algorithm == "EXPLICIT" else 0)
-    return [*zip(pads, pads, strict=True)] if len(pads) == len(size) else _pairs(pads)
-
-
-def _pairs(pads: Ints) -> list[Ints]:
+    if len(pads) == len(size):
+        return [(n, n) for n in pads]
+    if len(pads) != 2 * len(size):
+        raise ValueError(f"paddings must be {len(size)} or {2 * len(size)} numbers, got {pads}")
     return [*zip(pads[::2], pads[1::2], strict=True)]
 
 
@@ -313,7 +309,7 @@ def _conv(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> dict[str, Array]:
-    size = _image(Input, data_format)
+    size = conventions.image_size(Input, data_format)
     pads = _padding(padding_algorithm, paddings, size, Filter.shape[2:], _each(size, strides))
     dilations = 1 if padding_algorithm == "SAME" else dilations
     if fuse_activation not in ("", "relu", "relu6"):
@@ -340,7 +336,7 @@ def _pool(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Array:
-    size = _image(X, data_format)
+    size = conventions.image_size(X, data_format)
     kernel, steps = _each(size, ksize), _each(size, strides)
     if global_pooling or adaptive:
         counts = (1,) * len(size) if global_pooling else kernel

@@ -46,7 +46,7 @@ class Workspace:
         """Run an operator or a net. If it fails or is interrupted, nothing has changed."""
         net = operator_or_net
         if isinstance(net, Operator):
-            net = Net([net], [], [])
+            net = Net([net])
         if not isinstance(net, Net):
             raise TypeError(f"run: expected an Operator or a Net, got {type(net).__name__}")
         # No operator writes into an array, so remembering the names is enough.
