@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ MOST_PIECES = 256  # of one feed's examples
 RUN = 32  # neighbouring positions of an example are alike, so this many make one piece
 
 
-def leaves(value: Any) -> list[Array]:
+def leaves(value: object) -> list[Array]:
     """The arrays in an array, a sequence, a map or an optional value."""
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
@@ -74,7 +73,7 @@ class Difference:
         self._feeds: list[Array] = []  # a row of sums for each piece
 
     @np.errstate(all="ignore")
-    def add(self, reference: Any, actual: Any) -> None:
+    def add(self, reference: object, actual: object) -> None:
         expected, found = leaves(reference), leaves(actual)
         if [x.shape for x in expected] != [x.shape for x in found]:
             self._broken, found = True, expected
@@ -147,7 +146,7 @@ class Agreement:
         self._feeds: list[Array] = []  # for each piece: its KL, its rows and those that changed
         self._unit = "example"
 
-    def add(self, reference: Any, actual: Any, unpadded: Array | None = None) -> None:
+    def add(self, reference: object, actual: object, unpadded: Array | None = None) -> None:
         pairs = zip(leaves(reference), leaves(actual), strict=False)
         pieces = [
             self._pieces(r, a, unpadded) for r, a in pairs if is_real(r) and r.ndim and r.size

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
+from onnx import NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.onnx import loader, structure
@@ -15,21 +15,24 @@ MAX_BYTES = (1 << 31) - 1  # protobuf's limit
 _SMALL = 256  # items; shape inference may need the values of such a constant
 
 
-def _graphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
-    """The subgraphs of these nodes, at any depth."""
+def reads(node: NodeProto) -> list[str]:
+    return [name for name in (*node.input, *structure.captures(node)) if name]
+
+
+def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs."""
     for node in nodes:
+        yield node
         for graph in structure.subgraphs(node).values():
-            yield graph
-            yield from _graphs(graph.node)
+            yield from nested(graph.node)
 
 
 def tensors_of(node: NodeProto) -> Iterator[TensorProto]:
     """The tensors in a node's attributes and subgraphs."""
-    yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-    for graph in structure.subgraphs(node).values():
-        yield from graph.initializer
-        for inner in graph.node:
-            yield from tensors_of(inner)
+    for each in nested([node]):
+        yield from (attribute.t for attribute in each.attribute if attribute.HasField("t"))
+        for graph in structure.subgraphs(each).values():
+            yield from graph.initializer
 
 
 class Draft:
@@ -47,8 +50,7 @@ class Draft:
             self.arrays[sparse.values.name] = loader.read_tensor(sparse, self._folder)
         self._inputs = [x for x in graph.input if x.name in fed or x.name not in self.arrays]
         self._taken = {*self.arrays, *(x.name for x in graph.input)}
-        for each in (graph, *_graphs(graph.node)):
-            self._taken.update(name for node in each.node for name in node.output)
+        self._taken.update(name for node in nested(graph.node) for name in node.output)
         self._importer = Importer(self.model, self._folder)
         self.nodes: dict[str, NodeProto] = {}
         self._added: list[NodeProto] = []
@@ -75,7 +77,7 @@ class Draft:
             node = NodeProto()
             node.CopyFrom(original)
             node.name = self._importer.unique_name(node, prefix)
-            inner = [n for graph in _graphs([node]) for n in graph.node]
+            _, *inner = nested([node])
             for each in inner:  # they use up names too
                 self._importer.unique_name(each, prefix)
             if values is not None:
@@ -133,7 +135,7 @@ class Draft:
         needed, nodes = {x.name for x in (*graph.output, *self._inputs)}, []
         for node in reversed(structure.in_order([*self.nodes.values(), *self._added])):
             if not needed.isdisjoint(node.output):
-                needed.update(filter(None, (*node.input, *structure.captures(node))))
+                needed.update(reads(node))
                 nodes.append(node)
         graph.node.extend(reversed(nodes))
         graph.input.extend(self._inputs)

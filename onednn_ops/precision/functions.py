@@ -1,17 +1,18 @@
 """A jitted function under audit. Unlike a model, it has a graph for each feed."""
 
-from typing import Any
+from collections.abc import Callable
 
+from onednn_ops.base.dtypes import Array
 from onednn_ops.jitting.function import Bound, Jitted
 from onednn_ops.precision.models import Blueprint, Case, Model, calls_in, unpadded_in
 
 
 class TracedFunction(Model):
-    def __init__(self, f: Any, feeds: Any) -> None:
+    def __init__(self, f: Callable[..., object], feeds: object) -> None:
         f, own = (f.func, f.args) if isinstance(f, Bound) else (f, ())
         jitted = f if isinstance(f, Jitted) else Jitted(f, "fp32", (), True)
         self.cases, self.node_names = [], set()
-        copies: dict[int, tuple[Any, Any]] = {}
+        copies: dict[int, tuple[Array, Array]] = {}
         for args, kwargs in calls_in(feeds):
             compiled, values = jitted.traced((*own, *args), kwargs)
             if self.cases and [*compiled.outputs] != self.output_names:

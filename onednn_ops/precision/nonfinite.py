@@ -18,21 +18,21 @@ class Nonfinite(NamedTuple):
     cause: str
 
 
-def _anywhere(test: Callable[[Array, Array], Any], reference: Any, actual: Any) -> bool:
+def _anywhere(test: Callable[[Array, Array], Array], reference: object, actual: object) -> bool:
     pairs = zip(leaves(reference), leaves(actual), strict=False)
     return any(test(r, a).any() for r, a in pairs if is_real(r) and r.shape == a.shape)
 
 
-def _is_new(r: Array, a: Array) -> Any:
+def _is_new(r: Array, a: Array) -> Array:
     return (np.isfinite(r) & ~np.isfinite(a)) | (np.isnan(a) & ~np.isnan(r))
 
 
-def _holds(test: Callable[[Array], Any], value: Any) -> bool:
+def _holds(test: Callable[[Array], Array], value: object) -> bool:
     return any(test(x).any() for x in leaves(value) if is_real(x))
 
 
 def first_nonfinite(
-    fp32: Seen, mixed: Seen, outputs: list[Any], unrounded: Callable[[str], Any], mode: str
+    fp32: Seen, mixed: Seen, outputs: list[Any], unrounded: Callable[[str], object], mode: str
 ) -> Nonfinite | None:
     """One that rounding made comes before one that fp32 has too.
 
@@ -49,10 +49,10 @@ def first_nonfinite(
     return inherited
 
 
-def _cause(step: Source, fp32: Seen, mixed: Seen, unrounded: Any, mode: str) -> str:
+def _cause(step: Source, fp32: Seen, mixed: Seen, unrounded: object, mode: str) -> str:
     if not _anywhere(_is_new, fp32[step.name][1], unrounded):
         return f"overflow on rounding: the result is finite in fp32, but too large for {mode}"
-    faults: dict[str, Callable[[Array, Array], Any]] = {
+    faults: dict[str, Callable[[Array, Array], Array]] = {
         "division by, or logarithm of, a value rounded to zero": lambda r, a: (a == 0) & (r != 0),
         "root or logarithm of a value that rounding made negative": lambda r, a: (a < 0) & (r >= 0),
     }

@@ -102,9 +102,9 @@ def _flips(accuracy: Accuracy, mode: str) -> str:
     rows = [
         (f.feed, list(f.index), f.label, f.fp32, f.rounded) for f in accuracy.flips[:MOST_FLIPS]
     ]
-    about = text.on_flips(accuracy) + f". The first {MOST_FLIPS} follow" * (
-        len(rows) < len(accuracy.flips)
-    )
+    about = text.on_flips(accuracy)
+    if len(rows) < len(accuracy.flips):
+        about += f". The first {MOST_FLIPS} follow"
     table = _table("flips", {"feed": "d", "row": "", "label": "d", "fp32": "d", mode: "d"}, rows)
     return _section(f"Examples that flipped in {mode}", _paragraph(f"{about}.", "note"), table)
 

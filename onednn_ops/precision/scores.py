@@ -32,7 +32,7 @@ def meaning_of(metric: Metric) -> str:
     return metric.meaning if isinstance(metric, Measure) else "value of your metric"
 
 
-def _count_nan(values: Any) -> int:
+def _count_nan(values: object) -> int:
     return sum(int(np.isnan(x).sum()) for x in leaves(values) if is_real(x))
 
 

@@ -54,7 +54,7 @@ class Tally:
         self.low = self.high = math.nan
         self.alone: Mix | None = None  # rounds this step and no other, if the precision rounds it
 
-    def widen_range(self, value: Any) -> None:
+    def widen_range(self, value: object) -> None:
         for x in leaves(value):
             if (is_real(x) or x.dtype.kind in "biu") and (x := x[np.isfinite(x)]).size:
                 self.low = float(np.fmin(self.low, float(x.min())))
@@ -120,10 +120,8 @@ class Survey:
                 tally.accumulated.add(value, mixed[name][1])
             outputs = reference
             if not changed.isdisjoint(source.nodes):
-                tally.precision, tally.alone = (
-                    labels.get(name, mode),
-                    tally.alone or self._only(source),
-                )
+                tally.precision = labels.get(name, mode)
+                tally.alone = tally.alone or self._only(source)
                 outputs, seen = _watch(tally.alone, case, name)
                 tally.own.add(value, seen.get(name, (source, value))[1])
             subject.add(tally.effect, case, reference, outputs)
@@ -134,7 +132,7 @@ class Survey:
         others = set(self._subject.order).difference(step.nodes)
         return self._subject.mix(precision.mode, others | precision.keep_fp32)
 
-    def _unrounded(self, case: Case, name: str) -> Any:
+    def _unrounded(self, case: Case, name: str) -> list[Any]:
         precision = self._mixed.precision
         mix = self._subject.mix(precision.mode, {name, *precision.keep_fp32})
         return [value for _, value in _watch(mix, case, name)[1].values()]

@@ -1,7 +1,7 @@
 """Our checks with the names and the arguments that Caffe2's tests call them by."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from onednn_ops.base.settings import device
 from onednn_ops.testing.checks import assert_device_checks, assert_reference_checks
 from onednn_ops.testing.expected import conformed
 from onednn_ops.testing.gradients import FlatGradient, assert_gradient_checks, automatic_gradients
-from onednn_ops.testing.subject import Subject, as_inputs, as_results
+from onednn_ops.testing.subject import Subject, as_inputs, as_results, on_device
 from onednn_ops.workspace import Operator, as_function
 
 Function = Callable[..., tuple[Array, ...]]
@@ -26,10 +26,6 @@ def _chosen(op: Operator, outputs: Sequence[int]) -> Function:
         return tuple(results[i] for i in outputs)
 
     return chosen
-
-
-def _on(name: str | None) -> AbstractContextManager[None]:
-    return nullcontext() if name is None else device(name)
 
 
 def _arrays(op: Operator, inputs: Sequence[object]) -> list[Array]:
@@ -89,7 +85,7 @@ class Caffe2Checks:
         kept = range(len(op.outputs)) if outputs_to_check is None else outputs_to_check
         f, values = _chosen(op, kept), _arrays(op, inputs)
         tolerances = {"rtol": threshold, "atol": threshold if atol is None else atol}
-        with _on(device_option):
+        with on_device(device_option):
             outputs = as_results(f(*values))
             rest = inputs[len(values) :]
             assert_reference_checks(
@@ -130,5 +126,5 @@ class Caffe2Checks:
         if not all(x.size for x in values):
             return  # there is nothing to move
         # These tests draw many inputs, and among them is one below a ReLU's zero.
-        with _on(device_option), suppress(FlatGradient):
+        with on_device(device_option), suppress(FlatGradient):
             assert_gradient_checks(f, values, wrt=outputs_to_check, rtol=threshold)

@@ -8,7 +8,7 @@ from onednn_ops.base import settings
 from onednn_ops.testing.closeness import check_tolerances
 from onednn_ops.testing.expected import conformed
 from onednn_ops.testing.judge import Judge
-from onednn_ops.testing.subject import Run, Subject, as_inputs
+from onednn_ops.testing.subject import Checked, Run, Subject, as_inputs
 from onednn_ops.testing.trees import DifferentKeys
 
 
@@ -17,7 +17,7 @@ def _backends(run: Run) -> set[str]:
 
 
 def assert_device_checks(
-    f: Any,
+    f: Checked,
     inputs: Sequence[Any],
     *,
     devices: Sequence[str] | None = None,
@@ -60,9 +60,9 @@ def assert_device_checks(
 
 
 def assert_reference_checks(
-    f: Any,
+    f: Checked,
     inputs: Sequence[Any],
-    reference: Any,
+    reference: Checked,
     *,
     rtol: float | None = None,
     atol: float | None = None,

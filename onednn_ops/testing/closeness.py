@@ -1,7 +1,6 @@
 """When two results count as the same, and what to say when they do not."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +10,8 @@ from onednn_ops.base.settings import Call
 from onednn_ops.core.op import OPERATORS
 from onednn_ops.testing import trees
 from onednn_ops.testing.subject import as_results
+
+Slack = Array | float  # the error that is allowed: for each item, or for all
 
 # Adding 4,096 terms one by one strays up to about 60 epsilons from adding them in blocks.
 EPSILONS = 128
@@ -29,6 +30,11 @@ def exact(x: Array) -> Array:
     return x.astype(np.complex128 if x.dtype.kind == "c" else F64)
 
 
+def magnitudes(x: Array) -> Array:
+    """In float64, with 0 for NaN and infinities."""
+    return np.nan_to_num(np.abs(exact(x)), posinf=0)
+
+
 def is_inexact(dtype: DType) -> bool:
     return is_float(dtype) or dtype.kind == "c"
 
@@ -45,14 +51,14 @@ def typical_size(x: Array) -> float:
     return float(sizes[count // 2]) if count else 0
 
 
-def declared_slack(calls: Iterable[Call], expected: Array) -> Any:
+def declared_slack(calls: Iterable[Call], expected: Array) -> Slack:
     """The error that the operators which ran are documented to have."""
-    slack: Any = 0
+    slack: Slack = 0
     for name, backend in {(call.op, call.backend) for call in calls}:
         op = OPERATORS.get(name)
         if op and backend != "numpy" and is_float(expected.dtype) and expected.itemsize <= 4:
             ulps, absolute, scaled = (backend == "onednn" and op.onednn_tolerance) or op.tolerance
-            size = np.nan_to_num(np.abs(exact(expected)), posinf=0)
+            size = magnitudes(expected)
             size = size.max(initial=0) if scaled else size
             slack = slack + np.maximum(ulps * epsilon(F32) * size, absolute)
     return slack
@@ -92,7 +98,7 @@ def difference(
     expected: Array,
     rtol: float | None = None,
     atol: float | None = None,
-    slack: Any = 0,
+    slack: Slack = 0,
     scale: float = 0,
 ) -> str | None:
     """How two arrays differ, if they do. `slack` and `scale` only widen the default tolerance."""
@@ -170,7 +176,7 @@ def check_tolerances(name: str, **tolerances: float | None) -> None:
 
 
 def assert_close(
-    actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
+    actual: object, expected: object, *, rtol: float | None = None, atol: float | None = None
 ) -> None:
     """Fail unless shapes, dtypes, NaN and infinities match and the values are close.
 

@@ -2,16 +2,14 @@
 
 import inspect
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from onednn_ops import workspace
 from onednn_ops.base.dtypes import BF16, SCALARS, Array
-from onednn_ops.base.settings import device
 from onednn_ops.testing.expected import conformed
-from onednn_ops.testing.subject import as_inputs, as_results
+from onednn_ops.testing.subject import as_inputs, as_results, on_device
 from onednn_ops.workspace import paddle
 from onednn_ops.workspace.translations import functions
 
@@ -91,7 +89,7 @@ class Declared:
             # To an operator that has a `layout`, a data_format would be no mere hint.
             attrs = paddle.effective(self._attrs, ["data_format"] * _has_layout(self.type))
             operator = workspace.Operator(self.type, [*self.inputs], [*self.outputs], **attrs)
-            with device(operator.device) if operator.device else nullcontext():
+            with on_device(operator.device):
                 return workspace.as_function(operator)(*arrays)
         blobs = dict(zip(self.inputs, arrays, strict=True))
         slots = {

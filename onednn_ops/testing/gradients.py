@@ -3,21 +3,23 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from onednn_ops.autodiff import vjp
-from onednn_ops.base.dtypes import F32, F64, Array, is_float
+from onednn_ops.base.dtypes import F32, F64, Array, DType, is_float
 from onednn_ops.testing import forms
-from onednn_ops.testing.closeness import check_tolerances, epsilon, exact, typical_size
+from onednn_ops.testing.closeness import check_tolerances, epsilon, exact, magnitudes, typical_size
 from onednn_ops.testing.subject import (
+    Checked,
     Subject,
     as_inputs,
     as_results,
     is_array,
     is_float_array,
     leaves,
+    on_device,
     to_framework,
     with_floats_as,
 )
@@ -48,7 +50,7 @@ def automatic_gradients(
         results = leaves(subject.f(*(replaced.get(i, arg) for i, arg in enumerate(args))))
         return tuple(y for y in results if "float" in str(getattr(y, "dtype", type(y))))
 
-    with subject.on_device():
+    with on_device(subject.device):
         if framework == "torch":
             functional = sys.modules["torch"].autograd.functional
             return as_results(functional.vjp(of_chosen, tuple(chosen), seeds)[1])
@@ -64,7 +66,7 @@ def automatic_gradients(
 
 
 class Verdict(NamedTuple):
-    status: str  # "agrees", "differs", "flat", or "unclear" when differences show too little
+    status: Literal["agrees", "differs", "flat", "unclear"]  # the last, if differences show little
     error: float = np.inf
     kinked: bool = False
     detail: str = ""
@@ -72,7 +74,13 @@ class Verdict(NamedTuple):
 
 class Check:
     def __init__(
-        self, f: Any, inputs: list[Any], grad: Any, wrt: list[int], rtol: float | None, seed: int
+        self,
+        f: Checked,
+        inputs: list[Any],
+        grad: Checked | None,
+        wrt: list[int],
+        rtol: float | None,
+        seed: int,
     ) -> None:
         self.subject, self.grad = Subject(f), None if grad is None else Subject(grad)
         self.wrt, self.rtol, self.rng = wrt, rtol, np.random.default_rng(seed)
@@ -84,7 +92,7 @@ class Check:
     def _floats(self, inputs: Sequence[Any]) -> list[Array]:
         return [y for y in self.subject.run(inputs).results if is_float(y.dtype)]
 
-    def _widest(self, inputs: list[Any]) -> tuple[Any, Any]:
+    def _widest(self, inputs: list[Any]) -> tuple[DType | None, DType]:
         """The widest dtype in which f is still the same function, and that of its results then."""
         given = _joined(self.outputs)
         for dtype in F64, F32:
@@ -122,9 +130,9 @@ class Check:
             raise AssertionError(f"{NAME}: the gradient of input {i} is {got}")
         return exact(g)
 
-    def _offset(self, x: Array, step: float, dtype: Any) -> Array:
+    def _offset(self, x: Array, step: float, dtype: DType) -> Array:
         """A random move, in proportion to each value, that `dtype` can make in both directions."""
-        size = np.nan_to_num(np.abs(exact(x)), posinf=0)
+        size = magnitudes(x)
         reach = step * (size + 0.25 * (typical_size(x) or 1)) * self.rng.uniform(0.5, 1.5, x.shape)
         reach = exact(np.asarray(size + reach).astype(dtype)) - size
         return reach * self.rng.choice([-1, 1], x.shape)
@@ -202,15 +210,15 @@ def _joined(arrays: list[Array]) -> Array:
     return np.concatenate([exact(x).ravel() for x in arrays])
 
 
-def _narrowest(arrays: list[Array]) -> Any:
+def _narrowest(arrays: list[Array]) -> DType:
     return max((x.dtype for x in arrays), key=epsilon)
 
 
 def assert_gradient_checks(
-    f: Any,
+    f: Checked,
     inputs: Sequence[Any],
     *,
-    grad: Any = None,
+    grad: Checked | None = None,
     wrt: int | Sequence[int] | None = None,
     rtol: float | None = None,
     seed: int = 0,

@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F64, Array, is_float
+from onednn_ops.base.dtypes import F32, F64, Array, is_float
 from onednn_ops.testing import closeness, sensitivity
-from onednn_ops.testing.closeness import EPSILONS, epsilon, exact, is_inexact, typical_size
+from onednn_ops.testing.closeness import (
+    EPSILONS,
+    Slack,
+    epsilon,
+    exact,
+    is_inexact,
+    magnitudes,
+    typical_size,
+)
 from onednn_ops.testing.subject import Run, Subject, is_float_array, with_floats_as
 
 
@@ -43,7 +51,7 @@ class Judge:
         if len(actual) == len(expected):
             expected = [_narrowed(e, a, inputs) for a, e in zip(actual, expected, strict=True)]
 
-        def compare(wanted: list[Array], noise: Sequence[Any] = ()) -> str | None:
+        def compare(wanted: list[Array], noise: Sequence[Slack] = ()) -> str | None:
             def one(i: int) -> str | None:
                 slack = closeness.declared_slack(run.calls, wanted[i]) + (noise[i] if noise else 0)
                 scale = leeway.scales[i] if i < len(leeway.scales) else 0
@@ -80,7 +88,7 @@ class Judge:
 
         return closeness.first_problem(actual, expected, misrounded, run.paths)
 
-    def _noise(self, inputs: Sequence[Any], expected: list[Array], leeway: Leeway) -> list[Any]:
+    def _noise(self, inputs: Sequence[Any], expected: list[Array], leeway: Leeway) -> list[Slack]:
         moved = partial(sensitivity.to_floats, self.reference, inputs, expected, leeway.epsilons)
         noise = moved(keep_ties=bool(leeway.ties))
         if leeway.ties:
@@ -99,11 +107,11 @@ class Judge:
         ]
 
 
-def _drift(expected: Array, leeway: Leeway) -> Any:
+def _drift(expected: Array, leeway: Leeway) -> Slack:
     """The error that grows with the length of a sum, and with the position of a row."""
     if not (leeway.drifts and is_inexact(expected.dtype) and expected.size):
         return 0
-    size = np.nan_to_num(np.abs(exact(expected)), posinf=0)
+    size = magnitudes(expected)
     usual = typical_size(expected)
     epsilons = (leeway.epsilons - EPSILONS) * (size + usual)
     if expected.ndim > 1:
@@ -113,7 +121,7 @@ def _drift(expected: Array, leeway: Leeway) -> Any:
     return epsilons * epsilon(closeness.working_dtype(expected.dtype))
 
 
-def _evened(noise: Any, expected: Array) -> Any:
+def _evened(noise: Slack, expected: Array) -> Slack:
     """A few random moves leave some items still by chance; most say what to expect of those."""
     usual = np.median(np.nan_to_num(noise, posinf=0)) if np.size(noise) else 0
     # Moves that are as large as the results have levelled off, and errors may go further.
@@ -133,13 +141,15 @@ def _nearer(actual: Array, expected: Array, wide: Array, may_overflow: bool) -> 
     return np.where(first | (np.isnan(got) & np.isnan(exact(expected))), expected, wide)
 
 
-def _misrounded(actual: Array, expected: Array, wide: Array, noise: Any, least: int) -> str | None:
+def _misrounded(
+    actual: Array, expected: Array, wide: Array, noise: Slack, least: int
+) -> str | None:
     """An item on a step of the reference may fall either way, but a rule for ties shows in many."""
     if not np.any(noise):
         return None
     got, wanted, second = exact(actual), exact(expected), exact(wide.astype(expected.dtype))
     step = np.where(np.isfinite(noise), noise, 0)
-    on_step = step > EPSILONS * np.finfo(np.float32).eps * np.abs(wanted)
+    on_step = step > EPSILONS * epsilon(F32) * np.abs(wanted)
     error = np.abs(got - wanted)
     wrong = on_step & (error > step / 2) & (error < 2 * step)
     # If float64 breaks them otherwise, they are ties only by accident of rounding.

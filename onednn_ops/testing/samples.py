@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -54,8 +54,9 @@ def operands(sample: Sample, dtype: DType, rng: np.random.Generator) -> list[Any
 
 
 def _named(operand: object) -> str:
-    large = type(operand) is np.ndarray and operand.size > 8
-    return f"{operand.dtype}{operand.shape}" if large else str(operand)  # type: ignore[attr-defined]
+    if isinstance(operand, np.ndarray) and operand.size > 8:
+        return f"{operand.dtype}{operand.shape}"
+    return str(operand)
 
 
 def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]]]:
@@ -71,7 +72,9 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
         arrays = [i for i, arg in enumerate(args) if type(arg) is np.ndarray]
         floats = [i for i in arrays if is_float(args[i].dtype)]
 
-        def changed(change: Any, which: list[int], args: list[Any] = args) -> list[Any]:
+        def changed(
+            change: Callable[..., object], which: list[int], args: list[Any] = args
+        ) -> list[Any]:
             return [change(arg) if i in which else arg for i, arg in enumerate(args)]
 
         yield label, args, sample.attrs
@@ -91,11 +94,8 @@ def cases(op: Op, dtype: DType) -> Iterator[tuple[str, list[Any], dict[str, Any]
             special[0] = forms.planted(forms.planted(args[0], np.inf, rng), np.nan, rng)
             yield f"{label}, packed, inf and nan in operand 0", special, sample.attrs
         if op.formula and len(args) == 1 and args[0].ndim == 0 and dtype in NARROW:
-            yield (
-                f"{label}, every value",
-                [np.arange(65536, dtype=np.uint16).view(dtype)],
-                sample.attrs,
-            )
+            every_value = np.arange(65536, dtype=np.uint16).view(dtype)
+            yield f"{label}, every value", [every_value], sample.attrs
         if op.formula and len(args) == 1 and args[0].ndim == 1 and dtype != F16:
             yield f"{label}, empty", [args[0][:0]], sample.attrs
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, Array, DType
-from onednn_ops.testing.closeness import epsilon, exact, is_inexact
+from onednn_ops.testing.closeness import Slack, epsilon, exact, is_inexact, magnitudes
 from onednn_ops.testing.subject import Subject, is_array, is_float_array, with_floats_as
 
 
@@ -33,8 +33,8 @@ def ask(reference: Subject, inputs: Sequence[Any], like: Sequence[Array]) -> lis
     return results if shapes(results) == shapes(like) else None
 
 
-def _apart(a: Array, b: Array) -> Any:
-    return np.nan_to_num(np.abs(exact(a) - exact(b)), posinf=0) if is_numeric(a.dtype) else 0
+def _apart(a: Array, b: Array) -> Slack:
+    return magnitudes(exact(a) - exact(b)) if is_numeric(a.dtype) else 0
 
 
 def _direction(x: Array, rng: np.random.Generator, keep_ties: bool) -> Array:
@@ -50,7 +50,7 @@ def to_floats(
     expected: Sequence[Array],
     epsilons: float,
     keep_ties: bool,
-) -> list[Any]:
+) -> list[Slack]:
     """How far each result moves when the floats move by a rounding error.
 
     A sum that cancels is small beside its terms, and only this shows how large they were.
@@ -58,7 +58,7 @@ def to_floats(
     rng = np.random.default_rng(0)
     inputs = with_floats_as(F32, inputs)
     floats = {i: x for i, x in enumerate(inputs) if is_float_array(x)}
-    noise: list[Any] = [0] * len(expected)
+    noise: list[Slack] = [0] * len(expected)
     centre = ask(reference, inputs, expected) if floats else None
     # Both ways, to cross any step nearby. The short move crosses only the nearest.
     for reach in (epsilons, epsilons, epsilons, epsilons, 8) if centre else ():
@@ -75,12 +75,14 @@ def to_floats(
     return noise
 
 
-def to_positions(reference: Subject, inputs: Sequence[Any], expected: Sequence[Array]) -> list[Any]:
+def to_positions(
+    reference: Subject, inputs: Sequence[Any], expected: Sequence[Array]
+) -> list[Slack]:
     """How far each row moves when integers that are used as floats move by a few epsilons.
 
     A reference that indexes with them rejects floats, and one that compares them jumps.
     """
-    noise: list[Any] = [0] * len(expected)
+    noise: list[Slack] = [0] * len(expected)
     for at, x in enumerate(inputs):
         if not (is_array(x) and x.dtype.kind in "iu" and x.itemsize >= 4):
             continue

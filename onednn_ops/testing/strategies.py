@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.backends.machine import info
-from onednn_ops.base.dtypes import BF16, FLOATS, Array, is_float
+from onednn_ops.base.dtypes import BF16, FLOATS, Array, DType, is_float
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.testing.forms import LAYOUTS
 
@@ -26,7 +26,7 @@ def shapes(
     return st.lists(sides, min_size=min_dims, max_size=max_dims).map(tuple)
 
 
-def dtypes() -> st.SearchStrategy[Any]:
+def dtypes() -> st.SearchStrategy[DType]:
     """fp32 and bf16."""
     return st.sampled_from(FLOATS)
 

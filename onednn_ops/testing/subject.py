@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,18 @@ from onednn_ops.base.settings import Call, device, record
 from onednn_ops.core.operands import as_operand
 from onednn_ops.testing import forms, trees
 
+Checked = Callable[..., Any] | workspace.Operator  # the code under test, or its reference
+
 # What NumPy reports where C has no defined answer, or traps.
 UNDEFINED = re.compile(r"encountered in (scalar )?(cast|floor_divide|remainder|fmod|divmod)")
 
 
-def is_array(value: Any) -> bool:
+def on_device(name: str | None) -> AbstractContextManager[None]:
+    """With no name, the device in force stays."""
+    return nullcontext() if name is None else device(name)
+
+
+def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray)
 
 
@@ -28,7 +35,7 @@ def is_float_array(value: Any) -> bool:
     return is_array(value) and is_float(value.dtype)
 
 
-def as_inputs(name: str, inputs: Any) -> list[Any]:
+def as_inputs(name: str, inputs: object) -> list[Any]:
     """Tensors become arrays; numbers, None and the like are passed on as they are."""
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"{name}: inputs must be a list of arrays, got {type(inputs).__name__}")
@@ -42,11 +49,11 @@ def as_inputs(name: str, inputs: Any) -> list[Any]:
     return values
 
 
-def leaves(result: Any) -> list[Any]:
+def leaves(result: object) -> list[Any]:
     return [leaf for _, leaf in trees.result_leaves(result)]
 
 
-def as_results(result: Any) -> list[Array]:
+def as_results(result: object) -> list[Array]:
     """Copies, since the code under test may use its buffer again."""
     return [np.array(as_operand("result", leaf)) for leaf in leaves(result)]
 
@@ -74,7 +81,7 @@ def to_framework(framework: str, x: Any) -> Any:
     return module.from_numpy(x)
 
 
-def _framework_of(result: Any) -> str:
+def _framework_of(result: object) -> str:
     for name, kind in ("torch", "Tensor"), ("jax", "Array"):
         tensor = getattr(sys.modules.get(name), kind, ())
         if any(isinstance(leaf, tensor) for leaf in leaves(result)):
@@ -104,7 +111,7 @@ class Run(NamedTuple):
 class Subject:
     """A callable or an Operator. Its first call settles which kind of tensor it is given."""
 
-    def __init__(self, f: Any, own_device: bool = True, writes: Sequence[int] = ()) -> None:
+    def __init__(self, f: Checked, own_device: bool = True, writes: Sequence[int] = ()) -> None:
         self.device, self.framework, self.writes = None, "", writes
         if isinstance(f, workspace.Operator):
             self.device, self.framework = f.device if own_device else None, "numpy"
@@ -113,9 +120,6 @@ class Subject:
             raise TypeError(f"expected a callable or an Operator, got {f!r}")
         self.f: Callable[..., Any] = f
 
-    def on_device(self) -> Any:
-        return device(self.device) if self.device else nullcontext()
-
     def _call(self, framework: str, inputs: Sequence[Any]) -> tuple[Run, str]:
         copies = {i: forms.fenced(x) for i, x in enumerate(inputs) if is_array(x)}
         log = io.StringIO()
@@ -123,17 +127,18 @@ class Subject:
         with warnings.catch_warnings(), np.errstate(all="log", under="ignore", call=log):
             warnings.simplefilter("ignore")
             args = [to_framework(framework, copies.get(i, x)) for i, x in enumerate(inputs)]
-            with self.on_device(), record() as calls:
+            with on_device(self.device), record() as calls:
                 result = self.f(*args)
         changed = [i for i, x in copies.items() if x.tobytes() != inputs[i].tobytes()]
+        found = trees.result_leaves(result)
         run = Run(
             as_results(result),
             calls,
             written=[i for i in changed if i not in self.writes],
-            paths=[path for path, _ in trees.result_leaves(result)],
+            paths=[path for path, _ in found],
             updated=[as_results(args[i])[0] for i in self.writes],
             overrun=[i for i, x in copies.items() if not forms.fence_is_intact(x)],
-            numbers=[i for i, x in enumerate(leaves(result)) if type(x) in SCALARS],
+            numbers=[i for i, (_, x) in enumerate(found) if type(x) in SCALARS],
             undefined=bool(UNDEFINED.search(log.getvalue())),
         )
         return run, framework if result is None and self.writes else _framework_of(result)
@@ -160,12 +165,12 @@ class Subject:
         return run
 
 
-def run_with_warmup(f: Any, *args: Any, warmup: int = 10, **kwargs: Any) -> Any:
+def run_with_warmup(f: Checked, *args: Any, warmup: int = 10, **kwargs: Any) -> Any:
     """Call `f` `warmup` times to fill every cache, and return the result of one more call."""
     if not isinstance(warmup, int | np.integer) or warmup < 0:
         raise ValueError(f"run_with_warmup: warmup must be a count, got {warmup!r}")
     subject = Subject(f)
-    with subject.on_device():
+    with on_device(subject.device):
         for _ in range(warmup):
             subject.f(*args, **kwargs)
         return subject.f(*args, **kwargs)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.torch.tensors import as_array
@@ -19,15 +20,9 @@ _address, _version = torch.Tensor.data_ptr, attrgetter("_version")
 
 def _memory(array: Array) -> memoryview:
     """The bytes from its first item to its last."""
-    steps = zip(array.shape, array.strides, strict=True)
-    span = 1 + sum((n - 1) * stride for n, stride in steps) // array.itemsize if array.size else 0
-    return (
-        np.lib.stride_tricks.as_strided(
-            array.view(f"u{array.itemsize}"), (span,), (array.itemsize,)
-        )
-        .view(U8)
-        .data
-    )
+    items = array.view(f"u{array.itemsize}")
+    start, end = byte_bounds(items)
+    return as_strided(items, ((end - start) // items.itemsize,), (items.itemsize,)).view(U8).data
 
 
 def _samples(memories: Sequence[memoryview]) -> list[list[memoryview]]:
@@ -65,10 +60,8 @@ class Stamp:
         changed, start = set(), 0
         for i, version in enumerate(_versions(tensors)):
             end = start + sum(map(len, self._samples[i]))
-            if (_address(tensors[i]), version) != (
-                self._addresses[i],
-                self._versions[i],
-            ) or b"".join(self._samples[i]) != self._values[start:end]:
+            marked = _address(tensors[i]) != self._addresses[i] or version != self._versions[i]
+            if marked or b"".join(self._samples[i]) != self._values[start:end]:
                 changed.add(i)
             start = end
         return changed

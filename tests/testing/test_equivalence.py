@@ -1,7 +1,9 @@
 """What `assert_equivalent` takes, what it derives from that, and what a pass means."""
 
 import resource
+import threading
 from collections import namedtuple
+from itertools import count
 
 import numpy as np
 import pytest
@@ -158,6 +160,25 @@ def test_the_reference_is_refused_gigabytes_that_were_not_foreseen():
     report = assert_equivalent(relu, greedy, [X[0]])
     assert "MemoryError" in dict(report.skipped)["shapes (70001,)"]
     assert resource.getrlimit(resource.RLIMIT_DATA) == limit
+
+
+def test_a_slow_candidate_does_not_hold_up_a_check_in_another_thread():
+    other, calls = threading.Thread(target=assert_equivalent, args=(relu, relu, [X])), count(1)
+    finished = []
+
+    def waiting(x):
+        if next(calls) == 3:  # after the first call and the example, while sizes are chosen
+            other.start()
+            other.join(20)
+            finished.append(not other.is_alive())
+        return relu(x)
+
+    assert_equivalent(waiting, relu, [X])
+    assert finished == [True]
+
+
+def test_one_written_input_may_be_named_by_a_numpy_integer():
+    assert_equivalent(lambda x: np.abs(x, out=x), np.abs, [X], writes=np.intp(0), skip=VALUES_ONLY)
 
 
 def test_an_absolute_tolerance_grows_with_the_results():

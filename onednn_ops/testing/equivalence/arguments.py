@@ -16,7 +16,7 @@ LONGEST_LITERAL = 1024
 
 
 class Arguments:
-    def __init__(self, name: str, inputs: Any, kwargs: Any) -> None:
+    def __init__(self, name: str, inputs: Sequence[Any], kwargs: Any) -> None:
         as_inputs(name, inputs)
         kwargs = {} if kwargs is None else kwargs
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
@@ -53,7 +53,7 @@ class Arguments:
 
         return call
 
-    def arrays_in(self, owner: Any, option: str) -> list[int]:
+    def arrays_in(self, owner: int | str, option: str) -> list[int]:
         """Where among the values the arrays of one argument are. `option` is what names it."""
         if not isinstance(owner, int | np.integer | str) or owner not in self.given:
             raise ValueError(

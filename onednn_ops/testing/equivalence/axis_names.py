@@ -6,11 +6,12 @@ from typing import Any
 
 from onednn_ops.testing.equivalence.arguments import Arguments
 from onednn_ops.testing.equivalence.domains import Axis
+from onednn_ops.testing.trees import Path
 
 TERM = re.compile(r"(?:([1-9]\d*)\*)?([^\W\d]\w*|\.\.\.\d+)(?:/([1-9]\d*))?")
 
 
-def declared(arguments: Arguments, axes: Any) -> tuple[list[tuple[list[Axis], int]], set[int]]:
+def declared(arguments: Arguments, axes: object) -> tuple[list[tuple[list[Axis], int]], set[int]]:
     """The axes that share each name in `axes=` with its value, and the arrays that it describes."""
     name, values = arguments.name, arguments.values
     if isinstance(axes, list | tuple):
@@ -26,9 +27,8 @@ def declared(arguments: Arguments, axes: Any) -> tuple[list[tuple[list[Axis], in
     for owner, entry in axes.items():
         for i in arguments.arrays_in(owner, "axes"):
             where = f"{name}: axes for {arguments.names[i]} of shape {values[i].shape}"
-            for axis, term in enumerate(
-                _terms(where, entry, arguments.places[i][1], values[i].ndim)
-            ):
+            terms = _terms(where, entry, arguments.places[i][1], values[i].ndim)
+            for axis, term in enumerate(terms):
                 described.add(i)
                 length, parts = values[i].shape[axis], TERM.fullmatch(term)
                 if term in ("_", str(length)):
@@ -42,7 +42,7 @@ def declared(arguments: Arguments, axes: Any) -> tuple[list[tuple[list[Axis], in
     return [(group, sizes[key]) for key, group in named.items() if sizes[key]], described
 
 
-def _terms(where: str, entry: Any, path: Any, ndim: int) -> list[str]:
+def _terms(where: str, entry: Any, path: Path, ndim: int) -> list[str]:
     """One term for each axis. A string stands for all of the arrays in a list or dict."""
     try:
         for key in path:

@@ -122,12 +122,11 @@ class Cases:
         """Single changes come first, so that a combination is blamed only when it is needed."""
 
         def sparing(case: Case, needed: bool) -> Case:
-            return (
-                case if needed or not compiles else case._replace(left_out="spares a compilation")
-            )
+            spared = compiles and not needed
+            return case._replace(left_out="spares a compilation") if spared else case
 
         yield Case((), "the example", {})
-        base, arrays = self.scaling.base, [*self.example.domains]
+        base, arrays = self.scaling.base(), [*self.example.domains]
         for layout in LAYOUTS if arrays else ():
             for which in [arrays, *([i] for i in singled_out(arrays) if len(arrays) > 1)]:
                 case = self._case(base, (), None, layout, which)
@@ -160,9 +159,9 @@ class Cases:
         # Unlike lengths all round, which also makes every size symbolic in one compilation.
         yield from ((scaling.all_near(n), True) for n in ([5, 7, 9, 11], [1]) if scaling.links)
         for link in scaling.links:
-            for length in link.length(link.size) + 1 | 1, *LENGTHS:
-                if length < 256 or length == link.length(link.size) + 1 | 1:
-                    yield scaling.with_length(link, length), length in FEW_LENGTHS
+            next_odd = (link.length(link.size) + 1) | 1
+            for length in next_odd, *(n for n in LENGTHS if n < 256):
+                yield scaling.with_length(link, length), length in FEW_LENGTHS
         if len(scaling.links) > 1:
             yield scaling.all_near([37, 19, 35, 5]), False
 
@@ -189,7 +188,7 @@ class Cases:
         ]
         layouts = [*LAYOUTS][1:]
         for n in range(COMBINATIONS if changes else 0):
-            sizes, kinds = self.scaling.base, ("sizes",) * bool(links)
+            sizes, kinds = self.scaling.base(), ("sizes",) * bool(links)
             if links:
                 link, length = links[n % len(links)], int(rng.choice([5, 19, 67, 131, 1031]))
                 cheap = length < 256 or self.scaling.share(link, length) < 0.05

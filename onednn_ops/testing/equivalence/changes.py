@@ -122,7 +122,7 @@ def _between_floats(bits: int) -> Recipe:
     return between
 
 
-def _power_of_two(x: Any) -> float:
+def _power_of_two(x: Array | float) -> float:
     size = float(np.median(np.abs(np.asarray(x, F64))))
     return 2.0 ** math.floor(math.log2(size)) if 0 < size < math.inf else 1.0
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from onednn_ops.testing.equivalence.scaling import Scaling
 from onednn_ops.testing.equivalence.shrinking import shrunk
 from onednn_ops.testing.equivalence.sides import Side, match_writes, returns_nothing
 from onednn_ops.testing.equivalence.trial import RAN_EAGERLY, Failure, Skip, Trial
+from onednn_ops.testing.subject import Checked
 
 NAME = "assert_equivalent"
 
@@ -44,10 +45,10 @@ class Report:
 
 
 def _listed(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str | int) else list(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-def _written(arguments: Arguments, writes: Any) -> list[int]:
+def _written(arguments: Arguments, writes: Collection[int | str]) -> list[int]:
     places = []
     for owner in _listed(writes):
         if not (arrays := arguments.arrays_in(owner, "writes")):
@@ -98,8 +99,8 @@ def _outcomes(
 
 
 def assert_equivalent(
-    candidate: Any,
-    reference: Any,
+    candidate: Checked,
+    reference: Checked,
     inputs: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     axes: Sequence[Any] | Mapping[int | str, Any] | None = None,

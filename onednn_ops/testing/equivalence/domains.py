@@ -66,6 +66,8 @@ class Domain:
 
     example: Array
     habits: list[Habit] = field(default_factory=list)
+    # The axes that limit the values, with their lengths in the example.
+    bounds: dict[Axis, int] = field(default_factory=dict, kw_only=True)
 
     def drawn(self, shape: Shape, shapes: Shapes, rng: np.random.Generator) -> Array:
         """New values like the example's, for a call whose arrays have `shapes`."""
@@ -104,8 +106,8 @@ class Floats(Domain):
 
 @dataclass
 class Mask(Domain):
-    on: Any = 1  # lets an item through
-    off: Any = 0
+    on: float = 1  # lets an item through
+    off: float = 0
 
     def drawn(self, shape: Shape, shapes: Shapes, rng: np.random.Generator) -> Array:
         """Stretched, so that padding stays at the end and a triangle stays one."""
@@ -130,7 +132,6 @@ class Indices(Domain):
 
     low: int = 0
     high: int = 0
-    bounds: dict[Axis, int] = field(default_factory=dict)
 
     def top(self, shapes: Shapes) -> int:
         tops = []
@@ -234,13 +235,13 @@ def inferred(values: Sequence[Any], probe: Probe) -> dict[int, Domain]:
             shares = _summing_to_one in habits
             signed = not shares and (main or not (x > 0).all())
             weights = x.ndim == 1 and x.min() == x.max()
-            is_mask = mask and not shares and not weights and len(arrays) > 1
-            domains[i] = mask if mask and is_mask else Floats(x, habits, signed)
+            may_mask = not shares and not weights and len(arrays) > 1
+            domains[i] = mask if mask and may_mask else Floats(x, habits, signed)
         elif x.dtype.kind == "b":
             domains[i] = mask or Domain(x)
         else:
             domain = _integers(values, i, main, probe)
             domain.habits = habits
-            indexes = isinstance(domain, Indices) and domain.bounds and x.ndim == 1 and x.min() == 0
+            indexes = domain.bounds and x.ndim == 1 and x.min() == 0
             domains[i] = mask if mask and not indexes else domain
     return domains

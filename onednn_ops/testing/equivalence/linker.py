@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations, islice
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from onednn_ops.testing.equivalence.domains import Axis, Mask, Probe, same
 from onednn_ops.testing.equivalence.links import NUMBER, Example, Link, length_of
 from onednn_ops.testing.subject import is_array
 
+T = TypeVar("T")
 GUESSES = 48  # of each sort, for one link
 
 
-def _subsets(items: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+def _subsets(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
     every = chain.from_iterable(combinations(items, n) for n in range(len(items) + 1))
     return islice(every, GUESSES)
 
@@ -142,9 +143,8 @@ class Linker:
         batched = [i for i, x in arrays.items() if x.ndim == rank > 1 and x.shape[0] == 1]
         if not batched or any(1 in arrays[i].shape[1:] for i in batched):
             return []
-        if rank == 2 and len({arrays[i].shape for i in arrays if arrays[i].ndim == 2}) > len(
-            batched
-        ):
+        matrices = {x.shape for x in arrays.values() if x.ndim == 2}
+        if rank == 2 and len(matrices) > len(batched):
             return []
         link = self._link((i, 0) for i in batched)
         grown = link and self._answer(link, 2)

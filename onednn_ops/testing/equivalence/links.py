@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onednn_ops.base.sizes import ceil_div
 from onednn_ops.testing.equivalence.domains import Axis, Domain, Mask, Shapes
 
 NUMBER = -1  # in place of an axis, for an integer argument that gives a length
@@ -24,8 +25,7 @@ class Link:
 
     def near(self, length: int) -> int:
         """The least size that makes the longest of these axes at least `length`."""
-        unit = self.step * max(self.factors)
-        return -(-length // unit) * self.step
+        return ceil_div(length, self.length(self.step)) * self.step
 
     def length(self, size: int) -> int:
         return size * max(self.factors)
@@ -51,11 +51,9 @@ class Example:
     def resized(self, sizes: Sizes, rng: np.random.Generator) -> list[Any]:
         values, shapes = _with_numbers(self.values, sizes), self.shapes(sizes)
         for i, domain in self.domains.items():
-            bounds = getattr(domain, "bounds", ())
-            if any(shapes[j] != self.values[j].shape for j in (i, *(j for j, _ in bounds))):
-                values[i] = domain.conformed(
-                    np.asarray(domain.drawn(shapes[i], shapes, rng)), shapes
-                )
+            if any(shapes[j] != self.values[j].shape for j in (i, *(j for j, _ in domain.bounds))):
+                drawn = np.asarray(domain.drawn(shapes[i], shapes, rng))
+                values[i] = domain.conformed(drawn, shapes)
         return values
 
     def cut(self, values: Sequence[Any], link: Link, start: int, stop: int) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Scaling:
     ) -> None:
         self.example, self.links, self.probe, self.cost = example, links, probe, cost
         self.forecasts: dict[Link, costs.Forecast] = {}
+        # Before Python 3.12, cached_property would run the user's code under a lock of the class.
+        self.base, self._small = cache(self._find_base), cache(self._find_small)
 
     def _values(self, sizes: Sizes) -> list[Any]:
         return self.example.resized(sizes, np.random.default_rng(0))
@@ -38,9 +40,8 @@ class Scaling:
         changed = {**sizes, link: size}
         for short in self.links:
             if short.within and changed[short] > changed[short.within]:
-                changed[short.within if short == link else short] = (
-                    changed[short] if short == link else changed[short.within]
-                )
+                leader = short if short == link else short.within
+                changed[short] = changed[short.within] = changed[leader]
         return changed
 
     def _first_accepted(self, sizes: Sizes, link: Link, lengths: Sequence[int]) -> Sizes:
@@ -50,8 +51,7 @@ class Scaling:
                 return changed
         return sizes
 
-    @cached_property
-    def base(self) -> Sizes:
+    def _find_base(self) -> Sizes:
         """The example's sizes, with leading axes cut until it is quick to run."""
         sizes: Sizes = {link: link.size for link in self.links}
         for least in 4, 64:
@@ -76,10 +76,9 @@ class Scaling:
     def _leads(self, link: Link) -> bool:
         return all(axis < np.ndim(self.example.values[i]) - 1 for i, axis in link.axes)
 
-    @cached_property
-    def small(self) -> Sizes:
+    def _find_small(self) -> Sizes:
         """Short axes to go beside a long one."""
-        sizes = self.base
+        sizes = self.base()
         for link in self.links:
             i, axis = link.axes[0]
             outer = 0 <= axis < np.ndim(self.example.values[i]) - 2
@@ -91,15 +90,17 @@ class Scaling:
 
     def with_length(self, link: Link, length: int) -> Sizes:
         size = link.near(length)
-        sizes = self._with(self.base, link, size)
+        sizes = self._with(self.base(), link, size)
         roomy = length < 256 and self._items(sizes) <= MOST_ITEMS
         return (
-            sizes if roomy or size == link.size + link.step else self._with(self.small, link, size)
+            sizes
+            if roomy or size == link.size + link.step
+            else self._with(self._small(), link, size)
         )
 
     def ending_in(self, place: int, lengths: Sequence[int]) -> Sizes:
         """With those lengths for the last axes of one array."""
-        sizes, ndim = self.small, self.example.values[place].ndim
+        sizes, ndim = self._small(), self.example.values[place].ndim
         for axis, length in enumerate(lengths, ndim - len(lengths)):
             for link in self.links:
                 if axis >= 0 and (place, axis) in link.axes:
@@ -108,7 +109,7 @@ class Scaling:
 
     def all_near(self, lengths: Sequence[int]) -> Sizes:
         """Every link changed, as far as the reference allows: the last gets the first length."""
-        sizes = self.small
+        sizes = self._small()
         for n, link in enumerate(reversed(self.links)):
             length = lengths[n] if n < len(lengths) else min(lengths[-1], 3)
             sizes = self._first_accepted(sizes, link, [length, length + 1])
@@ -116,7 +117,7 @@ class Scaling:
 
     def tiled(self) -> Sizes:
         """The last three links all past two tiles of 64. The reference may not accept them."""
-        sizes = self.small
+        sizes = self._small()
         for link, length in zip(reversed(self.links), (131, 139, 149), strict=False):
             sizes = self._with(sizes, link, link.near(length))
         return sizes
@@ -134,7 +135,7 @@ class Scaling:
         """How much of the budget for one case that length takes."""
         if link not in self.forecasts:
             self.forecasts[link] = costs.Forecast(
-                lambda n: self.cost(self._values(self._with(self.small, link, link.near(n)))),
+                lambda n: self.cost(self._values(self._with(self._small(), link, link.near(n)))),
                 self._mixes(link),
                 len({i for i, _ in link.axes}),
             )
@@ -149,7 +150,7 @@ class Scaling:
         Along the last axis of floats, that is a softmax or a norm, and takes linear work.
         """
         size = link.near(48)
-        values = self._values(self._with(self.small, link, size))
+        values = self._values(self._with(self._small(), link, size))
         axes = [(i, axis) for i, axis in link.axes if axis != NUMBER]
         first, axis = values[axes[0][0]], axes[0][1]
         if link.within or (axis == first.ndim - 1 and is_float(first.dtype)):

@@ -13,14 +13,14 @@ from onednn_ops.testing.closeness import exact
 from onednn_ops.testing.equivalence.arguments import Arguments
 from onednn_ops.testing.equivalence.compiled import Compilations
 from onednn_ops.testing.equivalence.memory import ceiling
-from onednn_ops.testing.subject import Run, Subject
+from onednn_ops.testing.subject import Checked, Run, Subject
 
 
 class Side(Subject):
     """Its results are those that it returned, and then the inputs that are written on purpose."""
 
     def __init__(
-        self, f: Any, arguments: Arguments, writes: Sequence[int], compilations: Compilations
+        self, f: Checked, arguments: Arguments, writes: Sequence[int], compilations: Compilations
     ) -> None:
         super().__init__(f, writes=writes)
         self.f = arguments.spread(self.f)

@@ -11,8 +11,9 @@ from onnx import NodeProto, TypeProto, helper
 
 from onednn_ops.base.dtypes import Array, is_float
 from onednn_ops.onnx import types
+from onednn_ops.precision.editing import nested, reads
 from onednn_ops.testing.models.matching import Observed, Pair, match
-from onednn_ops.testing.models.pieces import Cone, Piece, fresh, nested, reads, renamed
+from onednn_ops.testing.models.pieces import Cone, Piece, fresh, renamed
 from onednn_ops.testing.models.tolerances import (
     AFTER_BYTES,
     PER_QUANTISER,

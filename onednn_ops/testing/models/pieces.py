@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,28 +14,16 @@ from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from onednn_ops.base.dtypes import BF16, F16, Array, DType
 from onednn_ops.onnx import loader, structure, types
-from onednn_ops.precision.editing import Draft
+from onednn_ops.precision.editing import Draft, nested, reads
 
 _MAX_INLINE = 1 << 30  # bytes of weights; protobuf ends at twice that
 _LARGE = 1 << 10  # items; a runtime may need the values of a smaller constant to infer shapes
 _SIXTEEN_BITS = {TensorProto.FLOAT16: F16, TensorProto.BFLOAT16: BF16}
 
 
-def reads(node: NodeProto) -> list[str]:
-    return [name for name in (*node.input, *structure.captures(node)) if name]
-
-
 def name_of(node: NodeProto) -> str:
     """As a session names it."""
     return node.name or f"{node.op_type}_{node.output[0]}"
-
-
-def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in structure.subgraphs(node).values():
-            yield from nested(graph.node)
 
 
 def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:

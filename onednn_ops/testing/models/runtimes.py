@@ -17,7 +17,8 @@ from onednn_ops.onnx import InferenceSession, SessionOptions, loader
 from onednn_ops.onnx.options import CPU, ON_THE_CPU, GraphOptimizationLevel
 from onednn_ops.onnx.switched import Switched
 from onednn_ops.onnx.switching import onnxruntime_session
-from onednn_ops.testing.models.pieces import Piece, name_of, nested
+from onednn_ops.precision.editing import nested
+from onednn_ops.testing.models.pieces import Piece, name_of
 from onednn_ops.testing.models.tolerances import Value, Values
 
 Run = Callable[[Values], Values]

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from onednn_ops.base.distance import relative_error
 from onednn_ops.base.dtypes import BF16, F64, I8, NARROW, U8, Array, DType, is_float
 from onednn_ops.compiler.passes.rounding import Precision
-from onednn_ops.testing.closeness import difference
+from onednn_ops.testing.closeness import difference, epsilon
 
 Value = Array | list["Value"] | dict[int | str, float] | None  # whatever a model may give
 Values = dict[str, Value]
@@ -26,7 +25,7 @@ _SIGMOID = 3e-7  # onnxruntime's is off by this much, however small its result
 
 def after_rounding(dtype: DType | None) -> float:
     """In 16 bits, two right routes round a few values apart, and later steps carry that on."""
-    return 8 * float(ml_dtypes.finfo(dtype).eps) if dtype in NARROW else IN_FP32
+    return 8 * epsilon(dtype) if dtype is not None and dtype in NARROW else IN_FP32
 
 
 def between(first: Precision, second: Precision) -> float:

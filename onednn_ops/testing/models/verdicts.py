@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from onnx import NodeProto
 
@@ -21,7 +21,7 @@ class Agreement(NamedTuple):
 @dataclass
 class Divergence:
     lines: list[str]
-    kind: str = "output"  # where no node is to blame; else "node" or "group"
+    kind: Literal["node", "group", "output"] = "output"  # the last, where no node is to blame
     name: str | None = None  # of that output, or of the first node at fault
     op: str | None = None
     error: float = math.inf
