@@ -11,7 +11,7 @@ from onednn_ops.numpy_rules.elementwise import cast
 from onednn_ops.numpy_rules.rule import Rule, as_array, as_ints, method
 from onednn_ops.ops.indexing import FLAT_INDEX, TAKE
 from onednn_ops.ops.logic import WHERE
-from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, UPDATE, basic_key
+from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, UPDATE, WHOLE, basic_key
 
 
 def _indices(x: Any) -> Any:
@@ -75,7 +75,7 @@ def assigned(x: Any, key: Any, values: Any) -> Any:
     shape = INDEX.spec(x, key=basic).shape
     if values.ndim > len(shape):
         values = INDEX(values, key=(0,) * (values.ndim - len(shape)))
-    if all(part is ... or part == (None, None, None) for part in basic) and values.size == x.size:
+    if all(part is ... or part == WHOLE for part in basic) and values.size == x.size:
         return values if values.shape == x.shape else BROADCAST(values, shape=x.shape)
     return UPDATE(x, values, key=basic)
 

@@ -26,15 +26,10 @@ from onednn_ops.ops.buffers import WRAP
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.indexing import CONCATENATE
 from onednn_ops.ops.movement import transpose
-from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, RESTRIDE, swap_last
+from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, RESTRIDE, WHOLE, cut, swap_last
 
-WHOLE = (None, None, None)
 # Rolls by this much at most, along axes of some length, are all views of one array with margins.
 MARGIN, WORTH_WRAPPING = 2, 32
-
-
-def cut(x: Any, axis: int, start: Dim | None, stop: Dim | None) -> Any:
-    return INDEX(x, key=(*[WHOLE] * axis, (start, stop, None)))
 
 
 def _axis(axis: Any, ndim: int) -> int:
@@ -158,8 +153,9 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
     if a.dtype.kind == "b" or not as_dim(n):
         raise Refusal("a difference of booleans, or none at all")
+    axis = _axis(axis, a.ndim)
     for _ in range(n):
-        a = SUBTRACT(cut(a, _axis(axis, a.ndim), 1, None), cut(a, _axis(axis, a.ndim), None, -1))
+        a = SUBTRACT(cut(a, axis, 1, None), cut(a, axis, None, -1))
     return a
 
 

@@ -3,24 +3,19 @@
 import numpy as np
 
 from onednn_ops.backends import native
-from onednn_ops.base.dtypes import BOOL, Array, DType
-from onednn_ops.base.spec import Ints, Shape, Spec
+from onednn_ops.base.dtypes import BOOL, Array
+from onednn_ops.base.spec import Ints, Spec
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.indexing import CONCATENATE
-from onednn_ops.ops.views import INDEX
+from onednn_ops.ops.views import cut
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
-
-
-def _empty(shape: Shape, dtype: DType, order: Ints | None) -> Spec:
-    return Spec(shape, dtype)
-
 
 # numpy.empty, with its axes in this order in memory.
 EMPTY = Op(
     "empty",
-    _empty,
+    lambda shape, dtype, order: Spec(shape, dtype),
     lambda shape, dtype, order: np.zeros(shape, dtype),
     listed=False,
     native=lambda b, out, shape, dtype, order: b.empty(shape, dtype, order),
@@ -51,9 +46,8 @@ def _wrapped_spec(x: Spec, margins: Ints) -> Spec:
 def _wrap(x: Array, margins: Ints) -> Array:
     dtype = x.dtype  # joining loses the byte order
     for axis, m in enumerate(margins):
-        whole = ((None, None, None),) * axis
-        ends = [INDEX(x, key=(*whole, part)) for part in ((-m, None, None), (None, m, None))]
-        x = CONCATENATE(ends[0], x, ends[1], axis=axis) if m else x
+        if m:
+            x = CONCATENATE(cut(x, axis, -m, None), x, cut(x, axis, None, m), axis=axis)
     return ASTYPE(x, dtype=dtype)
 
 

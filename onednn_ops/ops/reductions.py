@@ -17,7 +17,7 @@ from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
 from onednn_ops.ops.elementwise import STREAMED, when_large
 from onednn_ops.ops.logic import EQUAL, MASK
-from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE
+from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, along
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -197,7 +197,7 @@ def _cumsum_spec(x: Spec, axis: int) -> Spec:
 
 
 def _cumsum_grad(g: Array, y: Array, x: Array, axis: int) -> Array:
-    backwards = (*[(None, None, None)] * (axis % x.ndim), (None, None, -1))
+    backwards = along(axis, (None, None, -1))
     return INDEX(CUMSUM(INDEX(g, key=backwards), axis=axis), key=backwards)
 
 

@@ -22,6 +22,7 @@ from onednn_ops.runtime.tensor import Tensor
 # A basic index in a hashable form: each slice is a tuple of its start, stop and step.
 Slice = tuple[Dim | None, Dim | None, Dim | None]
 Key = tuple[Slice | Dim | EllipsisType | None, ...]
+WHOLE: Slice = (None, None, None)
 
 
 def _reshaped(x: Spec, shape: Shape) -> Spec:
@@ -231,6 +232,15 @@ INDEX = Op(
     moves=True,
     samples=[Sample((4, 5, 9), key=key) for key in KEYS],
 )
+
+
+def along(axis: int, index: Slice | Dim | None) -> Key:
+    """The key that applies `index` to one axis, whatever the rank."""
+    return (*[WHOLE] * axis, index) if axis >= 0 else (..., index, *[WHOLE] * (-axis - 1))
+
+
+def cut(x: Array, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Array:
+    return INDEX(x, key=along(axis, (start, stop, step)))
 
 
 def _update_spec(x: Spec, values: Spec, key: Key) -> Spec:
