@@ -178,6 +178,9 @@ COMPOSED_CASES = {
     "np.var": Case(
         lambda a: np.var(a, 1, ddof=1) + a.std(), lambda a: a.var(1) + a.std(None, False)
     ),
+    "np.cumsum": Case(lambda a: a.cumsum(-2), None, [T]),
+    **{f"np.cumprod {n}": Case(lambda a, n=n: a.cumprod(n), None, [T]) for n in (0, 1, -1)},
+    "np.cumprod flat": Case(np.cumprod, lambda a: a.ravel().cumprod(0), [(3, 6)]),
     "np.split": Case(lambda a: np.multiply(*np.split(a, 2)), lambda a: a[:3] * a[3:]),
     "np.take": Case(lambda a: np.take(a, PICKS), lambda a: a.take(torch.tensor(PICKS))),
 }  # fmt: skip
@@ -302,6 +305,15 @@ def test_any_broadcast_is_undone(shapes, device, form):
 def test_kinks_and_ties_follow_pytorch(name, device, dtype):
     with dnn.device(device):
         compare(CASES[name], [np.array([[0, -1, 0.5, 0.5], [-1, 2, 2, 2]], dtype)])
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 5])
+def test_the_gradient_of_running_products_holds_at_zeros(length, device):
+    zeros = (np.arange(32)[:, None] >> np.arange(length)) % 2 == 1  # in every pattern
+    x = normal(zeros.shape)
+    x[zeros] = 0
+    with dnn.device(device):
+        compare(CASES["np.cumprod -1"], [x])
 
 
 def test_a_tie_in_maximum_is_shared(device):

@@ -9,11 +9,13 @@ from onednn_ops.base.dtypes import BOOL, F32, F64
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Size
 from onednn_ops.base.spec import Axes, normalize_axes
+from onednn_ops.core.op import Op
 from onednn_ops.numpy_rules import payoffs
 from onednn_ops.numpy_rules.elementwise import cast
 from onednn_ops.numpy_rules.rule import NEVER, Function, Payoff, Rule, as_array, as_ints
 from onednn_ops.ops.arithmetic import DIVIDE, MULTIPLY, SQRT, SUBTRACT
-from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SUM
+from onednn_ops.ops.products import CUMPROD
+from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SUM, accumulated
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import RESHAPE
 
@@ -89,13 +91,13 @@ def _search(op: Function) -> Function:
     return translation
 
 
-def _cumsum(a: Any, axis: Any = None) -> Any:
-    if a.dtype.kind == "V":
-        raise Refusal("NumPy keeps this running sum in bf16")
-    a = cast(a, np.cumsum(np.empty(0, a.dtype)).dtype)
-    if axis is None or not a.ndim:
-        return CUMSUM(RESHAPE(a, shape=(a.size,)), axis=0)
-    return CUMSUM(a, axis=as_ints(axis)[0])
+def _running(op: Op) -> Function:
+    def translation(a: Any, axis: Any = None) -> Any:
+        if a.dtype.kind == "V":
+            raise Refusal("NumPy accumulates this in bf16")
+        return accumulated(op, a, None if axis is None else as_ints(axis)[0])
+
+    return translation
 
 
 def _payoff(least: int, names: str, wins: Function = payoffs.reduced, **rest: Any) -> Payoff:
@@ -132,4 +134,5 @@ Rule(np.std, _std, method=True, total=True, payoff=_SPREAD)
 Rule(np.linalg.norm, _norm)
 Rule(np.argmax, _search(ARGMAX), method=True, total=True)
 Rule(np.argmin, _search(ARGMIN), method=True, total=True)
-Rule(np.cumsum, _cumsum, method=True, total=True)
+Rule(np.cumsum, _running(CUMSUM), method=True, total=True)
+Rule(np.cumprod, _running(CUMPROD), method=True, total=True)

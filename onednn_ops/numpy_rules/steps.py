@@ -32,7 +32,7 @@ for _function in (
 for _function in (np.atleast_3d, np.broadcast_arrays, np.real, *map(method, ("conj", "conjugate"))):
     Rule(_function, may_share=True, total=True)
 
-for _function in (np.argsort, np.cumprod, np.prod, np.round, np.searchsorted):
+for _function in (np.argsort, np.prod, np.round, np.searchsorted):
     Rule(_function, method=True, total=True)
 for _function in (np.argpartition, np.choose):
     Rule(_function, method=True)

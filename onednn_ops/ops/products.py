@@ -11,7 +11,9 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.base.spec import Axes, Spec, normalize_axes
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.reductions import CUMSUM, SUM, first_operand
+from onednn_ops.ops.views import UPDATE, along, cut
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -31,6 +33,21 @@ def _native(b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool
 
 def _running_products(x: Array, axis: int) -> Array:
     return np.stack([*accumulate(np.moveaxis(x, axis, 0), np.multiply)], axis)
+
+
+def _cumprod_grad(g: Array, y: Array, x: Array, axis: int) -> Array:
+    """The product before an item, times later[i] = g[i] + x[i + 1] * later[i + 1].
+
+    That takes no division, so it holds at zeros. Each round doubles how far `later` reaches.
+    """
+    later, factors, reach = g, cut(x, axis, 1, None), 1
+    while reach < x.shape[axis]:
+        near, far = cut(later, axis, None, -reach), cut(later, axis, reach, None)
+        later = UPDATE(later, ADD(near, MULTIPLY(factors, far)), key=along(axis, (0, -reach, 1)))
+        factors = MULTIPLY(cut(factors, axis, None, -reach), cut(factors, axis, reach, None))
+        reach *= 2
+    before = CUMPROD(cut(x, axis, None, -1), axis=axis)  # y may have been rounded to bf16
+    return UPDATE(later, MULTIPLY(before, cut(later, axis, 1, None)), key=along(axis, (1, None, 1)))
 
 
 class _Factors(Sample):
@@ -59,10 +76,11 @@ PRODUCT = Op(
     ],
     tolerance=_TOLERANCE,
 )
-CUMPROD = Op(
+CUMPROD: Op = Op(
     "cumprod",
     CUMSUM.infer,
     lambda x, axis: np.multiply.accumulate(x, axis, x.dtype.type),
+    grad=(_cumprod_grad,),
     restated=_running_products,
     samples=[_Factors((7, 33), axis=-1), _Factors((9, 4), axis=0), Sample(_INTEGERS, axis=2)],
     tolerance=_TOLERANCE,

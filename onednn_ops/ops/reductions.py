@@ -15,6 +15,7 @@ from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
+from onednn_ops.ops.casts import astype
 from onednn_ops.ops.elementwise import STREAMED, when_large
 from onednn_ops.ops.logic import EQUAL, MASK
 from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, along
@@ -189,6 +190,15 @@ def _search(name: str, opcode: str) -> Op:
 
 
 ARGMAX, ARGMIN = _search("argmax", "maximum"), _search("argmin", "minimum")
+
+
+def accumulated(op: Op, x: Array, axis: int | None) -> Array:
+    """A running sum or product as NumPy has it: in wide integers, and flat if there is no axis."""
+    if x.dtype.kind in "biu" and (wide := np.empty(0, x.dtype).cumsum().dtype) != x.dtype:
+        x = astype(x, wide)
+    if axis is None or not x.ndim:
+        x = RESHAPE(x, shape=(-1,))
+    return op(x, axis=axis or 0)
 
 
 def _cumsum_spec(x: Spec, axis: int) -> Spec:

@@ -208,3 +208,18 @@ def test_explain_names_the_line_that_promotes_fp32():
     explanation = dnn.jit(f).explain(A.astype(np.float32))
     assert str(explanation).count("promoted to float64") == 1
     assert f"test_jit_steps.py, line {f.__code__.co_firstlineno + 2}" in explanation
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "f2", "f4", "f8", "c8", dnn.bfloat16])
+@pytest.mark.parametrize("axis", [None, 0, -1])
+def test_running_products_are_numpys_at_any_size(dtype, axis):
+    jitted = dnn.jit(lambda x: x.cumprod(axis), strict=True)
+    for shape in (2, 3), (4, 3), (5, 3), (0, 3), ():
+        x = np.random.default_rng(0).uniform(0.5, 3, shape).astype(dtype)
+        np.testing.assert_array_equal(jitted(x), x.cumprod(axis), strict=True)
+
+
+def test_the_gradient_of_running_products_compiles():
+    slope = dnn.jit(dnn.grad(lambda x: np.cumprod(x).sum()), strict=True)
+    assert slope(np.array([2.0, 3, 4])).tolist() == [16, 10, 6]
+    assert slope(np.array([2.0, 0, 4])).tolist() == [1, 10, 0]
