@@ -45,6 +45,7 @@ from onednn_ops.ops.matmul import linear, matmul, pack
 from onednn_ops.ops.movement import convert_layout, flatten, nchw_to_nhwc, nhwc_to_nchw, transpose
 from onednn_ops.ops.normalization import layer_norm, log_softmax, softmax
 from onednn_ops.ops.pooling import avg_pool, max_pool
+from onednn_ops.ops.products import cumprod
 from onednn_ops.ops.reductions import max, mean, min, sum
 from onednn_ops.runtime.threads import get_num_threads, set_num_threads
 from onednn_ops.storage import load, save
@@ -55,7 +56,7 @@ __all__ = [
     "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh",
     "exp", "log", "sqrt", "abs", "erf", "clip",
     "add", "subtract", "multiply", "divide", "maximum", "minimum",
-    "sum", "mean", "max", "min",
+    "sum", "mean", "max", "min", "cumprod",
     "softmax", "log_softmax", "layer_norm",
     "matmul", "linear", "pack",
     "conv", "max_pool", "avg_pool",

@@ -51,6 +51,7 @@ def row(name: str, op: Op | None) -> str:
     ]
     summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split()).replace("*", r"\*")
     kernels = [backend for backend in ("onednn", "native") if op and getattr(op, backend)]
+    kernels = kernels or ["none"] * bool(op)
     errors = [described(t) if t else "" for t in (op and op.tolerance, op and op.onednn_tolerance)]
     cells = [f"`{name}({', '.join(parameters)})`", summary, ", ".join(kernels), *errors]
     return f"| {' | '.join(cells)} |"

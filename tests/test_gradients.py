@@ -71,6 +71,7 @@ OPERATOR_CASES = {
         for name in ("softmax", "log_softmax")
         for axis in (0, -1)
     },
+    "cumprod": same("cumprod", lambda x: x.cumprod(-2), [T], axis=-2),
     "layer_norm": same("layer_norm", lambda x: F.layer_norm(x, [11], eps=0.1), eps=0.1),
     "layer_norm affine": same(
         "layer_norm", lambda x, w, b: F.layer_norm(x, [5], w, b), [T, (5,), (5,)]
@@ -308,12 +309,12 @@ def test_kinks_and_ties_follow_pytorch(name, device, dtype):
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 4, 5])
-def test_the_gradient_of_running_products_holds_at_zeros(length, device):
+def test_the_gradient_of_running_products_holds_at_zeros(length, device, dtype):
     zeros = (np.arange(32)[:, None] >> np.arange(length)) % 2 == 1  # in every pattern
-    x = normal(zeros.shape)
+    x = normal(zeros.shape, dtype)
     x[zeros] = 0
     with dnn.device(device):
-        compare(CASES["np.cumprod -1"], [x])
+        compare(same("cumprod", lambda x: x.cumprod(1), axis=1), [x])
 
 
 def test_a_tie_in_maximum_is_shared(device):

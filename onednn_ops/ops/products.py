@@ -1,6 +1,7 @@
 """Products of the items along axes."""
 
 from itertools import accumulate
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,11 +9,12 @@ from onednn_ops.backends import native
 from onednn_ops.backends.native.formula import Fused
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.spec import Axes, Spec, normalize_axes
+from onednn_ops.base.spec import Axes, Spec, as_integer, normalize_axes
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
+from onednn_ops.core.operands import as_operand
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
-from onednn_ops.ops.reductions import CUMSUM, SUM, first_operand
+from onednn_ops.ops.reductions import CUMSUM, SUM, accumulated, first_operand
 from onednn_ops.ops.views import UPDATE, along, cut
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
@@ -29,6 +31,14 @@ def _native(b: Builder, out: Spec, x: Tensor | Fused, axis: Axes, keepdims: bool
         raise Refusal("in another order, a product of floats could overflow")
     total = native.reduce(b, "multiply", x, normalize_axes(axis, x.ndim))
     return native.reshape(b, native.convert(b, total, total.shape, out.dtype), out.shape)
+
+
+def cumprod(x: Any, axis: int | None = None) -> Array:
+    """The running products along an axis, or of the flattened array."""
+    if x is None:
+        raise TypeError("cumprod: expected an array, got None")
+    axis = None if axis is None else as_integer("cumprod", "axis", axis)
+    return accumulated(CUMPROD, cast(Array, as_operand("cumprod", x)), axis)
 
 
 def _running_products(x: Array, axis: int) -> Array:

@@ -9,6 +9,7 @@ from support import (
     FORMS,
     REDUCTIONS,
     arrays,
+    assert_same_bits,
     assert_within,
     cast,
     check,
@@ -16,6 +17,8 @@ from support import (
     run,
     shapes,
 )
+
+import onednn_ops as dnn
 
 every_op = pytest.mark.parametrize("name", REDUCTIONS)
 
@@ -83,3 +86,37 @@ def test_long_sums_do_not_drift(device):
     x = np.full(10**7, 0.1, F32)
     assert_within(run(device, "sum", x), 1e6, 1e6 * 1e-5)
     assert_within(run(device, "mean", x.reshape(2, -1), axis=1), [0.1, 0.1], 0.1 * 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["?", "i1", "u1", "i8", "f2", "f4", ">f4", "f8", "c8"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 2)])
+def test_cumprod_is_numpys(device, kind, shape):
+    x = np.random.default_rng(0).uniform(0.5, 3, shape).astype(kind)
+    for axis in None, 0, -1:
+        with dnn.device(device):
+            y = dnn.cumprod(x, axis)
+        assert_same_bits(y, np.cumprod(x, axis))
+        assert not np.shares_memory(x, y)
+
+
+def test_cumprod_accumulates_bf16_in_fp32():
+    x = np.full(300, 1 + 2**-7, BF16)
+    expected = np.cumprod(x.astype(F32)).astype(BF16)
+    assert_same_bits(dnn.cumprod(x), expected)
+    assert_same_bits(dnn.jit(dnn.cumprod, strict=True)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "axis", "error"),
+    [
+        ([1, 2], 1, np.exceptions.AxisError),
+        (2.0, 1, np.exceptions.AxisError),
+        ([1, 2], 0.0, TypeError),
+        ([1, 2], (0,), TypeError),
+        (["a", "b"], 0, TypeError),
+        (None, 0, TypeError),
+    ],
+)
+def test_cumprod_refuses_bad_arguments(x, axis, error):
+    with pytest.raises(error, match=r"^cumprod: "):
+        dnn.cumprod(x, axis)
