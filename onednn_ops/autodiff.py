@@ -4,40 +4,57 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
 from onednn_ops.base import trees
 from onednn_ops.base.dtypes import BF16, F32, Array, is_float
-from onednn_ops.base.spec import as_integers, spec_of
+from onednn_ops.base.spec import Shape, as_integers, spec_of
 from onednn_ops.core.op import Attrs, Op
 from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Trace, Tracer
 from onednn_ops.numpy_rules.array import TracedArray
+from onednn_ops.numpy_rules.rule import Function, rule_for
 from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.casts import astype
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.views import BROADCAST, RESHAPE
 
 
+class Entry(NamedTuple):
+    """A call on the tape. `parents` has the place there of each operand that is watched."""
+
+    op: Op
+    parents: dict[int, int]
+    result: Any
+    operands: list[Any]
+    attrs: Attrs
+
+
 class Watched(TracedArray):
     """A value that depends on what is being differentiated, and its place on the tape."""
 
     __slots__ = ("dtype", "index", "shape", "trace", "value")
+    trace: Tape
 
-    def __init__(self, tape: Tape, value: Any, origin: Any = None) -> None:
+    def __init__(self, tape: Tape, value: Any, origin: Entry | None = None) -> None:
         self.trace, self.value, self.index = tape, value, len(tape.entries)
         self.shape, self.dtype = value.shape, value.dtype
         tape.entries.append(origin)
 
-    def left_to_numpy(self, function: Any, args: Any, kwargs: Any, why: str) -> Any:
+    def left_to_numpy(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str
+    ) -> Any:
         """Allowed if the result holds no floats, as an argmax does, and so needs no gradient."""
-        values = trees.map_leaves(self.trace.value_of, (args, kwargs))  # type: ignore[attr-defined]
-        if "out" not in kwargs and function.__name__ != "at":
-            result = function(*values[0], **values[1])
-            kinds = [getattr(leaf, "dtype", F32).kind for leaf in trees.flatten(result)[0]]
-            if set(kinds) <= set("biu"):
+        role = rule_for(function).role
+        if "out" not in kwargs and function.__name__ != "at" and role != "writes":
+            # Another function may yet write to an argument, as nan_to_num(x, copy=False) does.
+            only_reads = type(function) is np.ufunc or role == "describes"
+            read = self.trace.value_of if only_reads else self.trace.copy_of
+            args, kwargs = trees.map_leaves(read, (args, kwargs))
+            result = function(*args, **kwargs)
+            if role == "describes" or all(map(_is_discrete, trees.flatten(result)[0])):
                 return result
         raise TypeError(f"grad: numpy.{function.__name__} has no gradient here: {why}")
 
@@ -55,11 +72,15 @@ class Watched(TracedArray):
     __float__ = __array__
 
 
+def _is_discrete(x: object) -> bool:
+    return type(x) in (bool, int) or getattr(x, "dtype", F32).kind in "biu"
+
+
 def _widened(x: Any) -> Any:
     return astype(x, F32) if getattr(x, "dtype", None) is BF16 else x
 
 
-def _summed_to(shape: tuple[int, ...], g: Any) -> Any:
+def _summed_to(shape: Shape, g: Array) -> Array:
     """Undo broadcasting, for every operator."""
     if g.shape == shape:
         return g
@@ -70,13 +91,16 @@ def _summed_to(shape: tuple[int, ...], g: Any) -> Any:
 
 class Tape(Trace):
     def __init__(self) -> None:
-        self.entries: list[Any] = []
+        self.entries: list[Entry | None] = []  # None for an input
 
     def watches(self, x: Any) -> bool:
         return type(x) is Watched and x.trace is self
 
     def value_of(self, x: Any) -> Any:
         return x.value if self.watches(x) else x
+
+    def copy_of(self, x: Any) -> Any:
+        return x.value.copy() if self.watches(x) else x
 
     def apply(self, op: Op, args: Sequence[Any], attrs: Attrs, out: object = None) -> Any:
         if out is not None:
@@ -94,7 +118,7 @@ class Tape(Trace):
         if op.grad is None or not is_float(y.dtype):
             raise TypeError(f"grad: {op.name} with a {y.dtype} result has no gradient")
         parents = {i: arg.index for i, arg in enumerate(args) if self.watches(arg)}
-        return Watched(self, y, (op, parents, y, values, attrs))
+        return Watched(self, y, Entry(op, parents, y, values, attrs))
 
     def backward(self, seeds: Sequence[tuple[Any, Any]], inputs: Sequence[Watched]) -> list[Any]:
         """bf16 gradients are worked out in fp32 and rounded once."""
@@ -106,23 +130,22 @@ class Tape(Trace):
         for output, g in seeds:
             if self.watches(output):
                 accumulate(output.index, _widened(g))
-        for index in reversed(range(len(inputs), len(self.entries))):
-            if index not in totals:
+        for index, entry in reversed([*enumerate(self.entries)]):
+            if entry is None or index not in totals:
                 continue
-            op, parents, y, values, attrs = self.entries[index]
+            op, parents, y, values, attrs = entry
+            assert op.grad
             given = totals.pop(index), *((y, *values) if op.moves else map(_widened, (y, *values)))
             for i, parent in parents.items():
                 rule = functools.partial(op.grad, i) if callable(op.grad) else op.grad[i]
                 if rule:
                     accumulate(parent, _summed_to(values[i].shape, rule(*given, **attrs)))
         zero = np.zeros((), F32)
+        found = (
+            totals[x.index] if x.index in totals else BROADCAST(zero, shape=x.shape) for x in inputs
+        )
         # The cast always copies, so no gradient shares memory with another or with a cotangent.
-        return [
-            astype(
-                totals[x.index] if x.index in totals else BROADCAST(zero, shape=x.shape), x.dtype
-            )
-            for x in inputs
-        ]
+        return [astype(g, x.dtype) for g, x in zip(found, inputs, strict=True)]
 
 
 def _array(name: str, x: Any) -> Any:

@@ -424,6 +424,43 @@ def test_what_has_no_gradient_is_refused(f, error, text):
     assert dnn.grad(lambda x: x * x)(3.0) == 6  # and no trace is left behind
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(np.zeros((2, 2), F32), x),
+        lambda x: np.copyto(x, 0),
+        lambda x: np.fill_diagonal(x, 0),
+        lambda x: np.cumsum(x, 0, None, x),
+        lambda x: np.nan_to_num(x, copy=False),
+    ],
+)
+def test_a_write_is_refused_and_changes_no_input(write):
+    x = np.array([[1, 2], [np.inf, 4]], F32)
+    slope = dnn.grad(lambda x: (write(x), x.sum())[1])
+    with pytest.raises(TypeError, match="has no gradient"):
+        slope(x)
+    assert x.tolist() == [[1, 2], [np.inf, 4]]
+
+
+def test_jit_does_not_drop_an_assignment_of_a_differentiated_value():
+    def f(x):
+        y = np.zeros_like(scale)
+        y[:] = x
+        return (y * x).sum()
+
+    scale = normal(3)
+    with pytest.raises((TypeError, dnn.UnsupportedError), match="gradient"):
+        dnn.jit(dnn.grad(f), strict=True)(normal(3))
+
+
+def test_questions_about_an_array_need_no_gradient():
+    def f(x):
+        assert np.allclose(x, x) and not np.iscomplexobj(x)
+        return (x * np.ones(3, np.result_type(x))).sum()
+
+    assert_same_bits(dnn.grad(f)(normal(3)), np.ones(3, F32))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"grad: only floats .* int64"):
         dnn.grad(dnn.sum)(np.arange(3, dtype=np.int64))

@@ -34,7 +34,9 @@ class TracedArray(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return rule_for(function).translate(args, kwargs)
+            if (rule := rule_for(function)).role == "writes":  # its translation changes nothing
+                raise Refusal("it writes to an array")
+            return rule.translate(args, kwargs)
         except Refusal as refusal:
             return self.left_to_numpy(function, args, kwargs, str(refusal))
 

@@ -196,8 +196,8 @@ def _contiguous(a: Any) -> Any:
 
 
 def _converted(a: Any, dtype: Any = None, **layout: Any) -> Any:
-    if layout.keys() - {"copy", "order", "subok"}:
-        raise Refusal(f"we have no operator for {min(layout)}=")
+    if others := layout.keys() - {"copy", "order", "subok"}:
+        raise Refusal(f"we have no operator for {min(others)}=")
     a = stack([*map(_converted, a)]) if isinstance(a, list | tuple) and a else as_array(a)
     return a if dtype is None else cast(a, np.dtype(dtype))
 

@@ -223,3 +223,8 @@ def test_the_gradient_of_running_products_compiles():
     slope = dnn.jit(dnn.grad(lambda x: np.cumprod(x).sum()), strict=True)
     assert slope(np.array([2.0, 3, 4])).tolist() == [16, 10, 6]
     assert slope(np.array([2.0, 0, 4])).tolist() == [1, 10, 0]
+
+
+def test_a_step_in_numpy_names_the_keyword_that_we_lack():
+    steps = dnn.jit(lambda x: np.array(x, copy=True, ndmin=2) * 2, strict=True).explain(np.ones(3))
+    assert steps[0].reason == "we have no operator for ndmin="
