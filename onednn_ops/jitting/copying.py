@@ -5,6 +5,7 @@ which follows the same paths on every later call and fetches the arrays at their
 """
 
 import operator
+import sys
 import threading
 import weakref
 from argparse import Namespace
@@ -32,6 +33,8 @@ from onednn_ops.jitting.library import Library, Refused
 MOST_VALUES = 20_000
 DIFFERENTIATED = "it reads a value that is being differentiated"
 _HEAP_TYPE = 1 << 9
+# From Python 3.14, reading __annotations__ evaluates them, which may fail.
+_ANNOTATIONS = "__annotate__" if sys.version_info >= (3, 14) else "__annotations__"
 _WHOLE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
 # A copy of a class must not register itself anywhere, nor its instances release anything.
 _LEFT_OUT = ("__dict__", "__weakref__", "__slots__", "__init_subclass__", "__del__", "_abc_impl")
@@ -248,7 +251,8 @@ class Copier:
         scope = f.__globals__ if is_library(module) else self._globals(f.__globals__)
         cells = [self._copies.get(id(cell), (0, CellType()))[1] for cell in f.__closure__ or ()]
         twin = self._note(f, v, FunctionType(code, scope, f.__name__, None, tuple(cells)))
-        twin.__qualname__, twin.__doc__, twin.__annotations__ = f.__qualname__, f.__doc__, {}
+        for name in "__qualname__", "__doc__", _ANNOTATIONS:
+            setattr(twin, name, copy(getattr(f, name)))
         for i, (name, cell) in enumerate(zip(code.co_freevars, f.__closure__ or (), strict=True)):
             if id(cell) in self._copies:
                 guard.require(f"{v}.__closure__[{i}] is {self._copies[id(cell)][0]}")

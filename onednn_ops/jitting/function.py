@@ -259,6 +259,9 @@ def _by_value() -> bool:
 class Bound(functools.partial[Any]):
     """A jitted method of one object."""
 
+    def __get__(self, instance: object, owner: type | None = None) -> "Bound":
+        return self  # from Python 3.14, a partial that a class holds would be bound once more
+
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
         own = self.args if args or kwargs else ()
         return self.func.explain(*own, *args, **kwargs)  # type: ignore[attr-defined]

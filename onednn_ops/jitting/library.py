@@ -76,9 +76,10 @@ class Refused:
         raise GaveUp
 
 
-for (
-    _name
-) in "setattr call bool len iter next getitem setitem contains eq ne hash repr str format".split():  # noqa: SIM905
+_USES = "setattr call bool len iter next getitem setitem contains hash repr str format neg abs"
+_COMPARISONS, _ARITHMETIC = "eq ne lt le gt ge", "add sub mul truediv floordiv mod pow matmul"
+_REFLECTED = [f"r{name}" for name in _ARITHMETIC.split()]
+for _name in *_USES.split(), *_COMPARISONS.split(), *_ARITHMETIC.split(), *_REFLECTED:
     setattr(Refused, f"__{_name}__", Refused.__getattribute__)
 
 

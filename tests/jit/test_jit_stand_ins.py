@@ -188,3 +188,28 @@ def test_threads_call_while_others_trace():
         for results in pool.map(work, range(4)):
             assert all(type(y) is np.ndarray and (y == 1).all() for y in results)
     assert type(W) is np.ndarray
+
+
+def test_a_function_keeps_its_annotations():
+    def annotated(x: int, y: float): ...
+
+    agree(lambda: lambda x: x * len(annotated.__annotations__), strict=True)
+
+
+def test_a_bound_method_that_a_class_holds_is_not_bound_again():
+    class Layer:
+        @dnn.jit
+        def double(self, x):
+            return x * 2
+
+    class Holder:
+        double = Layer().double
+
+    np.testing.assert_array_equal(Holder().double(W), W * 2)
+
+
+@pytest.mark.parametrize("f", [lambda x: x * 2, lambda x: 1 - x, lambda x: -x, lambda x: x > 0])
+def test_arithmetic_on_a_masked_array_is_refused_by_name(f):
+    x = np.ma.masked_equal(W, 0)
+    with pytest.warns(UserWarning, match="it reads a MaskedArray"):
+        assert dnn.jit(f)(x).tolist() == f(x).tolist()
