@@ -144,9 +144,7 @@ class Size:
     def __init__(self, scope: Scope, terms: Terms) -> None:
         self.scope, self.terms = scope, terms
         self._latest: Dim = self
-        self._solved = len(
-            scope._solved
-        )  # how many symbols had been solved when `_latest` was found
+        self._solved = len(scope._solved)  # how many had been solved when `_latest` was found
         self.hint = low = high = 0
         for monomial, coefficient in terms:
             value = least = most = coefficient
@@ -330,11 +328,9 @@ def _divide(a: Dim, b: Dim) -> Dim:
     common = math.gcd(b, *(c for monomial, c in a.terms if monomial))
     rest = a.scope._size({monomial: c % b // common for monomial, c in a.terms})
     outside = a.scope._size({monomial: c // b for monomial, c in a.terms})
-    return (
-        outside + a.scope._derive("divide", rest, b // common)
-        if isinstance(rest, Size)
-        else outside
-    )
+    if isinstance(rest, int):
+        return outside
+    return outside + a.scope._derive("divide", rest, b // common)
 
 
 def _is_zero(n: Dim) -> bool:

@@ -82,7 +82,7 @@ class _Relabelled:
         return self._value.__dlpack_device__()
 
 
-def check_out(name: str, out: Any, result: Spec) -> Array:
+def check_out(name: str, out: object, result: Spec) -> Array:
     """`out` as a plain array, if NumPy would let it receive the result."""
     if not isinstance(out, np.ndarray):
         raise TypeError(f"{name}: out must be an array, got {type(out).__name__}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -57,7 +58,7 @@ def _expanded(op: Op, *args: Operand, **attrs: Hashable) -> object:
 def in_chunks(function: Callable[..., Array], *args: Operand) -> Array:
     """Apply an elementwise function a piece at a time, so that its wide temporaries stay small."""
     arrays = [arg for arg in args if type(arg) is np.ndarray]
-    if not arrays or Spec(broadcast_shapes(*(a.shape for a in arrays)), F32).size <= CHUNK:
+    if not arrays or math.prod(broadcast_shapes(*(a.shape for a in arrays))) <= CHUNK:
         return function(*args)
 
     def on(pieces: Sequence[Array]) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from onednn_ops.base import trees
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.cells import Cell, Recorder
-from onednn_ops.jitting.numbers import Number, of_size, pinned
+from onednn_ops.jitting.numbers import Number, map_slice, of_size, pinned
 from onednn_ops.numpy_rules import RULES
 from onednn_ops.numpy_rules.rule import Function, method
 
@@ -42,9 +42,9 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
     def shape(self) -> Any:  # type: ignore[override]
         if (cell := self._cell).ragged:
             self._recording.fail("it uses a shape that depends on data")
-        return (
-            tuple(of_size(self._recording, n) for n in cell.dims) if cell.dims else cell.value.shape
-        )
+        if cell.dims:
+            return tuple(of_size(self._recording, n) for n in cell.dims)
+        return cell.value.shape
 
     dtype = property(lambda self: self._cell.value.dtype)
     ndim = property(lambda self: self._cell.value.ndim)
@@ -90,13 +90,7 @@ class Traced(Tracer, np.lib.mixins.NDArrayOperatorsMixin):
         found = getattr(self._cell.value, name)
         if (rule := RULES.get(method(name))) is not None:
             lost = rule.role == "writes" and type(self) is Traced  # a scalar changes a temporary
-            return (
-                found
-                if lost
-                else lambda *args, **kwargs: self._recording.call(
-                    method(name), (self, *args), kwargs
-                )
-            )
+            return found if lost else partial(_method(method(name)), self)
         if name != "device":
             self._cell.root.lent |= name not in ("item", "tolist")
             concrete(self, f"it uses an array's .{name}")
@@ -140,11 +134,9 @@ def concrete(x: Traced, why: str) -> Any:
 
 def plain(x: Any) -> Any:
     """The value that the plain function would have had."""
-    if (kind := type(x)) is slice:
-        return slice(*[n._value if type(n) is Number else n for n in (x.start, x.stop, x.step)])
-    return (
-        x._cell.value if kind is TracedNd or kind is Traced else x._value if kind is Number else x
-    )
+    if (kind := type(x)) is TracedNd or kind is Traced:
+        return x._cell.value
+    return x._value if kind is Number else map_slice(plain, x) if kind is slice else x
 
 
 def snapshot(tree: Any) -> Any:

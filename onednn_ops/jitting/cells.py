@@ -91,14 +91,14 @@ class Cell:
                 cell.value.flags.writeable = x.flags.writeable
         self.value[...], self.views = given, None
 
-    def freeze(self) -> Any:
+    def freeze(self) -> Array:
         """A constant's values as they are now. One that only repeats is kept once."""
         if not self.frozen or self.frozen[0] != self.root.version or self.root.lent:
             self.frozen = self.root.version, compact(self.value)
         return self.frozen[1]
 
 
-def compact(x: Any) -> Any:
+def compact(x: Array) -> Array:
     if x.size > 1 and x.itemsize <= 8:
         bits = x.view(f"u{x.itemsize}")
         if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all():

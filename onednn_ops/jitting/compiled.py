@@ -1,13 +1,14 @@
 """A finished trace: its guard, its program, and how results reach the caller."""
 
 from enum import Enum
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from onednn_ops.base import trees
-from onednn_ops.base.dtypes import BOOL, INT64
-from onednn_ops.base.sizes import map_sizes, simplest
+from onednn_ops.base.dtypes import BOOL, INT64, Array
+from onednn_ops.base.sizes import Dim, Size, map_sizes, simplest
 from onednn_ops.base.spec import inverse
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.graph import Value
@@ -22,7 +23,7 @@ from onednn_ops.jitting.guard import is_value
 from onednn_ops.jitting.numbers import Number, code_of
 from onednn_ops.jitting.recording import Recording
 from onednn_ops.ops.buffers import STORE
-from onednn_ops.ops.views import BROADCAST, PERMUTE, Key
+from onednn_ops.ops.views import BROADCAST, PERMUTE, Key, Slice
 
 
 class _Known(str):
@@ -92,16 +93,12 @@ class _Finisher:
         return steps.as_array(self.recording.graph, self.recording.read(x))
 
     def _index(self, key: Key) -> str:
-        code_of = self.recording.guard.code_of
-        parts = [
-            f"slice({', '.join('None' if n is None else code_of(n) for n in part)})"
-            if isinstance(part, tuple)
-            else repr(part)
-            if part is None or part is ...
-            else code_of(part)
-            for part in key
-        ]
-        return self._extra(f"({''.join(f'{part}, ' for part in parts)})")
+        def text(part: Slice | Dim | EllipsisType | None) -> str:
+            if isinstance(part, tuple):
+                return f"slice({', '.join(map(text, part))})"
+            return self.recording.guard.code_of(part) if isinstance(part, Size) else str(part)
+
+        return self._extra(f"({''.join(f'{text(part)}, ' for part in key)})")
 
     def _result(self, x: Any) -> str:
         if type(x) is _Known:
@@ -113,9 +110,7 @@ class _Finisher:
                 self.recording.fail(f"it returns an object of type {type(x).__name__}")
             return self._constant(x)
         if x not in self._named:
-            if x.parent is None or not (
-                x.root.source or sum(y.root is x.root for y in self._returned) > 1
-            ):
+            if x.parent is None or not self._is_shared(x.root):
                 made = self._extra(x.source) if x.source else self._output(x)
             elif x.key is not None:
                 made = f"{self._result(x.parent)}[{self._index(x.key)}]"
@@ -126,6 +121,10 @@ class _Finisher:
             self._named[x] = f"r{len(self._named)}"
             self._lines.append(f"{self._named[x]} = {made}")
         return self._named[x]
+
+    def _is_shared(self, root: Cell) -> bool:
+        """Whether the caller can reach its memory by more than one result."""
+        return bool(root.source) or sum(y.root is root for y in self._returned) > 1
 
     def _output(self, x: Cell) -> str:
         """A new array, with its axes in the order in memory that NumPy gave them."""
@@ -183,9 +182,8 @@ class Compiled:
             if stranger[0]() is not None:
                 guard.require(f"{guard.constant(_unchanged)}(*{guard.constant(stranger)})")
         if len(copier.objects) > 1:
-            guard.require(
-                f"len({{{', '.join(f'id({v})' for v in copier.objects)}}}) == {len(copier.objects)}"
-            )
+            ids = ", ".join(f"id({v})" for v in copier.objects)
+            guard.require(f"len({{{ids}}}) == {len(copier.objects)}")
         self.guard = guard.compile([*inputs, *finisher.extras[::-1]])
         self.reused = self.ran = False  # the latter says whether the latest call ran the program
 
@@ -203,7 +201,7 @@ class Compiled:
                 kept.append(node)
         graph.nodes = kept[::-1]
 
-    def build(self, precision: Precision, arenas: list[Any]) -> None:
+    def build(self, precision: Precision, arenas: list[Array]) -> None:
         if precision.narrows:  # it rounds where a model would, after the passes at its loading
             prepare(self.graph, (), precision.scheme)
         settings = precision.mode, precision.keep_fp32, None, ()

@@ -19,6 +19,7 @@ from onednn_ops.core.operands import as_operand
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.copying import DIFFERENTIATED
+from onednn_ops.jitting.guard import Args, Kwargs
 from onednn_ops.jitting.ledger import Place
 from onednn_ops.jitting.tracing import History, home_of, trace
 from onednn_ops.runtime import extension
@@ -26,7 +27,6 @@ from onednn_ops.runtime.extension import Diverged
 
 # So many traces are kept; and so many may be made in a row that no second call uses.
 KEPT_TRACES, PATIENCE = 64, 8
-Failure = tuple[Place, str]
 
 
 def _signature(x: Any) -> object:
@@ -41,6 +41,11 @@ def _form(x: Any) -> object:
 
 def _is_foreign(x: Any) -> bool:
     return hasattr(type(x), "__dlpack__") and not issubclass(type(x), np.ndarray | np.generic)
+
+
+def _imported(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """With other libraries' tensors as NumPy's arrays."""
+    return trees.map_leaves(lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs))
 
 
 class Jitted:
@@ -78,7 +83,7 @@ class Jitted:
     def _is_compiled(self, compiled: Compiled) -> bool:
         return not compiled.as_written or self._insists or current().device != "auto"
 
-    def _run(self, compiled: Compiled, values: list[Any], args: Any, kwargs: Any) -> Any:
+    def _run(self, compiled: Compiled, values: list[Any], args: Args, kwargs: Kwargs) -> Any:
         f = self.__wrapped__
         compiled.ran = not compiled.as_written or self._is_compiled(compiled)
         if not compiled.ran:
@@ -100,9 +105,8 @@ class Jitted:
             why = f"a step raised {error!r}"
         else:
             return compiled.finish(outputs, values)
-        result = f(
-            *args, **kwargs
-        )  # nothing is written yet: it raises NumPy's error, or handles it
+        # Nothing is written yet: it raises NumPy's error, or handles it.
+        result = f(*args, **kwargs)
         self._give_up(home_of(f), why)
         return result
 
@@ -111,14 +115,14 @@ class Jitted:
             self._histories.put(form, History(self._insists, symbolic=False))
         self._traces, self._latest = [x for x in self._traces if x[1] is not compiled], None
 
-    def _dispatch(self, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, args: Args, kwargs: Kwargs) -> Any:
         f = self.__wrapped__
         leaves, structure = trees.flatten((args, kwargs))
         if any(isinstance(x, Tracer) for x in leaves):
             return f(*args, **kwargs)  # it becomes part of the outer jit or grad
         if any(map(_is_foreign, leaves)):
-            leaves = [as_operand("jit", x) if _is_foreign(x) else x for x in leaves]
-            args, kwargs = trees.unflatten(structure, leaves)
+            args, kwargs = _imported(args, kwargs)
+            leaves = trees.flatten((args, kwargs))[0]
         form = structure, *map(_form, leaves)
         for own, compiled in self._traces:
             if own == form and (values := compiled.guard(f, args, kwargs)) is not None:
@@ -145,7 +149,7 @@ class Jitted:
         self._untraced.put(signature, met is not None)
         return met is False or self._insists
 
-    def _trace(self, form: Hashable, signature: Hashable, args: Any, kwargs: Any) -> Any:
+    def _trace(self, form: Hashable, signature: Hashable, args: Args, kwargs: Kwargs) -> Any:
         f, precision = self.__wrapped__, self._precision
         history = self._histories.get(form) or self._histories.put(form, History(self._insists))
         attempt = trace(f, args, kwargs, history)
@@ -174,7 +178,7 @@ class Jitted:
         attempt.release()
         return f(*args, **kwargs) if values is None else self._run(compiled, values, args, kwargs)
 
-    def _as_written(self, args: Any, kwargs: Any) -> Any:
+    def _as_written(self, args: Args, kwargs: Kwargs) -> Any:
         try:
             return self.__wrapped__(*args, **kwargs)
         except (AttributeError, TypeError) as error:
@@ -209,27 +213,20 @@ class Jitted:
             why = f"it runs as written: {failures[-1][1]}" if failures else "it has not been called"
         raise ValueError(f"explain: the function has no steps, since {why}")
 
-    def traced(self, args: Any, kwargs: Any) -> tuple[Compiled, list[Any]]:
+    def traced(self, args: Args, kwargs: Kwargs) -> tuple[Compiled, list[Any]]:
         """For an audit: a trace that is not built, and its inputs."""
-        args, kwargs = trees.map_leaves(
-            lambda x: as_operand("jit", x) if _is_foreign(x) else x, (args, kwargs)
-        )
+        args, kwargs = _imported(args, kwargs)
         attempt = trace(self.__wrapped__, args, kwargs, History(insists=True))
         attempt.release()
         if attempt.error and attempt.has_own_error:
             raise attempt.error
         compiled = attempt.compiled
-        values = compiled.guard(self.__wrapped__, args, kwargs) if compiled else None
-        if (
-            not compiled
-            or values is None
-            or extension.overlap(values[: compiled.count], compiled.written)
-        ):
-            (file, line), why = attempt.failure or (home_of(self), "its arrays share memory")
-            raise UnsupportedError(
-                f"audit: cannot trace the function at {file}, line {line}: {why}"
-            )
-        return compiled, values[: compiled.count]
+        if compiled and (values := compiled.guard(self.__wrapped__, args, kwargs)) is not None:
+            inputs = values[: compiled.count]
+            if not extension.overlap(inputs, compiled.written):
+                return compiled, inputs
+        (file, line), why = attempt.failure or (home_of(self), "its arrays share memory")
+        raise UnsupportedError(f"audit: cannot trace the function at {file}, line {line}: {why}")
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else Bound(self, instance)
@@ -240,12 +237,8 @@ class Jitted:
             found = getattr(found, part, None)
         if found is self and not (self.__module__ == "__main__" and _by_value()):
             return self.__qualname__
-        return Jitted, (
-            self.__wrapped__,
-            self._precision.mode,
-            self._precision.keep_fp32,
-            self._strict,
-        )
+        precision = self._precision
+        return Jitted, (self.__wrapped__, precision.mode, precision.keep_fp32, self._strict)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
@@ -262,7 +255,7 @@ class Bound(functools.partial[Any]):
     def __get__(self, instance: object, owner: type | None = None) -> "Bound":
         return self  # from Python 3.14, a partial that a class holds would be bound once more
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         own = self.args if args or kwargs else ()
         return self.func.explain(*own, *args, **kwargs)  # type: ignore[attr-defined]
 

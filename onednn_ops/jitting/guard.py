@@ -10,7 +10,9 @@ from onednn_ops.base.sizes import Dim, Scope, Size, Terms, simplest
 
 _VALUES = (bool, int, float, complex, str, bytes, range, slice, np.number, np.bool_, np.dtype)
 _RELATIONS = {"zero": "==", "nonzero": "!=", "nonnegative": ">="}
-Check = Callable[[object, tuple[Any, ...], dict[str, Any]], list[Any] | None]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Check = Callable[[object, Args, Kwargs], list[Any] | None]
 
 
 def is_value(x: object) -> bool:
@@ -69,9 +71,8 @@ class Guard:
         atom = self.scope.atoms[number]
         if atom.kind == "symbol":
             return next(code for n, code in self.symbols.items() if n.terms[0][0] == (number,))
-        return ("({} // {})" if atom.kind == "divide" else "max({}, {})").format(
-            *map(self._sum, atom.operands)
-        )
+        a, b = map(self._sum, atom.operands)
+        return f"({a} // {b})" if atom.kind == "divide" else f"max({a}, {b})"
 
     def compile(self, wanted: list[str]) -> Check:
         """The function, which gives the `wanted` expressions, or None after a change."""

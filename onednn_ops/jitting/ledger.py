@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from onednn_ops.ops.views import INDEX
 from onednn_ops.runtime.plan import is_regular
 
 Place = tuple[str, int]
+Failure = tuple[Place, str]  # where a trace ended, and why
 LIBRARIES = {"numpy", "scipy", "ml_dtypes", "torch", "jax", "onednn_ops", "pytest", "_pytest"}
 UNTRACED_TARGET = "it writes traced values to an array that is not traced"
 
@@ -34,7 +36,7 @@ class Ledger(Recorder):
         self.graph, self.guard, self.used, self.home = Graph(), Guard(), set(), home
         self.graph.traced = True
         self.thread: int | None = threading.get_ident()  # None once it has ended or failed
-        self.failure: tuple[Place, str] | None = None
+        self.failure: Failure | None = None
         self.scopes: set[int] = set()  # the private globals, by their ids
         self.inputs: list[str] = []  # the guard's code for each of the graph's inputs
         self.read_roots: list[Cell] = []
@@ -46,7 +48,7 @@ class Ledger(Recorder):
 
     def place(self) -> Place:
         """The line of the user's code that is running."""
-        frame: Any = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(2)
         while frame and id(frame.f_globals) not in self.scopes:
             frame = frame.f_back
         return (frame.f_code.co_filename, frame.f_lineno) if frame else self.home

@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, MutableMapping
 from functools import _lru_cache_wrapper, partial, wraps
 from types import ModuleType
 from typing import Any, cast
@@ -21,6 +21,7 @@ from onednn_ops.base.errors import Refusal
 from onednn_ops.core.tracer import Tracer
 from onednn_ops.jitting.arrays import Traced, TracedNd, length, snapshot
 from onednn_ops.jitting.cells import GaveUp
+from onednn_ops.jitting.guard import Args, Kwargs
 from onednn_ops.jitting.numbers import pinned
 from onednn_ops.jitting.recording import Recording
 from onednn_ops.numpy_rules import RULES, Rule
@@ -32,17 +33,8 @@ from onednn_ops.runtime.packed import Packed
 RANDOM = "it draws random numbers"
 _STREAMS = np.random.Generator, np.random.RandomState, random.Random
 _RANDOM_MODULES = ("numpy.random", "random", "_random", "secrets", "uuid", "scipy.stats._qmc")
-_SEEDED = (
-    "default_rng",
-    "Generator",
-    "RandomState",
-    "Random",
-    "SeedSequence",
-    "PCG64",
-    "MT19937",
-    "Philox",
-    "SFC64",
-)
+_BIT_GENERATORS = ("PCG64", "MT19937", "Philox", "SFC64")
+_SEEDED = ("default_rng", "Generator", "RandomState", "Random", "SeedSequence", *_BIT_GENERATORS)
 _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "dropout", "Generator")
 _LOGS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _SPECIAL = {"softmax": softmax, "log_softmax": log_softmax}
@@ -158,11 +150,8 @@ class Library:
         if kind is ModuleType:
             return Proxy(x, lambda name, found: self.stand_in(found))
         if issubclass(kind, logging.Logger | io.IOBase):
-            return (
-                self._deferring(x, (*_LOGS, "write", "writelines"))
-                if issubclass(kind, logging.Logger) or x.writable()
-                else x
-            )
+            has_effects = issubclass(kind, logging.Logger) or x.writable()
+            return Proxy(x, self._of_writer) if has_effects else x
         if hasattr(kind, "rvs"):  # one of SciPy's distributions
             return Proxy(x, partial(self._of_distribution, kind.__name__))
         owner = getattr(x, "__self__", None) if callable(x) else None
@@ -195,25 +184,17 @@ class Library:
             return partial(self._special, x, _SPECIAL[name])
         rule = RULES.get(x) if module.endswith("numpy") else None
         if rule and rule.role in ("makes", "converts"):
-            return wraps(x)(
-                lambda *args, **kwargs: self.recording.call(
-                    cast(Function, rule.function), args, kwargs
-                )
-            )
+            function = cast(Function, rule.function)
+            return wraps(x)(lambda *args, **kwargs: self.recording.call(function, args, kwargs))
         return x
 
     def _type(self, x: Any, *rest: Any) -> Any:
         if self.constructs and isinstance(x, np.ndarray):
             self.recording.fail("it asks for the type of an array")
-        return (
-            type(x, *rest)
-            if rest
-            else x.__class__
-            if issubclass(type(x), Tracer | Proxy | Refused)
-            else type(x)
-        )
+        stands_in = not rest and issubclass(type(x), Tracer | Proxy | Refused)
+        return x.__class__ if stands_in else type(x, *rest)
 
-    def _cached(self, function: Function, args: Any, kwargs: Any) -> Any:
+    def _cached(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """The function itself, whose cache must not be left holding copies or stand-ins."""
 
         def original(x: Any) -> Any:
@@ -240,8 +221,8 @@ class Library:
 
         return call
 
-    def _deferring(self, real: Any, names: Collection[str]) -> Any:
-        return Proxy(real, lambda name, found: self._deferred(found) if name in names else found)
+    def _of_writer(self, name: str, found: Any) -> Any:
+        return self._deferred(found) if name in (*_LOGS, "write", "writelines") else found
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """To write a file afresh can be done twice, but to append cannot."""
@@ -286,7 +267,6 @@ class Library:
             return ours(x, axis)
 
         if issubclass(type(x), Traced):
-            return self.recording.call(
-                function, (x, axis), {}, Rule(function, translation, total=True, listed=False)
-            )
+            rule = Rule(function, translation, total=True, listed=False)
+            return self.recording.call(function, (x, axis), {}, rule)
         return ours(x, axis) if isinstance(x, Tracer) else function(x, axis)

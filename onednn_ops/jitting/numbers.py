@@ -78,10 +78,14 @@ def pinned(x: Any) -> Any:
     return x._value
 
 
+def map_slice(function: Callable[[Any], Any], x: slice) -> slice:
+    return slice(function(x.start), function(x.stop), function(x.step))
+
+
 def as_size(x: Any) -> Any:
     """An integer as a symbolic size, in a slice too. Any other number is pinned."""
     if type(x) is slice:
-        return slice(*map(as_size, (x.start, x.stop, x.step)))
+        return map_slice(as_size, x)
     if type(x) is not Number or x._dim is None:
         return pinned(x)
     code_of(x)
@@ -141,14 +145,8 @@ for _function in (
     *(operator.index, operator.pos, operator.invert),
 ):
     setattr(Number, f"__{_function.__name__}__", _on_value(_function))
-for _function in (
-    operator.and_,
-    operator.or_,
-    operator.xor,
-    operator.lshift,
-    operator.rshift,
-    divmod,
-):
+_BITWISE = operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift
+for _function in *_BITWISE, divmod:
     _name = _function.__name__.rstrip("_")
     setattr(Number, f"__{_name}__", _on_value(_function))
     setattr(Number, f"__r{_name}__", _on_value(lambda b, a, f=_function: f(a, b)))

@@ -25,7 +25,7 @@ from onednn_ops.jitting import shortcuts, steps
 from onednn_ops.jitting.arrays import Traced, plain, tracer
 from onednn_ops.jitting.cells import Cell, GaveUp, is_array
 from onednn_ops.jitting.ledger import UNTRACED_TARGET, Ledger, Place
-from onednn_ops.jitting.numbers import Number, as_size, pinned
+from onednn_ops.jitting.numbers import Number, as_size, map_slice, pinned
 from onednn_ops.numpy_rules import Rule, rule_for, selections
 from onednn_ops.numpy_rules.array import TracedArray
 from onednn_ops.numpy_rules.elementwise import cast
@@ -106,10 +106,8 @@ def _run(function: Function, structure: Hashable, leaves: Sequence[Any]) -> Any:
 @lru_cache(maxsize=256)
 def _parameters(function: Function) -> list[str]:
     """The names of the positional ones, as far as they are known."""
-    if (
-        type(function) is np.ufunc or getattr(function, "__module__", "") == __name__
-    ):  # `out` is a keyword by now
-        return []
+    if type(function) is np.ufunc or getattr(function, "__module__", "") == __name__:
+        return []  # `out` is a keyword by now
     try:
         found = inspect.signature(function).parameters.values()
     except ValueError:
@@ -138,27 +136,18 @@ class _Call:
         args, kwargs = trees.unflatten(self.structure, self.leaves)
         if len(args) > 1 and "out" in (names := _parameters(function))[: len(args)]:
             place = names.index("out")
-            args, kwargs = (
-                args[:place],
-                dict(zip(names[place:], args[place:], strict=False)) | kwargs,
-            )
+            kwargs = dict(zip(names[place:], args[place:], strict=False)) | kwargs
+            args = args[:place]
             self.leaves, self.structure = trees.flatten((args, kwargs))
         if self.writes and not args:
             recording.fail(f"it names the array that {self.name} writes to")
         first = args[0]._cell if args and _is_traced(args[0]) else None
         if rule.role == "describes" and not (first and first.ragged):
-            by_shape = first and rule.translation
-            return (
-                rule.translate(args, kwargs)
-                if by_shape
-                else _run(function, self.structure, self.leaves)
-            )
-        if (
-            rule.role == "makes"
-            and self.name.endswith("_like")
-            and first
-            and not (first.dims or first.ragged)
-        ):
+            if first and rule.translation:
+                return rule.translate(args, kwargs)
+            return _run(function, self.structure, self.leaves)
+        imitates = rule.role == "makes" and self.name.endswith("_like")
+        if imitates and first and not (first.dims or first.ragged):
             self.leaves[0] = first.value
         outs = [x for x in trees.flatten(kwargs.pop("out", None))[0] if x is not None]
         target: Any = args[0] if self.writes and args else outs[0] if outs else None
@@ -241,9 +230,7 @@ class _Call:
             return as_size(x) if type(x) is slice else x
         is_value = self.function is operator.setitem and x is self.leaves[-1] is not self.leaves[-2]
         if self.rule.elementwise or type(self.function) is np.ufunc or is_value:
-            operands = [plain(y) for y in (self.leaves[0], x) if is_value] or [
-                *map(plain, self.leaves)
-            ]
+            operands = [*map(plain, (self.leaves[0], x) if is_value else self.leaves)]
             operands = [y for y in operands if type(y) in SCALARS or is_array(y)]
             if BF16 not in [y.dtype for y in operands if is_array(y)]:
                 dtype = np.result_type(*operands) if x.weak else plain(x).dtype
@@ -283,12 +270,7 @@ class _Call:
                 sizes.append(symbol)
                 symbols[i] = recording.feed(x, np.result_type(plain(x)))
             elif type(symbol) is slice:
-                symbols[i] = slice(
-                    *(
-                        int(n) if type(n) is Size else n
-                        for n in (symbol.start, symbol.stop, symbol.step)
-                    )
-                )
+                symbols[i] = map_slice(lambda n: int(n) if type(n) is Size else n, symbol)
             elif type(symbol) is Value:
                 sizes += symbol.shape
             scalar = ".item()" if type(plain(x)) in SCALARS else "[()]"
@@ -356,18 +338,12 @@ class _Call:
         return tracer(recording, cell)
 
     def _make_view(self, cell: Cell, k: int, i: int, symbols: list[Any] | None) -> None:
-        recording, function, structure, rule = (
-            self.recording,
-            self.function,
-            self.structure,
-            self.rule,
-        )
+        recording, function = self.recording, self.function
+        structure, rule = self.structure, self.rule
         parent, others = self.leaves[i]._cell, [*self.leaves[:i], None, *self.leaves[i + 1 :]]
         cell.become_view(parent)
         if parent.is_constant and symbols is not None:
-            if any(map(_is_traced, others)) and any(
-                self._changes(x) for x in others if _is_traced(x)
-            ):
+            if any(self._changes(x) for x in others if _is_traced(x)):
                 recording.fail("it takes a view of a constant at a traced position")
             recording.before_write(parent)  # where it lies changes from call to call
             cell.symbol = None
@@ -383,26 +359,21 @@ class _Call:
                 return
         dims, like = parent.dims, parent.value
 
+        def with_parent(operands: list[Any], x: Any) -> list[Any]:
+            return [*operands[:i], x, *operands[i + 1 :]]
+
+        def run(x: Any) -> list[Any]:
+            return trees.flatten(_run(function, structure, with_parent(others, x)))[0]
+
         def replay(symbol: Any) -> Any:
             stand_in = Cell(like, symbol)
             stand_in.dims = dims
-            call = _Call(
-                recording,
-                function,
-                rule,
-                structure,
-                [*others[:i], tracer(recording, stand_in), *others[i + 1 :]],
-            )
-            given = (
-                [*symbols[:i], symbol, *symbols[i + 1 :]]
-                if symbols
-                else [*map(call._symbol, call.leaves)]
-            )
-            return call._record(given, trees.flatten(_run(function, structure, call.leaves))[0])[k]
+            leaves = with_parent(others, tracer(recording, stand_in))
+            call = _Call(recording, function, rule, structure, leaves)
+            given = with_parent(symbols, symbol) if symbols else [*map(call._symbol, leaves)]
+            return call._record(given, run(like))[k]
 
         def redo(x: Any) -> Any:
-            return trees.flatten(_run(function, structure, [*others[:i], x, *others[i + 1 :]]))[0][
-                k
-            ]
+            return run(x)[k]
 
         cell.replay, cell.redo = replay, None if any(map(self._changes, others)) else redo

@@ -109,14 +109,8 @@ def _arithmetic(
         y = function(*[c.value if c else x for c, x in zip(cells, args, strict=True)], target.value)
     else:
         y = function(*values)
-    symbols = [
-        ledger.read(cell)
-        if (cell := cells[i])
-        else np.asarray(args[i])
-        if type(kinds[i]) is tuple
-        else args[i]
-        for i in template.places
-    ]
+    given = [np.asarray(x) if type(x) in _NUMPY_NUMBERS else x for x in args]
+    symbols = [ledger.read(cell) if (cell := cells[i]) else given[i] for i in template.places]
     new = ledger.graph.add(template.op, symbols, template.attrs, y.dtype, y.shape)
     if target is None:
         return tracer(ledger, Cell(y, new))

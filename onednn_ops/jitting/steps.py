@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onednn_ops.base import trees
-from onednn_ops.base.dtypes import BF16, C128, DType
+from onednn_ops.base.dtypes import BF16, C128, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Size, hint
 from onednn_ops.base.spec import Ints, Shape, Spec, inverse, permutation
@@ -41,14 +41,14 @@ class Traits(NamedTuple):
     copies: bool = False  # it gives a view, which a plan has to copy
 
 
-def order_of(x: Any) -> Ints | None:
+def order_of(x: Array) -> Ints | None:
     if x.flags.c_contiguous or 0 in x.strides:
         return None
     return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
 
 
 def by_rule(
-    graph: Graph, function: Function, rule: Rule, args: Any, kwargs: Any, results: Sequence[Any]
+    graph: Graph, function: Function, rule: Rule, args: Any, kwargs: Any, results: Sequence[Array]
 ) -> list[Any]:
     """The symbols of a call's results, in operators that have kernels; or else a Refusal."""
     mark = len(graph.nodes)
@@ -58,13 +58,12 @@ def by_rule(
         else:
             made = trees.flatten(rule.translate(args, kwargs))[0]
         dtypes = {x.dtype for node in graph.nodes[mark:] for x in (*node.inputs, *node.outputs)}
-        for node in (
-            graph.nodes[mark:] if isinstance(rule.function, str | np.ufunc) or rule.total else ()
-        ):
+        exotic = C128 in dtypes or not dtypes <= {*TYPES}
+        needs_kernels = isinstance(rule.function, str | np.ufunc) or rule.total
+        for node in graph.nodes[mark:] if needs_kernels else ():
             (y,), op = node.outputs, node.op
-            if op.formula and not link_of(node, y.dtype):
-                raise Refusal(f"we have no kernel for it in {y.dtype}")
-            if not (op.formula or op.moves or op.host) and (dtypes - {*TYPES} or C128 in dtypes):
+            served = link_of(node, y.dtype) if op.formula else op.moves or op.host or not exotic
+            if not served:
                 raise Refusal(f"we have no kernel for it in {y.dtype}")
         specs = [(tuple(map(hint, x.shape)), x.dtype) for x in made]
         if specs != (wanted := [(y.shape, y.dtype) for y in results]):
@@ -83,8 +82,8 @@ def _numpy_op(name: str, results: int, traits: Traits) -> Op:
         return tuple(Spec(shape, dtype) for shape, dtype, _ in layouts)
 
     def host(
-        b: Builder, out: Any, *tensors: Tensor, code: Function, layouts: Sequence[Layout]
-    ) -> Any:
+        b: Builder, out: object, *tensors: Tensor, code: Function, layouts: Sequence[Layout]
+    ) -> tuple[Tensor, ...]:
         return tuple(b.emit_host(code, tensors, results=layouts))
 
     def in_place(b: Builder, *tensors: Tensor, code: Function, layouts: Sequence[Layout]) -> None:
@@ -156,29 +155,20 @@ def guessed(y: Any, sizes: Sequence[Dim]) -> Layout:
 
 
 def lifted(graph: Graph, x: Any) -> Value:
-    return (
-        x
-        if type(x) is Value
-        else graph.add(BROADCAST, [np.asarray(x)], {"shape": x.shape}, x.dtype, x.shape)
-    )
+    if type(x) is Value:
+        return x
+    return graph.add(BROADCAST, [np.asarray(x)], {"shape": x.shape}, x.dtype, x.shape)
 
 
-def buffer(graph: Graph, x: Any, blank: bool) -> Value:
+def buffer(graph: Graph, x: Array, blank: bool) -> Value:
     """A constant that is about to be written to, in memory laid out as its own is."""
     values = x if blank else compact(x)
     if not blank and any(values.strides):
         return lifted(graph, values)
     if x.nbytes >= LAZY_ZEROS and not (blank or values.flat[0].tobytes().strip(b"\0")):
         zeros = partial(np.zeros, x.shape, x.dtype)
-        return in_numpy(
-            graph,
-            zeros,
-            NO_ARGUMENTS,
-            [],
-            [],
-            [(x.shape, x.dtype, None)],
-            Traits("the system zeroes only the pages that are used"),
-        )[0]
+        traits = Traits("the system zeroes only the pages that are used")
+        return in_numpy(graph, zeros, NO_ARGUMENTS, [], [], [(x.shape, x.dtype, None)], traits)[0]
     attrs = {"shape": x.shape, "dtype": x.dtype, "order": order_of(x)}
     empty = graph.add(EMPTY, [], attrs, x.dtype, x.shape)
     return empty if blank else graph.add(UPDATE, [empty, values], {"key": ()}, x.dtype, x.shape)
@@ -192,11 +182,9 @@ def written_back(graph: Graph, view: Value, root: Value, new: Value) -> Value | 
         key, values = node.attrs["key"], node.args[1]
 
     def whole(x: Value) -> Any:
-        return (
-            values
-            if key is None
-            else graph.add(UPDATE, [x, values], {"key": key}, x.dtype, x.shape)
-        )
+        if key is None:
+            return values
+        return graph.add(UPDATE, [x, values], {"key": key}, x.dtype, x.shape)
 
     while view is not root:
         node = view.node

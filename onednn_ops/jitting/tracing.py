@@ -13,7 +13,7 @@ from onednn_ops.jitting.cells import Cell, GaveUp, is_array
 from onednn_ops.jitting.changes import Changes, Path
 from onednn_ops.jitting.compiled import Compiled
 from onednn_ops.jitting.copying import DIFFERENTIATED, Copier
-from onednn_ops.jitting.guard import same
+from onednn_ops.jitting.guard import Args, Kwargs, same
 from onednn_ops.jitting.ledger import Place
 from onednn_ops.jitting.library import RANDOM, Library, random_state
 from onednn_ops.jitting.numbers import Number
@@ -48,7 +48,7 @@ class History:
 class Attempt:
     """It leaves `compiled`, or else a `failure`."""
 
-    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> None:
+    def __init__(self, f: Callable[..., Any], args: Args, kwargs: Kwargs, history: History) -> None:
         self.history, self.recording = history, Recording(home_of(f), history.insists)
         self.library = Library(self.recording, history.constructs)
         self.changes = Changes(self.recording, history.tallies)
@@ -70,7 +70,7 @@ class Attempt:
             self.compiled = None
             self.release()
 
-    def _trace(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def _trace(self, f: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         recording, copy, state = self.recording, self._copier.copy, random_state()
         # Arguments come first, so that the guard of another shape fails soonest.
         args, kwargs = copy(args, "args", ("args",)), copy(kwargs, "kwargs", ("kwargs",))
@@ -159,7 +159,7 @@ class Attempt:
         self.library.effects.clear()
 
 
-def trace(f: Callable[..., Any], args: Any, kwargs: Any, history: History) -> Attempt:
+def trace(f: Callable[..., Any], args: Args, kwargs: Kwargs, history: History) -> Attempt:
     """Tries again for as long as a failure suggests another way."""
     symbolic, first = history.symbolic, None
     while (attempt := Attempt(f, args, kwargs, history)).failure:

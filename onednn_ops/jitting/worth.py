@@ -37,11 +37,8 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
     # What is updated before a step that may fail is updated in a copy, and then copied back.
     last = max((i for i, node in enumerate(graph.nodes) if node.op.fails), default=-1)
     targets = {node.inputs[0] for node in graph.nodes if node.op is STORE}
-    early = {
-        x
-        for n in graph.nodes[: last + 1]
-        if n.op.in_place and (x := n.args[0]) in targets
-        if type(x) is Value
+    early = targets & {
+        x for n in graph.nodes[: last + 1] if n.op.in_place and type(x := n.args[0]) is Value
     }
     if early:
         gain -= sum(x.size for x in early)
@@ -62,16 +59,8 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
 def _row(node: Node, reason: str) -> StepInfo:
     y = node.outputs[0]
     precision = "fp32" if y.dtype == F32 or y.dtype.hasobject else y.dtype.name
-    return StepInfo(
-        label([node]),
-        node.name,
-        node.names,
-        "numpy",
-        "python",
-        reason,
-        precision,
-        (*map(hint, y.shape),),
-    )
+    name, shape = label([node]), tuple(map(hint, y.shape))
+    return StepInfo(name, node.name, node.names, "numpy", "python", reason, precision, shape)
 
 
 def promotions(graph: Graph) -> set[str]:
@@ -80,5 +69,6 @@ def promotions(graph: Graph) -> set[str]:
     for node in graph.nodes if any(x.dtype == F32 for x in graph.inputs) else ():
         if node.outputs[0].dtype == F64 and any(x.dtype == F32 and x.ndim for x in node.inputs):
             asked = node.op is ASTYPE and any(word in node.name for word in (":astype", "array"))
-            found |= set() if asked else {node.name}
+            if not asked:
+                found.add(node.name)
     return found

@@ -33,6 +33,7 @@ class Route:
 
     def __init__(self, rule: Rule, payoff: Payoff) -> None:
         self.function: Any = rule.function
+        self.is_ufunc = type(rule.function) is np.ufunc
         self.rule, self.payoff = rule, payoff
         self.arity, self.names, self.options = payoff.arity, payoff.names, payoff.options
 
@@ -88,7 +89,7 @@ class Route:
 
     def _by_rule(self, args: Sequence[Any], kwargs: dict[str, Any], narrow: bool) -> Any:
         """Our result, or None if the call is NumPy's."""
-        operands, device, is_ufunc = args[: self.arity], current().device, self._is_ufunc()
+        operands, device = args[: self.arity], current().device
         named = dict(zip(self.names, args[self.arity :], strict=False), **kwargs)
         if self.arity + len(named) != len(args) + len(kwargs) or len(args) < self.arity:
             return None
@@ -96,13 +97,12 @@ class Route:
         for name in ("out", "dtype"):
             if name in self.names and named.get(name, 0) is None:
                 del named[name]
-        if is_ufunc:
+        if self.is_ufunc:
             named.pop("out", None)
         if device == "numpy" or not named.keys() <= self.options:
             return None
-        if not _are_plain(
-            operands, (float32, *self.payoff.dtypes) if always else self.payoff.dtypes
-        ) or not self.payoff.wins(always, *operands, **named):
+        dtypes = (float32, *self.payoff.dtypes) if always else self.payoff.dtypes
+        if not _are_plain(operands, dtypes) or not self.payoff.wins(always, *operands, **named):
             return None
         if not QUIET.issuperset(np.geterr().values()):  # only NumPy can raise on overflow
             return None
@@ -118,9 +118,6 @@ class Route:
             return self._in_numpys_order(result, operands, named)
         return result if result.ndim or self.function is np.tensordot else result[()]
 
-    def _is_ufunc(self) -> bool:
-        return type(self.function) is np.ufunc
-
     def _into(self, out: Any, operands: Sequence[Any]) -> Any:
         """Only where the kernel writes straight into `out`: a copy would cost what we gain."""
         op, arrays = self.rule.translation, [x for x in operands if np.ndim(x)]
@@ -134,7 +131,9 @@ class Route:
                 return None
         return op(*operands, out=out)
 
-    def _in_numpys_order(self, result: Array, operands: Sequence[Any], named: Any) -> Array:
+    def _in_numpys_order(
+        self, result: Array, operands: Sequence[Any], named: dict[str, Any]
+    ) -> Array:
         """NumPy shows the memory order that it would choose on a corner of each operand."""
         ordered = all(type(x) is not ndarray or x.flags.c_contiguous for x in operands)
         usual = ordered and result.flags.c_contiguous and self.function not in (np.einsum, np.cross)
@@ -159,9 +158,9 @@ class Route:
         if len(args) > self.arity or (kwargs and not kwargs.keys() <= self.options):
             named = dict(zip(self.names, args[self.arity :], strict=False), **kwargs)
             out = named.pop("out", None)
-            if self._is_ufunc() and type(out) is tuple and len(out) == 1:
+            if self.is_ufunc and type(out) is tuple and len(out) == 1:
                 out = out[0]
-            unusual = named.get("dtype") is not None or (self._is_ufunc() and named)
+            unusual = named.get("dtype") is not None or (self.is_ufunc and named)
             if unusual or not (out is None or type(out) is ndarray):
                 return function(*args, **kwargs)
         for x in args:

@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 PACKAGE = "onednn_ops."
 
@@ -13,7 +12,7 @@ PACKAGE = "onednn_ops."
 class _Aliases:
     """A finder and its loader."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         ours = name.startswith(f"{PACKAGE}numpy.")
         if ours and importlib.util.find_spec(name.removeprefix(PACKAGE)):
             return ModuleSpec(name, self)  # type: ignore[arg-type]

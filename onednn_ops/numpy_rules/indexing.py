@@ -25,8 +25,9 @@ def index(x: Any, key: Any) -> Any:
     if (basic := basic_key(key)) is not None:
         return INDEX(x, key=basic)
     parts: list[Any] = list(key) if type(key) is tuple else [key]
-    if [part is ... for part in parts].count(True) == 1 and not any(p is None for p in parts):
-        place = [part is ... for part in parts].index(True)
+    ellipses = [i for i, part in enumerate(parts) if part is ...]
+    if len(ellipses) == 1 and not any(part is None for part in parts):
+        (place,) = ellipses
         if x.ndim >= len(parts):  # one that stands for no axis still keeps arrays apart
             parts[place : place + 1] = [slice(None)] * (x.ndim - len(parts) + 1)
     if any(part is None or part is ... for part in parts):

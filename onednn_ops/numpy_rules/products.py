@@ -84,12 +84,8 @@ def einsum(subscripts: str, a: Any, b: Any, *, optimize: Any = False) -> Any:
     result = labels(output if arrow else "..." + "".join(once), max(hidden))
     repeats = any(len({*group}) < len(group) for group in (left, right, result))
     dropped = max(hidden) > 0 and -1 not in result
-    if (
-        repeats
-        or dropped
-        or (len(left), len(right)) != (a.ndim, b.ndim)
-        or {*result} - {*left, *right}
-    ):
+    misfit = (len(left), len(right)) != (a.ndim, b.ndim) or {*result} - {*left, *right}
+    if repeats or dropped or misfit:
         raise Refusal("a diagonal, or subscripts that do not fit the operands")
     return _contract(a, b, left, right, result)
 
@@ -129,11 +125,11 @@ Rule(
         3,
         1 << 17,
         payoffs.summed,
-        (),
-        frozenset({"optimize"}),
-        payoffs.FLOATS,
-        payoffs.much_to_sum,
-        0,
+        names=(),
+        options=frozenset({"optimize"}),
+        dtypes=payoffs.FLOATS,
+        promising=payoffs.much_to_sum,
+        bf16_in_numpy=0,
     ),
 )
 Rule(np.outer, _outer, total=True)

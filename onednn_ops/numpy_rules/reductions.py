@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.base.dtypes import BOOL, F32, F64
+from onednn_ops.base.dtypes import BOOL, F32, F64, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, Size
 from onednn_ops.base.spec import Axes, normalize_axes
@@ -52,7 +52,7 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return SUM(cast(a, BOOL), axis=_axes(axis), keepdims=bool(keepdims))
 
 
-def as_number(n: Dim, dtype: Any) -> Any:
+def as_number(n: Dim, dtype: DType) -> Any:
     """A size, as an operand."""
     return cast(as_values(n), dtype) if type(n) is Size else n
 

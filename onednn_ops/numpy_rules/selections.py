@@ -4,6 +4,7 @@ Arithmetic is done on every item, and a sum or an assignment then heeds the mask
 `y[y < 0] *= 0.1` and `x[labels == k].mean(0)` fuse as any other chain does.
 """
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,18 +63,15 @@ def _elementwise(ufunc: np.ufunc, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _total(is_mean: bool, a: Any, axis: Any = None, **others: Any) -> Any:
     x, mask = a.whole, a.mask
-    if (
-        others
-        or not (axis is None or (type(axis) is int and axis == 0))
-        or x.dtype not in (F32, F64)
-    ):
+    over_picked = axis is None or (type(axis) is int and axis == 0)
+    if others or not over_picked or x.dtype not in (F32, F64):
         raise Refusal("a sum that is not of floats, over all that is picked")
     axes = tuple(range(x.ndim if axis is None else mask.ndim))
     total = SUM(WHERE(mask_for(x, mask), x, 0.0), axis=axes, keepdims=False)
     if not is_mean:
         return total
     count = cast(SUM(mask, axis=None, keepdims=False), x.dtype)
-    each = int(np.prod([*map(int, x.shape[mask.ndim : len(axes)])]))
+    each = math.prod(map(int, x.shape[mask.ndim : len(axes)]))
     return DIVIDE(total, count if each == 1 else MULTIPLY(count, each))
 
 

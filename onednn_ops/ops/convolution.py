@@ -213,7 +213,10 @@ def embedded(x: Array, size: Shape, key: Key, fill: float = 0) -> Array:
 
 
 def transposed_conv(g: Array, w: Array, window: Window, groups: int) -> Array:
-    """Send each item of `g` back through `w` to the inputs in its window. Channels first."""
+    """Send each item of `g` back through `w` to the inputs in its window. Channels first.
+
+    Unlike CONV_TRANSPOSE, a convolution has a gradient of its own, and is faster at stride 1.
+    """
     rank, (outputs, inputs, *kernel) = len(window.size), w.shape
     flipped = INDEX(w, key=(..., *[(None, None, -1)] * rank))
     split = RESHAPE(flipped, shape=(groups, outputs // groups, inputs, *kernel))

@@ -26,7 +26,8 @@ from onednn_ops.base import windows
 from onednn_ops.base.dtypes import F32, F64, I8, INT32, INT64, U8, Array
 from onednn_ops.base.grids import BYTES, Grid
 from onednn_ops.base.sizes import Dim, varies
-from onednn_ops.base.spec import Shape, Spec
+from onednn_ops.base.spec import Ints, Shape, Spec
+from onednn_ops.base.windows import Pads
 from onednn_ops.core import reference, table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.ops.convolution import CONV
@@ -141,20 +142,16 @@ def _auto(b: Builder, x: Tensor, w: Tensor, *rest: Tensor | None, **attrs: Any) 
     return table.PLAIN_BYTES if fixed else table.OTHER_BYTES
 
 
-def _samples(
-    x: tuple[int, ...], w: tuple[int, ...], y: tuple[int, ...], **geometry: Any
-) -> list[Sample]:
+def _samples(x: Ints, w: Ints, y: Ints, **geometry: Any) -> list[Sample]:
     """Weights of the whole range, and of ranges where 16 bits hold sums of two and of four."""
     n, attrs = w[0] if geometry else w[1], geometry | UNFINISHED
     unsigned, signed = scrambled(x, np.uint8), scrambled(x, np.int8)
+    residual = scrambled(y, np.uint8)
     wide, middling, narrow = (scrambled(w, np.int8, shift) for shift in range(3))
     # The scales are powers of two, so that every route breaks ties alike.
     scales, half = np.ldexp(F32.type(1), -9 - np.arange(n) % 3), np.array(2**-10, F32)
-    zero, real_bias, whole_bias = (
-        np.array(120, U8),
-        np.arange(n, dtype=F32),
-        np.arange(n, dtype=INT32) * 99,
-    )
+    zero = np.array(120, U8)
+    real_bias, whole_bias = np.arange(n, dtype=F32), np.arange(n, dtype=INT32) * 99
     into, other = Grid(0.25, 100, U8), Grid(0.5, -8, I8)
     joined = {"between": other, "residual_grid": into, "grid": other}
     gelu, relu = ACTIVATIONS["gelu"], ACTIVATIONS["relu"]
@@ -167,17 +164,7 @@ def _samples(
         sample(signed, wide.view(U8), np.array(-3, I8), scrambled((n,), np.uint8)),
         sample(unsigned, middling, zero, None, scales, whole_bias, grid=into),
         sample(unsigned, narrow, zero, None, half, real_bias, np.ones(y, F32), activation=gelu),
-        sample(
-            signed,
-            wide,
-            None,
-            None,
-            scales,
-            None,
-            scrambled(y, np.uint8),
-            **joined,
-            activation=relu,
-        ),
+        sample(signed, wide, None, None, scales, None, residual, **joined, activation=relu),
     ]
 
 
@@ -231,7 +218,13 @@ def _lower_conv(
     return conv(b, x, w, *rest[:2], window, groups, _finish(*rest[2:], **ending))
 
 
-_ONES = (1, 1)
+def _conv_samples(
+    x: Ints, w: Ints, y: Ints, pads: Pads, stride: int = 1, dilation: int = 1
+) -> list[Sample]:
+    strides, dilations = ((n,) * (len(x) - 2) for n in (stride, dilation))
+    return _samples(x, w, y, strides=strides, pads=pads, dilations=dilations, groups=x[1] // w[1])
+
+
 # Channels first.
 INTEGER_CONV = Op(
     "integer_conv",
@@ -240,33 +233,9 @@ INTEGER_CONV = Op(
     native=partial(_lower_conv, native_integers.conv),
     onednn=partial(_lower_conv, onednn_integers.conv),
     samples=[
-        *_samples(
-            (2, 3, 9, 8),
-            (70, 3, 3, 3),
-            (2, 70, 5, 4),
-            strides=(2, 2),
-            pads="same_lower",
-            dilations=_ONES,
-            groups=1,
-        ),
-        *_samples(
-            (1, 32, 11),
-            (20, 16, 3),
-            (1, 20, 9),
-            strides=(1,),
-            pads=((2, 0),),
-            dilations=(2,),
-            groups=2,
-        ),
-        *_samples(
-            (1, 75, 5, 4),
-            (75, 1, 3, 3),
-            (1, 75, 5, 4),
-            strides=_ONES,
-            pads="same_upper",
-            dilations=_ONES,
-            groups=75,
-        ),
+        *_conv_samples((2, 3, 9, 8), (70, 3, 3, 3), (2, 70, 5, 4), "same_lower", stride=2),
+        *_conv_samples((1, 32, 11), (20, 16, 3), (1, 20, 9), ((2, 0),), dilation=2),
+        *_conv_samples((1, 75, 5, 4), (75, 1, 3, 3), (1, 75, 5, 4), "same_upper"),
     ],
     **_SHARED,
 )

@@ -1,4 +1,4 @@
-"""Sums, means, maxima and minima over axes."""
+"""Sums, means, extremes and their places over axes, and running sums."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Fused, Term, within
 from onednn_ops.base.dtypes import INT64, Array, widened
-from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, as_axes, normalize_axes
+from onednn_ops.base.spec import Axes, Ints, Shape, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
@@ -35,10 +35,14 @@ CASES: list[tuple[Ints, Axes]] = [
 ]
 
 
+def _kept(shape: Shape, axes: Ints) -> Shape:
+    """The result's shape with `keepdims`."""
+    return tuple(1 if a in axes else size for a, size in enumerate(shape))
+
+
 def _spread(g: Array, x: Array, axis: Axes) -> Array:
     """The result's values at every item that went into them."""
-    axes = normalize_axes(axis, x.ndim)
-    kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+    kept = _kept(x.shape, normalize_axes(axis, x.ndim))
     return BROADCAST(RESHAPE(g, shape=kept), shape=x.shape)
 
 
@@ -79,7 +83,7 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
         return Spec(shape, result_dtype(reference, x, axis=None, keepdims=True))
 
     def finish(b: Builder, out: Spec, x: Spec, total: Term, axes: Ints) -> Tensor:
-        kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+        kept = _kept(x.shape, axes)
         if name == "mean":
             count = native.as_term(b, math.prod(x.shape[a] for a in axes))
             total = within(widened(out.dtype), Formula("divide", total, count))

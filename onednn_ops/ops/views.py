@@ -146,11 +146,9 @@ def _run(axis: int, size: Dim, start: Dim | None, stop: Dim | None, step: Dim | 
     span = (clamped(stop, last if step > 0 else first) - start) * (1 if step > 0 else -1)
     if span <= 0:
         return Run(axis, 0, 0, 1)
-    return (
-        Run(axis, start, 1, 1)
-        if abs(step) >> 62
-        else Run(axis, start, ceil_div(span, abs(step)), step)
-    )
+    if abs(step) >> 62:  # times a stride, it would overflow
+        return Run(axis, start, 1, 1)
+    return Run(axis, start, ceil_div(span, abs(step)), step)
 
 
 def runs(shape: Shape, key: Key) -> Iterator[Run]:
