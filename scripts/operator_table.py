@@ -14,8 +14,8 @@ HEADER = """\
 error is the most that the device checks allow in fp32 against float64, before a bf16 result is
 rounded. Compiled programs also have `sin`, `cos` and `power`, within 4 ULP.
 
-Elementwise operators and reductions also have native kernels for float64, integers and booleans.
-A single call on `auto` uses them on large arrays, and compiled programs at every size.
+Most elementwise operators and reductions also have native kernels for float64, integers and
+booleans. A single call on `auto` uses them on large arrays, and compiled programs at every size.
 
 | Function | What it does | Kernels | Error | Forced onto oneDNN |
 |---|---|---|---|---|"""
@@ -45,15 +45,13 @@ def described(tolerance: Tolerance) -> str:
 
 def row(name: str, op: Op | None) -> str:
     function = getattr(dnn, name)
-    parameters = [
-        p.name if p.default is p.empty else f"{p.name}={p.default!r}"
-        for p in inspect.signature(function).parameters.values()
-    ]
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split()).replace("*", r"\*")
     kernels = [backend for backend in ("onednn", "native") if op and getattr(op, backend)]
     kernels = kernels or ["none"] * bool(op)
     errors = [described(t) if t else "" for t in (op and op.tolerance, op and op.onednn_tolerance)]
-    cells = [f"`{name}({', '.join(parameters)})`", summary, ", ".join(kernels), *errors]
+    cells = [f"`{name}{inspect.Signature(bare)}`", summary, ", ".join(kernels), *errors]
     return f"| {' | '.join(cells)} |"
 
 
