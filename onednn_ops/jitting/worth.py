@@ -3,7 +3,7 @@
 Its costs are rough nanoseconds. They need only tell a gain from none.
 """
 
-from onednn_ops.base.dtypes import F32, F64
+from onednn_ops.base.dtypes import BF16, F32, F64
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Graph, Node, Value
@@ -27,10 +27,16 @@ def _items(node: Node) -> Dim:
     return packed + (node.outputs[0] if node.op.formula or node.op.moves else node.inputs[0]).size
 
 
+def _accumulates_bf16(node: Node) -> bool:
+    return not (node.op.formula or node.op.moves) and any(x.dtype == BF16 for x in node.inputs)
+
+
 def as_written(graph: Graph) -> list[StepInfo] | None:
     """The function's steps, each with the reason, if compiling it would gain nothing."""
     work = [node for node in graph.nodes if not node.op.view and node.op is not STORE]
     ours = [node for node in work if node.op.native or node.op.onednn or node.op.expand]
+    if any(map(_accumulates_bf16, ours)):  # NumPy would round after each addition
+        return None
     gain: Dim = sum(NUMPY_CALL // (2 if node.op is MATMUL else 1) for node in ours)
     gain -= ENTERING + NUMPY_STEP * (len(work) - len(ours))
     why = "it has no work that our kernels do faster"

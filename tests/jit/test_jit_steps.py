@@ -228,3 +228,10 @@ def test_the_gradient_of_running_products_compiles():
 def test_a_step_in_numpy_names_the_keyword_that_we_lack():
     steps = dnn.jit(lambda x: np.array(x, copy=True, ndmin=2) * 2, strict=True).explain(np.ones(3))
     assert steps[0].reason == "we have no operator for ndmin="
+
+
+@pytest.mark.parametrize("size", [512, 1 << 16])
+def test_bf16_is_summed_in_fp32_however_little_there_is_to_gain(size):
+    ones = np.ones(size, dnn.bfloat16)
+    assert dnn.jit(np.sum)(ones) == size
+    assert dnn.jit(lambda x: x.mean())(ones) == 1
