@@ -71,6 +71,7 @@ OPERATOR_CASES = {
         for name in ("softmax", "log_softmax")
         for axis in (0, -1)
     },
+    "cumprod": same("cumprod", lambda x: x.cumprod(-2), [T], axis=-2),
     "layer_norm": same("layer_norm", lambda x: F.layer_norm(x, [11], eps=0.1), eps=0.1),
     "layer_norm affine": same(
         "layer_norm", lambda x, w, b: F.layer_norm(x, [5], w, b), [T, (5,), (5,)]
@@ -178,6 +179,9 @@ COMPOSED_CASES = {
     "np.var": Case(
         lambda a: np.var(a, 1, ddof=1) + a.std(), lambda a: a.var(1) + a.std(None, False)
     ),
+    "np.cumsum": Case(lambda a: a.cumsum(-2), None, [T]),
+    **{f"np.cumprod {n}": Case(lambda a, n=n: a.cumprod(n), None, [T]) for n in (0, 1, -1)},
+    "np.cumprod flat": Case(np.cumprod, lambda a: a.ravel().cumprod(0), [(3, 6)]),
     "np.split": Case(lambda a: np.multiply(*np.split(a, 2)), lambda a: a[:3] * a[3:]),
     "np.take": Case(lambda a: np.take(a, PICKS), lambda a: a.take(torch.tensor(PICKS))),
 }  # fmt: skip
@@ -304,6 +308,15 @@ def test_kinks_and_ties_follow_pytorch(name, device, dtype):
         compare(CASES[name], [np.array([[0, -1, 0.5, 0.5], [-1, 2, 2, 2]], dtype)])
 
 
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 5])
+def test_the_gradient_of_running_products_holds_at_zeros(length, device, dtype):
+    zeros = (np.arange(32)[:, None] >> np.arange(length)) % 2 == 1  # in every pattern
+    x = normal(zeros.shape, dtype)
+    x[zeros] = 0
+    with dnn.device(device):
+        compare(same("cumprod", lambda x: x.cumprod(1), axis=1), [x])
+
+
 def test_a_tie_in_maximum_is_shared(device):
     with dnn.device(device):
         for name in ("maximum", "minimum"):
@@ -409,6 +422,43 @@ def test_what_has_no_gradient_is_refused(f, error, text):
     with pytest.raises(error, match=text):
         dnn.grad(f)(normal(3))
     assert dnn.grad(lambda x: x * x)(3.0) == 6  # and no trace is left behind
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(np.zeros((2, 2), F32), x),
+        lambda x: np.copyto(x, 0),
+        lambda x: np.fill_diagonal(x, 0),
+        lambda x: np.cumsum(x, 0, None, x),
+        lambda x: np.nan_to_num(x, copy=False),
+    ],
+)
+def test_a_write_is_refused_and_changes_no_input(write):
+    x = np.array([[1, 2], [np.inf, 4]], F32)
+    slope = dnn.grad(lambda x: (write(x), x.sum())[1])
+    with pytest.raises(TypeError, match="has no gradient"):
+        slope(x)
+    assert x.tolist() == [[1, 2], [np.inf, 4]]
+
+
+def test_jit_does_not_drop_an_assignment_of_a_differentiated_value():
+    def f(x):
+        y = np.zeros_like(scale)
+        y[:] = x
+        return (y * x).sum()
+
+    scale = normal(3)
+    with pytest.raises((TypeError, dnn.UnsupportedError), match="gradient"):
+        dnn.jit(dnn.grad(f), strict=True)(normal(3))
+
+
+def test_questions_about_an_array_need_no_gradient():
+    def f(x):
+        assert np.allclose(x, x) and not np.iscomplexobj(x)
+        return (x * np.ones(3, np.result_type(x))).sum()
+
+    assert_same_bits(dnn.grad(f)(normal(3)), np.ones(3, F32))
 
 
 def test_bad_arguments():

@@ -3,7 +3,7 @@
 Its costs are rough nanoseconds. They need only tell a gain from none.
 """
 
-from onednn_ops.base.dtypes import F32, F64
+from onednn_ops.base.dtypes import BF16, F32, F64
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Graph, Node, Value
@@ -27,21 +27,24 @@ def _items(node: Node) -> Dim:
     return packed + (node.outputs[0] if node.op.formula or node.op.moves else node.inputs[0]).size
 
 
+def _accumulates_bf16(node: Node) -> bool:
+    return not (node.op.formula or node.op.moves) and any(x.dtype == BF16 for x in node.inputs)
+
+
 def as_written(graph: Graph) -> list[StepInfo] | None:
     """The function's steps, each with the reason, if compiling it would gain nothing."""
     work = [node for node in graph.nodes if not node.op.view and node.op is not STORE]
     ours = [node for node in work if node.op.native or node.op.onednn or node.op.expand]
+    if any(map(_accumulates_bf16, ours)):  # NumPy would round after each addition
+        return None
     gain: Dim = sum(NUMPY_CALL // (2 if node.op is MATMUL else 1) for node in ours)
     gain -= ENTERING + NUMPY_STEP * (len(work) - len(ours))
     why = "it has no work that our kernels do faster"
     # What is updated before a step that may fail is updated in a copy, and then copied back.
     last = max((i for i, node in enumerate(graph.nodes) if node.op.fails), default=-1)
     targets = {node.inputs[0] for node in graph.nodes if node.op is STORE}
-    early = {
-        x
-        for n in graph.nodes[: last + 1]
-        if n.op.in_place and (x := n.args[0]) in targets
-        if type(x) is Value
+    early = targets & {
+        x for n in graph.nodes[: last + 1] if n.op.in_place and type(x := n.args[0]) is Value
     }
     if early:
         gain -= sum(x.size for x in early)
@@ -62,16 +65,8 @@ def as_written(graph: Graph) -> list[StepInfo] | None:
 def _row(node: Node, reason: str) -> StepInfo:
     y = node.outputs[0]
     precision = "fp32" if y.dtype == F32 or y.dtype.hasobject else y.dtype.name
-    return StepInfo(
-        label([node]),
-        node.name,
-        node.names,
-        "numpy",
-        "python",
-        reason,
-        precision,
-        (*map(hint, y.shape),),
-    )
+    name, shape = label([node]), tuple(map(hint, y.shape))
+    return StepInfo(name, node.name, node.names, "numpy", "python", reason, precision, shape)
 
 
 def promotions(graph: Graph) -> set[str]:
@@ -80,5 +75,6 @@ def promotions(graph: Graph) -> set[str]:
     for node in graph.nodes if any(x.dtype == F32 for x in graph.inputs) else ():
         if node.outputs[0].dtype == F64 and any(x.dtype == F32 and x.ndim for x in node.inputs):
             asked = node.op is ASTYPE and any(word in node.name for word in (":astype", "array"))
-            found |= set() if asked else {node.name}
+            if not asked:
+                found.add(node.name)
     return found

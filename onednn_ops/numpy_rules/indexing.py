@@ -11,7 +11,7 @@ from onednn_ops.numpy_rules.elementwise import cast
 from onednn_ops.numpy_rules.rule import Rule, as_array, as_ints, method
 from onednn_ops.ops.indexing import FLAT_INDEX, TAKE
 from onednn_ops.ops.logic import WHERE
-from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, UPDATE, basic_key
+from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, UPDATE, WHOLE, basic_key
 
 
 def _indices(x: Any) -> Any:
@@ -25,8 +25,9 @@ def index(x: Any, key: Any) -> Any:
     if (basic := basic_key(key)) is not None:
         return INDEX(x, key=basic)
     parts: list[Any] = list(key) if type(key) is tuple else [key]
-    if [part is ... for part in parts].count(True) == 1 and not any(p is None for p in parts):
-        place = [part is ... for part in parts].index(True)
+    ellipses = [i for i, part in enumerate(parts) if part is ...]
+    if len(ellipses) == 1 and not any(part is None for part in parts):
+        (place,) = ellipses
         if x.ndim >= len(parts):  # one that stands for no axis still keeps arrays apart
             parts[place : place + 1] = [slice(None)] * (x.ndim - len(parts) + 1)
     if any(part is None or part is ... for part in parts):
@@ -75,7 +76,7 @@ def assigned(x: Any, key: Any, values: Any) -> Any:
     shape = INDEX.spec(x, key=basic).shape
     if values.ndim > len(shape):
         values = INDEX(values, key=(0,) * (values.ndim - len(shape)))
-    if all(part is ... or part == (None, None, None) for part in basic) and values.size == x.size:
+    if all(part is ... or part == WHOLE for part in basic) and values.size == x.size:
         return values if values.shape == x.shape else BROADCAST(values, shape=x.shape)
     return UPDATE(x, values, key=basic)
 

@@ -1,4 +1,4 @@
-"""Sums, means, maxima and minima over axes."""
+"""Sums, means, extremes and their places over axes, and running sums."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from onednn_ops.backends import native, onednn
 from onednn_ops.backends.native.formula import Formula, Fused, Term, within
 from onednn_ops.base.dtypes import INT64, Array, widened
-from onednn_ops.base.spec import Axes, Ints, Spec, Trailing, as_axes, normalize_axes
+from onednn_ops.base.spec import Axes, Ints, Shape, Spec, Trailing, as_axes, normalize_axes
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
 from onednn_ops.ops.arithmetic import DIVIDE
+from onednn_ops.ops.casts import astype
 from onednn_ops.ops.elementwise import STREAMED, when_large
 from onednn_ops.ops.logic import EQUAL, MASK
-from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE
+from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, along
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -34,10 +35,14 @@ CASES: list[tuple[Ints, Axes]] = [
 ]
 
 
+def _kept(shape: Shape, axes: Ints) -> Shape:
+    """The result's shape with `keepdims`."""
+    return tuple(1 if a in axes else size for a, size in enumerate(shape))
+
+
 def _spread(g: Array, x: Array, axis: Axes) -> Array:
     """The result's values at every item that went into them."""
-    axes = normalize_axes(axis, x.ndim)
-    kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+    kept = _kept(x.shape, normalize_axes(axis, x.ndim))
     return BROADCAST(RESHAPE(g, shape=kept), shape=x.shape)
 
 
@@ -78,7 +83,7 @@ def _reduction(name: str, function: Callable[..., Array], opcode: str, **rest: A
         return Spec(shape, result_dtype(reference, x, axis=None, keepdims=True))
 
     def finish(b: Builder, out: Spec, x: Spec, total: Term, axes: Ints) -> Tensor:
-        kept = tuple(1 if a in axes else size for a, size in enumerate(x.shape))
+        kept = _kept(x.shape, axes)
         if name == "mean":
             count = native.as_term(b, math.prod(x.shape[a] for a in axes))
             total = within(widened(out.dtype), Formula("divide", total, count))
@@ -191,13 +196,22 @@ def _search(name: str, opcode: str) -> Op:
 ARGMAX, ARGMIN = _search("argmax", "maximum"), _search("argmin", "minimum")
 
 
+def accumulated(op: Op, x: Array, axis: int | None) -> Array:
+    """A running sum or product as NumPy has it: in wide integers, and flat if there is no axis."""
+    if x.dtype.kind in "biu" and (wide := np.empty(0, x.dtype).cumsum().dtype) != x.dtype:
+        x = astype(x, wide)
+    if axis is None or not x.ndim:
+        x = RESHAPE(x, shape=(-1,))
+    return op(x, axis=axis or 0)
+
+
 def _cumsum_spec(x: Spec, axis: int) -> Spec:
     normalize_axis_index(axis, x.ndim)
     return Spec(x.shape, x.dtype)
 
 
 def _cumsum_grad(g: Array, y: Array, x: Array, axis: int) -> Array:
-    backwards = (*[(None, None, None)] * (axis % x.ndim), (None, None, -1))
+    backwards = along(axis, (None, None, -1))
     return INDEX(CUMSUM(INDEX(g, key=backwards), axis=axis), key=backwards)
 
 
