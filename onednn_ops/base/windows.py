@@ -51,6 +51,9 @@ class Window(NamedTuple):
         """The size of an input with `before` and `beyond` added."""
         return tuple(map(sum, zip(self.before, self.size, self.beyond, strict=True)))
 
+    def along(self, axis: int) -> "Window":
+        return Window(*(field[axis : axis + 1] for field in self))
+
     def fixed(self) -> "Window":
         """With plain integers, for which a plan has to settle on this one size."""
         return map_sizes(int, self)
@@ -93,8 +96,12 @@ def resolve(
     pads: Pads,
     dilations: Shape,
     ceil_mode: bool = False,
+    short_axes: bool = False,
 ) -> Window:
-    """Place windows on an input whose spatial shape is `size`."""
+    """Place windows on an input whose spatial shape is `size`.
+
+    With `short_axes`, an axis that no window fits is in ceil mode, and may have no windows at all.
+    """
     for what, values in (("kernel", kernel), ("stride", strides), ("dilation", dilations)):
         if len(values) != len(size) or not all(0 < value < 1 << 31 for value in values):
             raise ValueError(f"{what} must be {len(size)} sizes from 1 to 2**31 - 1, got {values}")
@@ -114,8 +121,10 @@ def resolve(
         # In ceil mode the last window is dropped if it would start past the input.
         if ceil_mode and high + stride > span:
             count = larger(count - 1, smaller(count, ceil_div(n + low, stride)))
+        if count < 1 and short_axes:
+            count = ceil_div(n + low + high - span, stride) + 1
         out.append(count)
-    if any(count < 1 for count in out):
+    if any(count < 1 and not (short_axes and count == 0) for count in out):
         raise ValueError(f"a window of {tuple(spans)} does not fit in {size} padded by {pads}")
     before, after = zip(*pads, strict=True)
     return Window(size, tuple(out), kernel, strides, dilations, before, after)

@@ -33,6 +33,14 @@ def standard_schema(op_type: str, domain: str, version: int) -> OpSchema | None:
         return None
 
 
+def newest_schema(op_type: str, domain: str) -> OpSchema:
+    """Of those that are not deprecated."""
+    schema = onnx.defs.get_schema(op_type, domain)
+    while schema.deprecated:
+        schema = onnx.defs.get_schema(op_type, schema.since_version - 1, domain)
+    return schema
+
+
 def check_foreign_node(node: NodeProto, schema: OpSchema, honoured_inputs: Sequence[bool]) -> None:
     """Such operators gain inputs and attributes with no new opset, so more of them is no fault."""
     variadic = schema.max_input > len(honoured_inputs)

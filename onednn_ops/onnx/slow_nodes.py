@@ -3,6 +3,7 @@
 import numpy as np
 
 from onednn_ops.compiler.graph import Graph, Node
+from onednn_ops.onnx.fallback import REFERENCE
 from onednn_ops.runtime.packed import Packed
 
 # One such node is a whole model, walked in Python.
@@ -15,7 +16,7 @@ def _nodes(graph: Graph) -> list[Node]:
 
 
 def _is_slow(node: Node) -> bool:
-    return node.op.fallback == "onnx.reference"
+    return node.op.fallback == REFERENCE
 
 
 def _has_weights(node: Node) -> bool:

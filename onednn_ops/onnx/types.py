@@ -9,6 +9,7 @@ import onnx
 from onnx import TypeProto, helper
 
 from onednn_ops.base.dtypes import DType
+from onednn_ops.onnx.schemas import newest_schema
 
 Dims = list[int | str | None]
 UNKNOWN = TypeProto()
@@ -84,6 +85,8 @@ def infer(
     opsets: dict[str, int],
 ) -> list[TypeProto]:
     """The outputs' types, as far as onnx can tell. Raises if the node breaks its schema."""
+    if schema.deprecated:  # onnx refuses those, though their types follow the same rules
+        schema = newest_schema(schema.name, schema.domain)
     types = {name: kind for name, kind in zip(node.input, kinds, strict=True) if name}
     found: dict[str, TypeProto] = {}
     if all(kind.WhichOneof("value") for kind in types.values()):

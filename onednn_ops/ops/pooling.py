@@ -26,11 +26,14 @@ from onednn_ops.ops.views import INDEX, PERMUTE, UPDATE
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor, constant
 
+LARGE_WINDOW = 256  # items
 CASES: list[tuple[Ints, Ints, Ints, Attrs]] = [  # x, kernel, strides and the rest
     ((1, 4, 1, 1), (1, 1), (1, 1), {}),
     ((2, 3, 20), (3,), (2,), {"ceil_mode": True, "pads": ((1, 1),)}),
     ((1, 11, 12, 19), (3, 3), (2, 2), {"pads": "same_upper", "channels_last": True}),
     ((2, 9, 8, 9), (2, 3), (1, 2), {"dilations": (2, 2), "pads": ((1, 0), (2, 1))}),
+    ((2, 1, 21, 30), (7, 5), (1, 2), {"pads": ((3, 3), (0, 2)), "ceil_mode": True}),
+    ((1, 9, 3, 12), (4, 2), (2, 2), {"short_axes": True}),
     ((1, 2, 5, 6, 7), (2, 2, 3), (2, 2, 3), {"ceil_mode": True}),
 ]
 
@@ -48,7 +51,7 @@ def _pooling(
 
     def place(shape: Shape, attrs: dict[str, Any]) -> Window:
         geometry = map(attrs.pop, ("kernel", "strides", "pads", "dilations", "ceil_mode"))
-        return windows.resolve(shape, *geometry)
+        return windows.resolve(shape, *geometry, attrs.pop("short_axes", False))
 
     def infer(x: Spec, channels_last: bool, **attrs: Any) -> Spec:
         batch, channels, size = windows.split_shape(x.shape, channels_last)
@@ -59,7 +62,8 @@ def _pooling(
 
     def evaluate(x: Array, channels_last: bool, **attrs: Any) -> Array:
         x = x.transpose(first_axes(x.ndim, channels_last))
-        y = reference(x, place(x.shape[2:], attrs), **attrs)
+        window = place(x.shape[2:], attrs)
+        y = reference(x, window, **attrs) if all(window.out) else np.empty(x.shape[:2] + window.out)
         wanted = dtype(np.dtype(x.dtype.type))
         return np.ascontiguousarray(y.transpose(own_axes(x.ndim, channels_last)), wanted)
 
@@ -109,6 +113,36 @@ def _reduced(ufunc: np.ufunc, x: Array, window: Window, fill: float, dtype: DTyp
     return total
 
 
+def _suits_axis_by_axis(x: Tensor, kernel: Shape) -> bool:
+    """The kernel's vectors run along the channels, so a few leave most lanes idle."""
+    taps = math.prod(kernel)
+    several = sum(k > 1 for k in kernel) > 1
+    return several and (taps > LARGE_WINDOW or (taps > 8 and x.shape[1] < 8))
+
+
+def _pooled(
+    b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool | None = None
+) -> Tensor:
+    """One axis at a time takes the sum of the kernel's sizes in steps, not their product."""
+    if not _suits_axis_by_axis(x, window.kernel):
+        return native.windows.pool(b, out, x, window, count_padding)
+    for axis in range(2, x.ndim):
+        own, others = window.along(axis - 2), [i for i in range(x.ndim) if i != axis]
+        rest = tuple(x.shape[i] for i in others)
+        lanes = math.prod(rest)  # all the other axes serve as channels
+        rows = native.reshape(b, x.permute((axis, *others)), (1, *own.size, lanes))
+        spec = Spec((1, lanes, *own.out), F32)
+        y = native.windows.pool(b, spec, rows.permute((0, 2, 1)), own, count_padding)
+        y = native.reshape(b, y.permute((0, 2, 1)), own.out + rest)
+        x = y.permute((*range(1, axis + 1), 0, *range(axis + 1, x.ndim)))
+    return native.convert(b, x, out.shape, out.dtype)
+
+
+def _is_for_onednn(x: Tensor, kernel: Shape, channels_last: bool) -> bool:
+    x = x.permute(first_axes(x.ndim, channels_last))
+    return x.dtype == F32 and not _suits_axis_by_axis(x, kernel)
+
+
 def max_pool(
     x: Any,
     kernel: Any,
@@ -138,15 +172,14 @@ def _max_onednn(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
 
 
 def _max_native(b: Builder, out: Spec, x: Tensor, window: Window) -> Tensor:
-    pool = integers.max_pool if x.dtype in BYTES else native.windows.pool
+    pool = integers.max_pool if x.dtype in BYTES else _pooled
     return pool(b, out, x, window)
 
 
-def _max_auto(b: Builder, x: Tensor, **attrs: object) -> table.Row:
+def _max_auto(b: Builder, x: Tensor, kernel: Shape, channels_last: bool, **_: object) -> table.Row:
     """The guard reads x again."""
-    return (
-        table.SMALL_MAXIMA if x.dtype == F32 and at_most(x.size, 1 << 20) else table.OTHER_POOLING
-    )
+    small = _is_for_onednn(x, kernel, channels_last) and at_most(x.size, 1 << 20)
+    return table.SMALL_MAXIMA if small else table.OTHER_POOLING
 
 
 def _max_grad(g: Array, y: Array, x: Array, window: Window) -> Array:
@@ -207,12 +240,9 @@ def _avg_onednn(b: Builder, out: Spec, x: Tensor, window: Window, count_padding:
     return native.evaluate(b, times(y, share), out.shape, out.dtype, y.order)
 
 
-def _avg_native(b: Builder, out: Spec, x: Tensor, window: Window, count_padding: bool) -> Tensor:
-    return native.windows.pool(b, out, x, window, count_padding)
-
-
-def _avg_auto(b: Builder, x: Tensor, **attrs: object) -> table.Row:
-    return table.AVERAGES if x.dtype == F32 and not varies(*x.shape[1:]) else table.OTHER_POOLING
+def _avg_auto(b: Builder, x: Tensor, kernel: Shape, channels_last: bool, **_: object) -> table.Row:
+    fixed = _is_for_onednn(x, kernel, channels_last) and not varies(*x.shape[1:])
+    return table.AVERAGES if fixed else table.OTHER_POOLING
 
 
 def _avg_grad(g: Array, y: Array, x: Array, window: Window, count_padding: bool) -> Array:
@@ -229,7 +259,7 @@ AVG_POOL = _pooling(
     _avg_reference,
     _avg_grad,
     _avg_onednn,
-    _avg_native,
+    _pooled,
     auto=_avg_auto,
     samples=_samples(count_padding=True) + _samples(count_padding=False)[1:],
     tolerance=SUMMED,

@@ -10,6 +10,7 @@ from onednn_ops.onnx import InferenceSession
 from onednn_ops.onnx.types import type_of
 
 onnxruntime.set_default_logger_severity(4)
+ML = "ai.onnx.ml"
 
 
 def model(text, opset=17, **weights):
@@ -22,7 +23,8 @@ def model(text, opset=17, **weights):
 def one_node(op, inputs, opset=17, outputs=1, fed=1, **attrs):
     """A model and its feeds: the first `fed` inputs. The rest are constants, or None.
 
-    Give `domain="com.microsoft"` for one of onnxruntime's own operators.
+    Give `domain="com.microsoft"` for one of onnxruntime's own operators. With `domain=ML`,
+    the opset is that domain's.
     """
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
@@ -36,6 +38,8 @@ def one_node(op, inputs, opset=17, outputs=1, fed=1, **attrs):
         [numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feeds],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    if attrs.get("domain") == ML:
+        opsets = [helper.make_opsetid("", 17), helper.make_opsetid(ML, opset)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 

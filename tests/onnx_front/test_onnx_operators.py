@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from building import assert_agrees, assert_near, floats, model, one_node
+from building import ML, assert_agrees, assert_near, floats, model, one_node
 from onnx.reference import ReferenceEvaluator
 
 import onednn_ops as dnn
@@ -110,11 +110,9 @@ def test_operators_that_the_reference_lacks():
     agrees("MaxRoiPool", [X, rois], pooled_shape=[2, 3], spatial_scale=0.5)
     (y,) = run("Multinomial", [np.log(F32([[1, 3], [9, 1]]))], sample_size=9999, seed=1.0)
     np.testing.assert_allclose(y.mean(1), [0.75, 0.1], atol=0.02)
-    made, feeds = one_node(
-        "ZipMap", [F32([[1, 2]])], domain="ai.onnx.ml", classlabels_int64s=[4, 7]
-    )
-    made.opset_import.add(domain="ai.onnx.ml", version=1)
-    assert InferenceSession(made).run(None, feeds) == [[{4: 1, 7: 2}]]
+    assert run("ZipMap", [F32([[1, 2]])], 1, domain=ML, classlabels_int64s=[4, 7]) == [
+        [{4: 1, 7: 2}]
+    ]
 
 
 def test_integer_product_is_exact():

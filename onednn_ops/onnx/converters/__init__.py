@@ -14,6 +14,7 @@ from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family decl
     layers,
     multi_head,
     padding,
+    pooling,
     qlinear,
     quantised,
     random,
@@ -22,8 +23,10 @@ from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family decl
     recurrent,
     reductions,
     resize,
+    sampling,
     selection,
     shapes,
+    tabular,
 )
 from onednn_ops.onnx.converters.registry import find_converter, find_foreign, has_converter
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onednn_ops import numpy_rules
-from onednn_ops.base.dtypes import F16, F32, F64, DType, is_float
+from onednn_ops.base.dtypes import F16, F32, F64, Array, DType, is_float
 from onednn_ops.onnx.converters.registry import cast, converter, in_fp32
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops import activations, arithmetic, logic
@@ -17,7 +17,9 @@ from onednn_ops.ops.arithmetic import ABS, ADD, CLIP, DIVIDE, MULTIPLY, POWER, S
 from onednn_ops.ops.elementwise import UFUNC
 from onednn_ops.ops.logic import LESS, MASK, WHERE
 
+LARGEST_F32 = float(np.finfo(F32).max)
 Rounding = Literal["up", "down", "nearest"]
+SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Abs": ABS,
     "Add": ADD,
@@ -125,12 +127,26 @@ def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any
 
 
 @converter("Clip")
-def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    # Bounds that are numbers can be fused into the step before.
-    return CLIP(x, *(_number(bound) for bound in (min, max)))
+def clip_by_attributes(x: Array, *, min: float = -LARGEST_F32, max: float = LARGEST_F32) -> Array:
+    return CLIP(x, min, max)
 
 
-def _number(x: Any) -> Any:
+@converter("Clip", since=11)
+def clip_to_finite(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    if not is_float(x.dtype):
+        return clip(x, low, high)
+    largest = np.asarray(np.finfo(x.dtype).max)
+    return clip(x, np.asarray(-largest) if low is None else low, largest if high is None else high)
+
+
+@converter("Clip", since=13)
+def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    """From this opset the schema has a function, in which a missing bound lets infinity pass."""
+    return CLIP(x, _number(low), _number(high))
+
+
+def _number(x: Array | None) -> Array | float | None:
+    """A bound that is a number can be fused into the step before."""
     return float(x.item()) if type(x) is np.ndarray and x.size == 1 and is_float(x.dtype) else x
 
 
@@ -142,6 +158,12 @@ def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
 @converter("Elu")
 def elu(x: Any, *, alpha: float = 1.0) -> Any:
     return ELU(x, alpha=alpha)
+
+
+@converter("Celu")
+@in_fp32
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return WHERE(LESS(x, 0.0), MULTIPLY(arithmetic.EXPM1(DIVIDE(x, alpha)), alpha), x)
 
 
 @converter("Selu")
@@ -185,13 +207,33 @@ def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: Rounding = "u
     return convert(x, like.dtype, saturate, round_mode)
 
 
+def _as_text(x: Array) -> Array:
+    """Numbers that a cast reads back exactly."""
+    words = (x.astype(np.uint8) if x.dtype.kind == "b" else x).astype(str).ravel().tolist()
+    spelled = [SPELLINGS.get(word, word.removesuffix(".0")) for word in words]
+    return np.array(spelled, object).reshape(x.shape)
+
+
+def _as_integers(words: Array) -> Array:
+    """Fractions are dropped, and so are the bits beyond 64."""
+
+    def whole(word: str) -> int:
+        try:
+            return int(word)  # a float would lose digits
+        except ValueError:
+            return int(float(word))
+
+    bits = np.array([whole(word) % 2**64 for word in words.flat], np.uint64)
+    return bits.view(np.int64).reshape(words.shape)
+
+
 def convert(x: Any, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Any:
     if x.dtype == dtype:
         return x
     if dtype.hasobject:
-        return np.asarray(x).astype(str).astype(object)
+        return _as_text(np.asarray(x))
     if x.dtype.hasobject:
-        x = np.asarray(x).astype(dtype if dtype.kind in "iu" else F64)
+        x = _as_integers(np.asarray(x)) if "int" in dtype.name else np.asarray(x).astype(F64)
     if dtype.itemsize > 1 or dtype.kind in "biu":
         return cast(x, dtype)
     x = np.asarray(x)

@@ -1,4 +1,4 @@
-"""Products, convolution, pooling and normalisation."""
+"""Products, convolution and normalisation."""
 
 import math
 from typing import Any, Literal
@@ -7,36 +7,34 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, Array
 from onednn_ops.base.sizes import larger
-from onednn_ops.base.spec import Spec, Trailing
-from onednn_ops.onnx.converters.padding import padded, padded_along
-from onednn_ops.onnx.converters.reductions import lp_norm, trailing
+from onednn_ops.base.spec import Trailing
+from onednn_ops.onnx.converters.padding import padded_along
+from onednn_ops.onnx.converters.reductions import trailing
 from onednn_ops.onnx.converters.registry import (
     Ints,
     cast,
+    check_shape,
     converter,
     cut,
     in_fp32,
     reshape,
 )
+from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.batch_norm import BATCH_NORM
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.convolution import CONV
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import CHANNEL_AFFINE, LAYER_NORM, RMS_NORM
-from onednn_ops.ops.pooling import AVG_POOL, MAX_POOL
-from onednn_ops.ops.reductions import MAX, MEAN, SUM
+from onednn_ops.ops.reductions import MEAN
 from onednn_ops.ops.transposed import CONV_TRANSPOSE
-from onednn_ops.ops.views import INDEX, PERMUTE, swap_last
+from onednn_ops.ops.views import PERMUTE, swap_last
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # Statistics are kept in fp32 or the input's wider dtype, which serves all but a request for fp64.
 Stash = Literal[1, 10, 16]
-SPATIAL: dict[str, Any] = {"axis": Trailing(2), "keepdims": True}
 
 matmul = converter("MatMul")(lambda a, b: MATMUL(a, b))
-converter("GlobalAveragePool")(lambda x: MEAN(x, **SPATIAL))
-converter("GlobalMaxPool")(lambda x: MAX(x, **SPATIAL))
 
 
 @converter("Gemm")
@@ -50,7 +48,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    y = MATMUL(swap_last(a) if transA else a, swap_last(b) if transB else b)
+    y = MATMUL(swap_last(a) if transA and a.ndim > 1 else a, swap_last(b) if transB else b)
     y = y if alpha == 1 else MULTIPLY(y, alpha)
     if c is not None and beta:
         y = ADD(y, c if beta == 1 else MULTIPLY(c, beta))
@@ -131,97 +129,6 @@ def conv_transpose(
     return CONV_TRANSPOSE(x, w, bias, strides=strides, dilations=dilations, cuts=tuple(cuts))
 
 
-@converter("MaxPool")
-def max_pool(
-    x: Array,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: Literal[0, 1] = 0,
-    strides: Ints = (),
-    outputs: int,
-) -> Array | tuple[Array, ...]:
-    attrs = window(len(kernel_shape), auto_pad, pads, strides, dilations)
-    x = x if outputs == 1 else np.asarray(x)
-    y = MAX_POOL(x, kernel=kernel_shape, ceil_mode=bool(ceil_mode), **attrs)
-    if outputs == 1:
-        return y
-    # Pooling the ranks of the values, with ties going to the first, tells where each came from.
-    flat = x.ravel()
-    order = flat.size - 1 - np.argsort(flat[::-1], kind="stable")
-    ranks = np.argsort(order).astype(F64).reshape(x.shape)
-    best = MAX_POOL(ranks, kernel=kernel_shape, ceil_mode=bool(ceil_mode), **attrs)
-    places = np.arange(flat.size)
-    if storage_order:
-        places = places.reshape(*x.shape[:2], *x.shape[:1:-1])
-        places = places.transpose(0, 1, *range(x.ndim - 1, 1, -1)).ravel()
-    return y, places[order[best.astype(np.int64)]]
-
-
-@converter("AveragePool")
-def average_pool(
-    x: Array,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Array:
-    attrs = window(len(kernel_shape), auto_pad, pads, strides, dilations)
-    # Only for dilated windows does ONNX's own test count what ceil mode hangs over the end.
-    if count_include_pad and max(dilations, default=1) > 1:
-        return _mean_of_whole_windows(x, kernel_shape, attrs, ceil_mode)
-    attrs |= {"ceil_mode": bool(ceil_mode), "count_padding": bool(count_include_pad)}
-    return AVG_POOL(x, kernel=kernel_shape, **attrs)
-
-
-def _mean_of_whole_windows(x: Array, kernel: Ints, attrs: dict[str, Any], ceil_mode: int) -> Array:
-    """Windows that ceil mode adds are cut short, so they are padded to count in full."""
-    how = {"kernel": kernel, "count_padding": True}
-    if not ceil_mode or type(attrs["pads"]) is not tuple:
-        return AVG_POOL(x, **how, **attrs, ceil_mode=False)
-    sizes = AVG_POOL.spec(Spec(x.shape, x.dtype), **how, **attrs, ceil_mode=True).shape[2:]
-    pairs = zip(attrs["pads"], attrs["strides"], strict=True)
-    widths = [(0, 0), (0, 0), *((a, b + stride - 1) for (a, b), stride in pairs)]
-    flush = attrs | {"pads": ((0, 0),) * len(sizes)}
-    y = AVG_POOL(padded(x, widths), **how, **flush, ceil_mode=False)
-    return INDEX(y, key=(..., *((0, size, None) for size in sizes)))
-
-
-@converter("LpPool")
-@in_fp32
-def lp_pool(
-    x: Array,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Array:
-    attrs = window(len(kernel_shape), auto_pad, pads, strides, dilations)
-
-    def total(terms: Array) -> Array:
-        y = _mean_of_whole_windows(terms, kernel_shape, attrs, ceil_mode)
-        return MULTIPLY(y, math.prod(kernel_shape))
-
-    return lp_norm(x, p, total)
-
-
-@converter("GlobalLpPool")
-@in_fp32
-def global_lp_pool(x: Array, *, p: int = 2) -> Array:
-    return lp_norm(x, p, lambda terms: SUM(terms, **SPATIAL))
-
-
 @converter("BatchNormalization")
 def batch_normalization(
     x: Array,
@@ -232,11 +139,16 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,  # only training reads it
-    spatial: Literal[1] = 1,
+    spatial: int = 1,
     training_mode: Literal[0] = 0,
 ) -> Array:
-    wide = F64 if x.dtype == F64 else F32
-    y = BATCH_NORM(x, weight, bias, mean, variance, eps=epsilon, dtype=wide)
+    wide, vectors = F64 if x.dtype == F64 else F32, (weight, bias, mean, variance)
+    if spatial and x.ndim != 1:
+        y = BATCH_NORM(x, *vectors, eps=epsilon, dtype=wide)
+    else:  # each item of a sample is a channel
+        rows = reshape(x, x.shape[0], math.prod(x.shape[1:]))
+        y = BATCH_NORM(rows, *(reshape(v, -1) for v in vectors), eps=epsilon, dtype=wide)
+        y = reshape(y, *x.shape)
     return y if x.dtype == wide else ASTYPE(y, dtype=x.dtype, saturate=False)
 
 
@@ -290,6 +202,16 @@ def group_normalization(
     groups = reshape(x, x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
     y = LAYER_NORM(groups, None, None, eps=epsilon, axis=-1)
     return CHANNEL_AFFINE(reshape(y, *x.shape), weight, bias)
+
+
+@converter("GroupNormalization", since=18)
+def normalization_with_group_weights(
+    x: Array, weight: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5
+) -> Array:
+    check_shape("the scale", weight, num_groups)
+    check_shape("the bias", bias, num_groups)
+    weight, bias = (repeated(v, 0, x.shape[1] // num_groups) for v in (weight, bias))
+    return group_normalization(x, weight, bias, num_groups=num_groups, epsilon=epsilon)
 
 
 @converter("LRN")

@@ -6,9 +6,8 @@ from typing import Literal
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, INT32, Array
-from onednn_ops.base.spec import Trailing
 from onednn_ops.base.windows import first_axes, own_axes
-from onednn_ops.onnx.converters import layers
+from onednn_ops.onnx.converters import layers, pooling
 from onednn_ops.onnx.converters.fused_norms import embed_layer_normalization
 from onednn_ops.onnx.converters.multi_head import MASK_FILTER, self_attention
 from onednn_ops.onnx.converters.quantised import (
@@ -123,10 +122,8 @@ def _pooled(function: Callable[[Array], Array], x: Array, real: Array, last: int
 def global_average_pool(
     x: Array, x_scale: Array, x_zero: Array, scale: Array, zero: Array, *, channels_last: int = 0
 ) -> Array:
-    def pool(real: Array) -> Array:
-        return MEAN(real, axis=Trailing(2), keepdims=True)
-
-    return to_grid(_pooled(pool, x, to_real(x, x_scale, x_zero), channels_last), scale, zero)
+    y = _pooled(pooling.global_average_pool, x, to_real(x, x_scale, x_zero), channels_last)
+    return to_grid(y, scale, zero)
 
 
 @converter("QLinearAveragePool", domain=MICROSOFT)
@@ -146,7 +143,7 @@ def average_pool(
     strides: Ints = (),
 ) -> Array:
     def pool(real: Array) -> Array:
-        return layers.average_pool(
+        return pooling.average_pool(
             real,
             kernel_shape=kernel_shape,
             auto_pad=auto_pad,

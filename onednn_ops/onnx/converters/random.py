@@ -8,7 +8,7 @@ from onednn_ops.base.spec import Shape
 from onednn_ops.onnx.converters.registry import Ints, cast, converter, is_constant
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops.arithmetic import ADD
-from onednn_ops.ops.logic import EQUAL
+from onednn_ops.ops.logic import EQUAL, LESS
 from onednn_ops.ops.random import DRAW, DROPOUT
 from onednn_ops.ops.reductions import ARGMAX
 from onednn_ops.ops.views import PERMUTE
@@ -51,6 +51,13 @@ def uniform(
 ) -> Array:
     sizes, kind = _result(like, shape, dtype)
     return _draw("uniform", low, high, shape=sizes, dtype=kind, seed=seed)
+
+
+@converter("Bernoulli", varies=True)
+def bernoulli(chances: Array, *, dtype: int = 0, seed: float | None = None) -> Array:
+    """The schema's function has the comparison the wrong way round."""
+    shape, kind = _result(chances, (), dtype)
+    return cast(LESS(_draw("uniform", 0, 1, shape=shape, dtype=F64, seed=seed), chances), kind)
 
 
 @converter("Multinomial", varies=True)

@@ -13,15 +13,18 @@ from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.registry import (
     cast,
     converter,
+    counting,
     cut,
     fixed_ints,
     from_end,
     in_fp32,
+    reshape,
     single,
 )
+from onednn_ops.onnx.converters.shapes import flatten
 from onednn_ops.ops.activations import EXP, LOG
 from onednn_ops.ops.arithmetic import ABS, ADD, DIVIDE, LOG1P, MULTIPLY, NEGATIVE, SQRT, SUBTRACT
-from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, WHERE
+from onednn_ops.ops.logic import EQUAL, LESS, LESS_EQUAL, MASK, WHERE
 from onednn_ops.ops.normalization import LOG_SOFTMAX, SOFTMAX
 from onednn_ops.ops.products import CUMPROD, PRODUCT
 from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SUM
@@ -120,6 +123,16 @@ def _log_softmax(x: Any, axis: Axes) -> Any:
     return WHERE(LESS_EQUAL(NEARLY_CERTAIN, y), certain, y)
 
 
+def _hardmax(x: Array, axis: int | Trailing) -> Array:
+    if not x.size:
+        return x
+    if isinstance(axis, Trailing):
+        return reshape(_hardmax(flatten(x, axis=axis.start), -1), *x.shape)
+    axis = normalize_axis_index(axis, x.ndim)
+    places = counting(x.shape[axis], x.ndim - axis - 1)
+    return cast(EQUAL(ARGMAX(x, axis=axis, keepdims=True), places), x.dtype)
+
+
 def _declare_softmax(name: str, function: Callable[..., Any]) -> None:
     converter(name)(lambda x, axis=1: function(x, axis=trailing(x, axis)))
     converter(name, since=13)(lambda x, axis=-1: function(x, axis=from_end(x, axis)))
@@ -137,6 +150,7 @@ converter("CumSum")(_cumulative(CUMSUM, 0))
 converter("CumProd")(_cumulative(CUMPROD, 1))
 _declare_softmax("Softmax", SOFTMAX)
 _declare_softmax("LogSoftmax", _log_softmax)
+_declare_softmax("Hardmax", _hardmax)
 
 
 def lp_norm(x: Any, p: int, total: Callable[[Any], Any]) -> Any:

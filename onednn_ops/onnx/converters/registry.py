@@ -36,6 +36,8 @@ from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Strings = tuple[str, ...]
 Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
 WHOLE = (None, None, None)
 MICROSOFT = "com.microsoft"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, INT64, Array
+from onednn_ops.base.dtypes import F32, INT64, Array, DType
 from onednn_ops.base.sizes import Dim, ceil_div, exact_quotient, larger, within
 from onednn_ops.onnx.converters.padding import clamped
 from onednn_ops.onnx.converters.registry import cast, reshape
@@ -32,14 +32,16 @@ Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 # Up to these, no rounding in fp32 upsets the pattern that a whole scale gives on a short axis.
 MOST_REPEATS, LONGEST_REPEATED = 64, 1 << 20
 PROBED = 4
+# A half, and more than fp64 misses a tie by. In fp32 it is just a half.
+OVER_HALF = 0.5 + 1e-9
 
 
-def real(size: Dim) -> Array:
-    return cast(as_values(size), F32)
+def real(size: Dim, dtype: DType = F32) -> Array:
+    return cast(as_values(size), dtype)
 
 
 class Stretch(NamedTuple):
-    """What becomes of one axis. The scale and the region's bounds are fp32 scalars."""
+    """What becomes of one axis. The scale and the region's bounds are scalars."""
 
     axis: int
     size: Dim
@@ -49,26 +51,26 @@ class Stretch(NamedTuple):
     region: tuple[Array, Array] | None = None
 
     def places(self) -> Array:
-        """Where each result lies in the input. In fp32, so that ties fall as onnxruntime's do."""
-        steps, size, length = cast(ARANGE(length=self.length), F32), self.size, self.length
+        """Where each result lies in the input, worked out in the scale's dtype."""
+        steps = cast(ARANGE(length=self.length), dtype := self.scale.dtype)
+        last = real(self.size - 1, dtype)
         if self.region:
             start, end = self.region
-            if length == 1:
-                return steps + (start + end) * real(size - 1) / 2
-            return start * real(size - 1) + steps * (end - start) * real(size - 1) / real(
-                length - 1
-            )
+            if self.length == 1:
+                return steps + (start + end) * last / 2
+            return start * last + steps * (end - start) * last / real(self.length - 1, dtype)
         match self.how:
             case "asymmetric":
                 return steps / self.scale
             case "tf_half_pixel_for_nn":
                 return (steps + 0.5) / self.scale
             case "align_corners" | "tf_crop_and_resize":
-                return steps * real(size - 1) / real(larger(length - 1, 1))
-            case "pytorch_half_pixel" if length == 1:
+                return steps * last / real(larger(self.length - 1, 1), dtype)
+            case "pytorch_half_pixel" if self.length == 1:
                 return steps
             case "half_pixel_symmetric":
-                offset = real(size) / 2 * (1 - real(length) / (self.scale * real(size)))
+                size, length = real(self.size, dtype), real(self.length, dtype)
+                offset = size / 2 * (1 - length / (self.scale * size))
                 return offset + (steps + 0.5) / self.scale - 0.5
         return (steps + 0.5) / self.scale - 0.5
 
@@ -82,9 +84,9 @@ class Stretch(NamedTuple):
 def _rounded(places: Array, mode: Nearest) -> Array:
     match mode:
         case "round_prefer_floor":
-            return np.ceil(places - 0.5)
+            return np.ceil(places - OVER_HALF)
         case "round_prefer_ceil":
-            return np.floor(places + 0.5)
+            return np.floor(places + OVER_HALF)
     return np.floor(places) if mode == "floor" else np.ceil(places)
 
 
@@ -124,7 +126,7 @@ def nearest(x: Array, stretch: Stretch, mode: Nearest) -> Array:
     return TAKE(x, stretch.indices(_rounded(stretch.places(), mode)), axis=stretch.axis)
 
 
-def _weight(distance: Array, cubic: float | None) -> Array:
+def tap_weight(distance: Array, cubic: float | None) -> Array:
     if cubic is None:
         return MAXIMUM(1 - distance, 0.0)
     # As products, which are accurate near their zeros.
@@ -158,7 +160,7 @@ def interpolated(
         weights = WHERE(offsets == 0, 1 - beyond, beyond)
     else:
         shrink = cast(MINIMUM(stretch.scale, 1.0), x.dtype) if widens else 1.0
-        weights = _weight(ABS(beyond - offsets) * shrink, cubic)
+        weights = tap_weight(ABS(beyond - offsets) * shrink, cubic)
     if exclude_outside:
         size = cast(as_values(stretch.size), x.dtype)
         weights = MASK(MASK(weights, LESS_EQUAL(0.0, taps)), LESS(taps, size))

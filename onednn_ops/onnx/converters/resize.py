@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from onednn_ops.base.dtypes import F32, F64, INT64, Array, is_float
+from onednn_ops.base.dtypes import F32, F64, INT64, Array, DType, is_float
 from onednn_ops.base.sizes import Dim, exact_quotient, within
 from onednn_ops.base.spec import Shape, distinct_axes
 from onednn_ops.onnx.converters.registry import Ints, cast, converter, ints, part, reshape
@@ -69,12 +69,16 @@ def _lengths(x: Array, scales: Array, sizes: Array, *, axes: Ints | None) -> Arr
     return _scaled(old, reshape(cast(scales, F32), -1)) if scales.size else sizes
 
 
-def _ratio(length: Dim, size: Dim) -> Array:
+def _ratio(length: Dim, size: Dim, dtype: DType) -> Array:
     whole = exact_quotient(length, size) if size else 1
-    return real(whole) if isinstance(whole, int) else DIVIDE(real(length), real(size))
+    if isinstance(whole, int):
+        return real(whole, dtype)
+    return DIVIDE(real(length, dtype), real(size, dtype))
 
 
-def _to_sizes(old: Shape, new: Shape, policy: Policy) -> list[tuple[Dim, Array] | None]:
+def _to_sizes(
+    old: Shape, new: Shape, policy: Policy, dtype: DType
+) -> list[tuple[Dim, Array] | None]:
     """The length and the scale of each axis that changes."""
     ratios = [(length, size) if size else (1, 1) for length, size in zip(new, old, strict=True)]
     if policy != "stretch":
@@ -83,7 +87,7 @@ def _to_sizes(old: Shape, new: Shape, policy: Policy) -> list[tuple[Dim, Array] 
             a, b = (c, d) if (c * b < a * d) == (policy == "not_larger") else (a, b)
         ratios, new = [(a, b)] * len(old), tuple((2 * a * n + b) // (2 * b) for n in old)
     pairs = zip(new, ratios, strict=True)
-    return [None if a == b else (length, _ratio(a, b)) for length, (a, b) in pairs]
+    return [None if a == b else (length, _ratio(a, b, dtype)) for length, (a, b) in pairs]
 
 
 def _stretches(
@@ -94,7 +98,9 @@ def _stretches(
     axes: Ints | None,
     how: Coordinates,
     policy: Policy,
+    exact: bool,
 ) -> list[Stretch]:
+    """Scales are fp32, as in PyTorch and onnxruntime, unless sizes give them and are `exact`."""
     chosen, new = _chosen(x, axes), ints(lengths)
     old, crops = tuple(x.shape[axis] for axis in chosen), how == "tf_crop_and_resize"
     if any(n == INVALID if scales.size else n < 0 for n in new):
@@ -103,7 +109,7 @@ def _stretches(
     if crops and roi.size not in (0, 2 * len(old)):
         raise ValueError(f"roi {tuple(np.asarray(roi).tolist())} does not fit {len(old)} axes")
     changes = (
-        _to_sizes(old, new, policy)
+        _to_sizes(old, new, policy, F64 if exact and not crops else F32)
         if not scales.size
         else [None if n == UNCHANGED else (n, cast(scales, F32)[i, ...]) for i, n in enumerate(new)]
     )
@@ -142,7 +148,8 @@ def _resampled(
     exclude_outside: bool = False,
     fill: float = 0.0,
 ) -> Array:
-    stretches, dtype = _stretches(x, roi, scales, lengths, axes, how, policy), x.dtype
+    breaks_ties = mode == "nearest" and rounding.startswith("round_prefer")
+    stretches, dtype = _stretches(x, roi, scales, lengths, axes, how, policy, breaks_ties), x.dtype
     if mode != "nearest":
         x = cast(x, F32 if is_float(dtype) and dtype != F64 else F64)
     whole = (
