@@ -35,7 +35,7 @@ def _without_finish(attrs: dict[str, Any]) -> dict[str, Any]:
 
 
 class TreeEnsembleRegressor(op_tree_ensemble_regressor.TreeEnsembleRegressor):
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:
         (y,) = super()._run(_rows(x), **_without_finish(attrs))
         if attrs["aggregate_function"] in ("MIN", "MAX"):
             y[np.abs(y) == np.finfo(y.dtype).max] = 0  # no leaf had that target
@@ -44,7 +44,7 @@ class TreeEnsembleRegressor(op_tree_ensemble_regressor.TreeEnsembleRegressor):
 
 
 class TreeEnsembleClassifier(op_tree_ensemble_classifier.TreeEnsembleClassifier):
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array, Array]:  # type: ignore[override]
+    def _run(self, x: Array, **attrs: Any) -> tuple[Array, Array]:
         labels = labels_of(attrs["classlabels_int64s"] or (), attrs["classlabels_strings"] or ())
         if labels.size < 2:
             return super()._run(x, **attrs)
@@ -65,7 +65,7 @@ class TreeEnsembleClassifier(op_tree_ensemble_classifier.TreeEnsembleClassifier)
 
 
 class SVMRegressor(op_svm_regressor.SVMRegressor):
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: Array, **attrs: Any) -> tuple[Array]:
         (y,) = super()._run(_rows(x), **attrs | {"post_transform": "NONE"})
         return (transformed(y, attrs["post_transform"]),)
 
@@ -85,7 +85,7 @@ def _coupled(wins: Array) -> Array:
 
 
 class SVMClassifier(op_svm_classifier.SVMClassifier):
-    def _run(self, x: Array, **attrs: Any) -> tuple[Array, Array]:  # type: ignore[override]
+    def _run(self, x: Array, **attrs: Any) -> tuple[Array, Array]:
         labels = labels_of(attrs["classlabels_ints"] or (), attrs["classlabels_strings"] or ())
         numbered = {"classlabels_ints": [*range(labels.size)], "classlabels_strings": None}
         best, scores = super()._run(_rows(x), **attrs | numbered)
@@ -100,7 +100,7 @@ class SVMClassifier(op_svm_classifier.SVMClassifier):
 
 
 class DictVectorizer(op_dict_vectorizer.DictVectorizer):
-    def _run(self, x: object, **attrs: Any) -> tuple[Array]:  # type: ignore[override]
+    def _run(self, x: object, **attrs: Any) -> tuple[Array]:
         return (np.atleast_2d(*super()._run(x, **attrs)),)
 
 

@@ -63,9 +63,11 @@ def _check_version(node: onnx.NodeProto, opset: int, implementation: str) -> Non
     suffix = implementation.partition("_")[2]
     known = onnx.defs.get_schema(node.op_type, int(suffix), domain) if suffix.isdigit() else newest
     if own.since_version < newest.since_version and not _keeps_meaning(own, known):
+        given = ", ".join(map(helper.printable_attribute, node.attribute)) or "no attributes"
         raise NotImplementedError(
-            f"onnx.reference has its version of opset {known.since_version}, which differs from"
-            f" that of opset {opset}; onnx.version_converter may be able to update the model"
+            f"with {given}, it needs onnx.reference, which has the operator of opset"
+            f" {known.since_version} and not that of opset {opset};"
+            " onnx.version_converter may be able to update the model"
         )
 
 

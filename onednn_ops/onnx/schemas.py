@@ -1,7 +1,6 @@
 """Holds a node to its operator's schema, so that converters and onnx's C++ can trust it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -71,7 +70,7 @@ def check_node(node: NodeProto, schema: OpSchema, version: int) -> None:
             raise ValueError(f"{a.name} {list(a.ints) or a.i} is out of range")
 
 
-def check_inputs(schema: OpSchema, args: Sequence[Any]) -> None:
+def check_inputs(schema: OpSchema, args: Sequence[object]) -> None:
     """Refuse a gap, or a sequence for a tensor: where types are unknown, inference cannot."""
     key = schema.domain, schema.name, schema.since_version
     formals = _formals.get(key) or _formals.setdefault(key, _refused_forms(schema))

@@ -38,7 +38,7 @@ def schema_of(code: Callable[..., object], op_type: str, domain: str) -> OpSchem
     )
 
 
-def _attribute_type(annotation: Any) -> str:
+def _attribute_type(annotation: type) -> str:
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is None:
         return _ATTRIBUTE_TYPES[annotation]

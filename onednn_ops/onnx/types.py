@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import onnx
@@ -39,7 +38,7 @@ def dims_of(kind: TypeProto) -> Dims | None:
     ]
 
 
-def type_of(value: Any) -> TypeProto:
+def type_of(value: object) -> TypeProto:
     if type(value) is list and value:
         return helper.make_sequence_type_proto(without_shape(type_of(value[0])))
     if not isinstance(value, np.ndarray | np.generic):
@@ -80,7 +79,7 @@ def describe(kind: TypeProto) -> str:
 def infer(
     schema: onnx.defs.OpSchema,
     node: onnx.NodeProto,
-    args: Sequence[Any],
+    args: Sequence[object],
     kinds: Sequence[TypeProto],
     opsets: dict[str, int],
 ) -> list[TypeProto]:

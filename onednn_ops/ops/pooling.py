@@ -26,6 +26,7 @@ from onednn_ops.ops.views import INDEX, PERMUTE, UPDATE
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor, constant
 
+GEOMETRY = ("kernel", "strides", "pads", "dilations", "ceil_mode", "short_axes")
 LARGE_WINDOW = 256  # items
 CASES: list[tuple[Ints, Ints, Ints, Attrs]] = [  # x, kernel, strides and the rest
     ((1, 4, 1, 1), (1, 1), (1, 1), {}),
@@ -50,8 +51,8 @@ def _pooling(
     """The functions see channels-first shapes, a `Window`, and any attribute beyond those."""
 
     def place(shape: Shape, attrs: dict[str, Any]) -> Window:
-        geometry = map(attrs.pop, ("kernel", "strides", "pads", "dilations", "ceil_mode"))
-        return windows.resolve(shape, *geometry, attrs.pop("short_axes", False))
+        given = [name for name in GEOMETRY if name in attrs]
+        return windows.resolve(shape, **{name: attrs.pop(name) for name in given})
 
     def infer(x: Spec, channels_last: bool, **attrs: Any) -> Spec:
         batch, channels, size = windows.split_shape(x.shape, channels_last)

@@ -19,13 +19,13 @@ from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family decl
     quantised,
     random,
     ranges,
-    rare,
     recurrent,
     reductions,
     resize,
     sampling,
     selection,
     shapes,
+    signals,
     tabular,
 )
 from onednn_ops.onnx.converters.registry import find_converter, find_foreign, has_converter

@@ -10,13 +10,13 @@ import numpy as np
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, larger
-from onednn_ops.onnx.converters.layers import matmul
 from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.registry import cast, converter, counting, cut, in_fp32, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY, SUBTRACT
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL, WHERE
+from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.reductions import MAX
 from onednn_ops.ops.rotary import ROTARY
@@ -93,9 +93,9 @@ def attention(
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
     half = math.sqrt(abs(scale))
     keys = MULTIPLY(swap_last(repeated(k, 1, group)), half)
-    scores = matmul(MULTIPLY(q, math.copysign(half, scale)), keys)
+    scores = MATMUL(MULTIPLY(q, math.copysign(half, scale)), keys)
     weights = SOFTMAX(scores if bias is None else ADD(scores, bias), axis=-1)
-    y = cast(matmul(cast(weights, v.dtype), repeated(v, 1, group)), q.dtype)
+    y = cast(MATMUL(cast(weights, v.dtype), repeated(v, 1, group)), q.dtype)
     may_see_nothing = mask is not None or lengths is not None
     if may_see_nothing and bias is not None and bias.size:
         y = MASK(y, NOT_EQUAL(MAX(bias, axis=-1, keepdims=True), -np.inf))

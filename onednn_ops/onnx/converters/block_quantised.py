@@ -9,7 +9,6 @@ from numpy.lib.array_utils import normalize_axis_index
 from onednn_ops.backends.native import coded
 from onednn_ops.base.dtypes import F32, U8, Array, is_float
 from onednn_ops.base.sizes import ceil_div
-from onednn_ops.onnx.converters.quantised import Optional
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
     cast,
@@ -53,8 +52,8 @@ def _zero_points(zeros: Array, scales: Array, bits: int) -> Array:
 def _weights(
     data: Array,
     scales: Array,
-    zeros: Optional,
-    groups: Optional,
+    zeros: Array | None,
+    groups: Array | None,
     bits: int,
     block: int,
     k: int,
@@ -79,9 +78,9 @@ def matmul_nbits(
     a: Array,
     b: Array,
     scales: Array,
-    zero_points: Optional = None,
-    g_idx: Optional = None,
-    bias: Optional = None,
+    zero_points: Array | None = None,
+    g_idx: Array | None = None,
+    bias: Array | None = None,
     *,
     K: int,
     N: int,
@@ -144,7 +143,7 @@ def gather_block_quantized(
     data: Array,
     indices: Array,
     scales: Array,
-    zero_points: Optional = None,
+    zero_points: Array | None = None,
     *,
     bits: Bits = 4,
     block_size: int = 128,

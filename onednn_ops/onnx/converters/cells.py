@@ -4,42 +4,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from onednn_ops.base.dtypes import Array
-from onednn_ops.onnx.converters import elementwise
+from onednn_ops.onnx.converters.elementwise import ACTIVATIONS
 from onednn_ops.onnx.converters.registry import cut
-from onednn_ops.ops.activations import RELU, SIGMOID, SOFTPLUS, TANH
 from onednn_ops.ops.arithmetic import CLIP
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.views import PERMUTE
 
 Activation = Callable[[Array], Array]
-# Each function, and which of alpha and beta it takes.
-ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
-    "relu": (RELU, ()),
-    "tanh": (TANH, ()),
-    "sigmoid": (SIGMOID, ()),
-    "softplus": (SOFTPLUS, ()),
-    "softsign": (lambda x: x / (1 + np.abs(x)), ()),
-    "elu": (elementwise.elu, ("alpha",)),
-    "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
-    "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
-    "hardsigmoid": (
-        lambda x, alpha=0.2, beta=0.5: CLIP(alpha * x + beta, 0.0, 1.0),
-        ("alpha", "beta"),
-    ),
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * TANH(beta * x), ("alpha", "beta")),
+# A recurrent layer has only alphas and betas to give, and may spell a name in any case.
+BY_NAME = {
+    name.lower(): (function, keys)
+    for name, (function, keys) in ACTIVATIONS.items()
+    if name and {*keys} <= {"alpha", "beta"}
 }
 
 
 def activations_named(names: Sequence[str], **given: Sequence[float]) -> list[Activation]:
     left, functions = {key: list(values) for key, values in given.items()}, list[Activation]()
     for name in names:
-        if name.lower() not in ACTIVATIONS:
+        if name.lower() not in BY_NAME:
             raise ValueError(f"unknown activation {name!r}")
-        function, keys = ACTIVATIONS[name.lower()]
+        function, keys = BY_NAME[name.lower()]
         functions.append(partial(function, **{key: left[key].pop(0) for key in keys if left[key]}))
     return functions
 

@@ -1,7 +1,7 @@
 """Branches and loops, which are called as the model loads; sequences and optional values."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx import TypeProto, helper
 
 from onednn_ops.base.dtypes import BOOL, F32, INT64, Array
-from onednn_ops.base.spec import Spec
+from onednn_ops.base.spec import Ints, Spec
 from onednn_ops.compiler import control
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, as_results
 from onednn_ops.core.op import Op
 from onednn_ops.onnx import types
-from onednn_ops.onnx.converters.registry import Ints, converter, cut, ints
+from onednn_ops.onnx.converters.registry import converter, cut, ints
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import BROADCAST, PERMUTE
+
+Results = tuple[Argument, ...]
 
 
 class Body(NamedTuple):
@@ -53,12 +55,12 @@ def output_types(op_type: str, body: Body) -> list[TypeProto]:
     return kinds[1:] if op_type == "Loop" else kinds
 
 
-def _results(op: Op, *args: Argument, **attrs: Any) -> tuple[Any, ...]:
+def _results(op: Op, *args: Argument, **attrs: object) -> Results:
     return tuple(as_results(op(*args, **attrs)))
 
 
 @converter("If")
-def branch(condition: Any, *, then_branch: Body, else_branch: Body, outputs: int) -> Any:
+def branch(condition: Array, *, then_branch: Body, else_branch: Body, outputs: int) -> Results:
     bodies = then_branch.taking(0), else_branch.taking(0)
     for body in bodies:
         del body.outputs[outputs:]
@@ -68,7 +70,13 @@ def branch(condition: Any, *, then_branch: Body, else_branch: Body, outputs: int
 
 
 @converter("Loop")
-def loop(trip_count: Any, condition: Any = None, *state: Any, body: Body, outputs: int) -> Any:
+def loop(
+    trip_count: Array | None,
+    condition: Array | None = None,
+    *state: Argument,
+    body: Body,
+    outputs: int,
+) -> Results:
     graph, rows = body.taking(2 + len(state)), body.rows(1 + len(state))
     op = control.loop_op("Loop", len(graph.outputs) - 1)
     args = trip_count, condition, *state, *body.captured
@@ -86,22 +94,24 @@ def _as_loop_body(body: Body, carried: int, scanned: int) -> Graph:
     return graph
 
 
-def _moved(x: Any, source: int, target: int) -> Any:
+def _moved(x: Array, source: int, target: int) -> Array:
     source, target = (normalize_axis_index(axis, x.ndim) for axis in (source, target))
     axes = [axis for axis in range(x.ndim) if axis != source]
     return x if source == target else PERMUTE(x, axes=(*axes[:target], source, *axes[target:]))
 
 
-def _each(arrays: Sequence[Any], axes: Ints, directions: Ints) -> Any:
+def _each(
+    arrays: Sequence[Array], axes: Ints, directions: Ints
+) -> Iterator[tuple[Array, int, int]]:
     zeros = (0,) * len(arrays)
     return zip(arrays, axes or zeros, directions or zeros, strict=True)
 
 
-def _backwards(x: Any, wanted: int) -> Any:
+def _backwards(x: Array, wanted: int) -> Array:
     return cut(x, 0, None, None, -1) if wanted else x
 
 
-def _scanned(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
+def _scanned(axes: Ints, directions: Ints, *arrays: Array) -> tuple[Array, ...]:
     """The number of trips, and the arrays with a row for each."""
     stacks = [
         _backwards(_moved(x, axis, 0), back) for x, axis, back in _each(arrays, axes, directions)
@@ -114,7 +124,7 @@ def _scanned(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
     return as_values(length), *stacks
 
 
-def _stacked(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
+def _stacked(axes: Ints, directions: Ints, *arrays: Array) -> Results:
     return tuple(
         _moved(_backwards(y, back), 0, axis) for y, axis, back in _each(arrays, axes, directions)
     )
@@ -122,7 +132,7 @@ def _stacked(axes: Ints, directions: Ints, *arrays: Any) -> tuple[Any, ...]:
 
 @converter("Scan", since=9)
 def scan(
-    *args: Any,
+    *args: Argument,
     body: Body,
     num_scan_inputs: int,
     scan_input_axes: Ints = (),
@@ -130,7 +140,7 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
     outputs: int,
-) -> Any:
+) -> Results:
     carried = _carried(args, num_scan_inputs)
     graph, rows = _as_loop_body(body, carried, num_scan_inputs), body.rows(carried)
     before = partial(_scanned, scan_input_axes, scan_input_directions)
@@ -148,7 +158,7 @@ def scan(
     )
 
 
-def _carried(args: Sequence[Any], scanned: int) -> int:
+def _carried(args: Sequence[Argument], scanned: int) -> int:
     if not 0 < scanned <= len(args):
         raise ValueError(f"num_scan_inputs={scanned} does not fit {len(args)} inputs")
     return len(args) - scanned
@@ -156,12 +166,17 @@ def _carried(args: Sequence[Any], scanned: int) -> int:
 
 @converter("Scan", since=8)
 def batched_scan(
-    lengths: Any, *args: Any, body: Body, num_scan_inputs: int, directions: Ints = (), outputs: int
-) -> Any:
+    lengths: Array | None,
+    *args: Argument,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    outputs: int,
+) -> Results:
     carried, own = _carried(args, num_scan_inputs), len(args)
     graph, rows = _as_loop_body(body, carried, num_scan_inputs), body.rows(carried)
 
-    def run(lengths: Array | None, *args: Array, bodies: Sequence[control.Body]) -> Any:
+    def run(lengths: Array | None, *args: Array, bodies: Sequence[control.Body]) -> Results:
         longest, items = args[own - 1].shape[1], []
         for b in range(len(args[own - 1])):
             length = longest if lengths is None else int(lengths[b])
@@ -180,10 +195,10 @@ def batched_scan(
 
 
 @converter("SequenceMap")
-def sequence_map(*args: Any, body: Body, outputs: int) -> Any:
+def sequence_map(*args: Argument, body: Body, outputs: int) -> Results:
     own = len(args)
 
-    def run(*args: Any, bodies: Sequence[control.Body]) -> Any:
+    def run(*args: Any, bodies: Sequence[control.Body]) -> Results:
         columns = (x if type(x) is list else [x] * len(args[0]) for x in args[:own])
         results = [bodies[0](*row, *args[own:]) for row in zip(*columns, strict=True)]
         return tuple([row[i] for row in results] for i in range(outputs))
@@ -192,26 +207,28 @@ def sequence_map(*args: Any, body: Body, outputs: int) -> Any:
     return _results(op, *args, *body.captured, bodies=(body.taking(own),))
 
 
-def _position(items: list[Any], position: Any, end: int) -> int:
+def _position(items: list[Array], position: Array, end: int) -> int:
     if not -len(items) <= (i := position.item()) < end:
         raise IndexError(f"position {i} is out of range for a sequence of {len(items)}")
     return i + len(items) if i < 0 else i
 
 
 @converter("SequenceInsert", opaque=True)
-def sequence_insert(items: list[Any], x: Any, position: Any = None) -> Any:
+def sequence_insert(items: list[Array], x: Array, position: Array | None = None) -> list[Array]:
     i = len(items) if position is None else _position(items, position, len(items) + 1)
     return [*items[:i], x, *items[i:]]
 
 
 @converter("SequenceErase", opaque=True)
-def sequence_erase(items: list[Any], position: Any = None) -> Any:
+def sequence_erase(items: list[Array], position: Array | None = None) -> list[Array]:
     i = _position(items, np.array(-1) if position is None else position, len(items))
     return items[:i] + items[i + 1 :]
 
 
 @converter("SplitToSequence", opaque=True)
-def split_to_sequence(x: Any, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> Any:
+def split_to_sequence(
+    x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Array]:
     length = x.shape[axis]
     if split is None or split.ndim == 0:
         bounds = [*range(0, length, 1 if split is None else split.item()), length]
@@ -222,12 +239,12 @@ def split_to_sequence(x: Any, split: Any = None, *, axis: int = 0, keepdims: int
 
 
 @converter("ConcatFromSequence", opaque=True)
-def concat_from_sequence(items: list[Any], *, axis: int, new_axis: int = 0) -> Any:
+def concat_from_sequence(items: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     return np.stack(items, axis) if new_axis else np.concatenate(items, axis)
 
 
 @converter("OptionalGetElement", opaque=True)
-def optional_get_element(x: Any) -> Any:
+def optional_get_element(x: Argument) -> Argument:
     if x is None:
         raise ValueError("the optional value is empty")
     return x

@@ -20,7 +20,7 @@ from onednn_ops.ops.logic import LESS, MASK, WHERE
 LARGEST_F32 = float(np.finfo(F32).max)
 Rounding = Literal["up", "down", "nearest"]
 SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Array]] = {
     "Abs": ABS,
     "Add": ADD,
     "Cos": arithmetic.COS,
@@ -70,7 +70,7 @@ UFUNCS: dict[str, np.ufunc] = {
 }
 
 
-def _without_attributes(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+def _without_attributes(function: Callable[..., Array], **fixed: np.ufunc) -> Callable[..., Array]:
     return lambda *args: function(*args, **fixed)
 
 
@@ -84,25 +84,24 @@ converter("Sum")(lambda *args: reduce(ADD, args))
 converter("Mean")(in_fp32(lambda *args: DIVIDE(reduce(ADD, args), len(args))))
 converter("Reciprocal")(lambda x: DIVIDE(1.0, x))
 converter("Erf")(lambda x: ERF(x) if is_float(x.dtype) else cast(ERF(x), x.dtype))
-converter("Softsign")(in_fp32(lambda x: DIVIDE(x, ADD(ABS(x), 1.0))))
 converter("Mish")(in_fp32(lambda x: MULTIPLY(x, TANH(SOFTPLUS(x)))))
 converter("PRelu")(lambda x, slope: WHERE(LESS(x, 0), MULTIPLY(x, slope), x))
 
 
 @converter("Div")
-def divide(a: Any, b: Any) -> Any:
+def divide(a: Array, b: Array) -> Array:
     if a.dtype.kind not in "iu":
         return DIVIDE(a, b)
     return np.floor_divide(SUBTRACT(a, np.fmod(a, b)), b)  # towards zero
 
 
 @converter("Mod")
-def mod(a: Any, b: Any, *, fmod: int = 0) -> Any:
+def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     return UFUNC(a, b, ufunc=np.fmod if fmod else np.remainder)
 
 
 @converter("Pow")
-def power(x: Any, exponent: Any) -> Any:
+def power(x: Array, exponent: Array) -> Array:
     is_number = type(exponent) is np.ndarray and exponent.size == 1
     if is_number and is_float(x.dtype) and (not exponent.ndim or exponent.ndim <= x.ndim):
         if x.dtype == F16 and exponent.item() == 3:  # as gelu's pattern has it
@@ -115,12 +114,12 @@ def power(x: Any, exponent: Any) -> Any:
 
 
 @converter("BitShift")
-def bit_shift(x: Any, y: Any, *, direction: Literal["LEFT", "RIGHT"]) -> Any:
+def bit_shift(x: Array, y: Array, *, direction: Literal["LEFT", "RIGHT"]) -> Array:
     return UFUNC(x, y, ufunc=np.left_shift if direction == "LEFT" else np.right_shift)
 
 
 @converter("IsInf")
-def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def is_inf(x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     x = x if x.dtype == F64 else cast(x, F32)
     low, high = -np.inf if detect_negative else np.nan, np.inf if detect_positive else np.nan
     return np.logical_or(logic.EQUAL(x, low), logic.EQUAL(x, high))
@@ -151,13 +150,19 @@ def _number(x: Array | None) -> Array | float | None:
 
 
 @converter("LeakyRelu")
-def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     return LEAKY_RELU(x, alpha=alpha)
 
 
 @converter("Elu")
-def elu(x: Any, *, alpha: float = 1.0) -> Any:
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
     return ELU(x, alpha=alpha)
+
+
+@converter("Softsign")
+@in_fp32
+def softsign(x: Array) -> Array:
+    return DIVIDE(x, ADD(ABS(x), 1.0))
 
 
 @converter("Celu")
@@ -168,18 +173,20 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 
 @converter("Selu")
 @in_fp32
-def selu(x: Any, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
+def selu(
+    x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Array:
     return MULTIPLY(ELU(x, alpha=alpha), gamma)
 
 
 @converter("Gelu")
-def gelu(x: Any, *, approximate: Literal["none", "tanh"] = "none") -> Any:
+def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return GELU(x, approximate=approximate)
 
 
 @converter("Swish")
 @in_fp32
-def swish(x: Any, *, alpha: float = 1.0) -> Any:
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
     return activations.SILU(x) if alpha == 1 else MULTIPLY(x, SIGMOID(MULTIPLY(x, alpha)))
 
 
@@ -193,17 +200,36 @@ converter("HardSwish")(in_fp32(lambda x: MULTIPLY(x, hard_sigmoid(x, alpha=1 / 6
 
 
 @converter("ThresholdedRelu")
-def thresholded_relu(x: Any, *, alpha: float = 1.0) -> Any:
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return MASK(x, LESS(alpha, x))
 
 
+# Those that an attribute can name, each with the names of its parameters in their order.
+ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
+    "": (lambda x: x, ()),
+    "Affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
+    "Clip": (clip_by_attributes, ("min", "max")),
+    "Elu": (elu, ("alpha",)),
+    "HardSigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "LeakyRelu": (leaky_relu, ("alpha",)),
+    "Relu": (activations.RELU, ()),
+    "ScaledTanh": (lambda x, alpha=1.0, beta=1.0: alpha * TANH(beta * x), ("alpha", "beta")),
+    "Selu": (selu, ("alpha", "gamma")),
+    "Sigmoid": (SIGMOID, ()),
+    "Softplus": (SOFTPLUS, ()),
+    "Softsign": (softsign, ()),
+    "Tanh": (TANH, ()),
+    "ThresholdedRelu": (thresholded_relu, ("alpha",)),
+}
+
+
 @converter("Cast")
-def cast_to(x: Any, *, to: int, saturate: int = 1, round_mode: Rounding = "up") -> Any:
+def cast_to(x: Array, *, to: int, saturate: int = 1, round_mode: Rounding = "up") -> Array:
     return convert(x, to_dtype(to), saturate, round_mode)
 
 
 @converter("CastLike")
-def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: Rounding = "up") -> Any:
+def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: Rounding = "up") -> Array:
     return convert(x, like.dtype, saturate, round_mode)
 
 
@@ -227,7 +253,7 @@ def _as_integers(words: Array) -> Array:
     return bits.view(np.int64).reshape(words.shape)
 
 
-def convert(x: Any, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Any:
+def convert(x: Array, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Array:
     if x.dtype == dtype:
         return x
     if dtype.hasobject:

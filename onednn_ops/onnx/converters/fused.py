@@ -1,21 +1,22 @@
 """onnxruntime's fusions of products and activations. They are spelled out, and we fuse our own."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.spec import Ints
 from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.onnx.converters import elementwise, layers
+from onednn_ops.onnx.converters.elementwise import ACTIVATIONS
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
-    Ints,
+    Floats,
     check_floats,
     converter,
     cut,
     part,
 )
-from onednn_ops.ops.activations import GELU, RELU, SIGMOID, SOFTPLUS, TANH
-from onednn_ops.ops.arithmetic import ABS, ADD, CLIP, DIVIDE, MULTIPLY
+from onednn_ops.ops.activations import GELU
+from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.views import PERMUTE
 
@@ -33,21 +34,6 @@ Activation = Literal[
     "Tanh",
     "ThresholdedRelu",
 ]
-# Each with the names of its parameters, in their order.
-ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
-    "": (lambda x: x, ()),
-    "Clip": (lambda x, min, max: CLIP(x, min, max), ("min", "max")),
-    "Elu": (elementwise.elu, ("alpha",)),
-    "HardSigmoid": (elementwise.hard_sigmoid, ("alpha", "beta")),
-    "LeakyRelu": (elementwise.leaky_relu, ("alpha",)),
-    "Relu": (RELU, ()),
-    "Selu": (elementwise.selu, ("alpha", "gamma")),
-    "Sigmoid": (SIGMOID, ()),
-    "Softplus": (SOFTPLUS, ()),
-    "Softsign": (lambda x: DIVIDE(x, ADD(ABS(x), 1.0)), ()),
-    "Tanh": (TANH, ()),
-    "ThresholdedRelu": (elementwise.thresholded_relu, ("alpha",)),
-}
 
 
 def biased(x: Array, bias: Array | None) -> Array:
@@ -164,7 +150,7 @@ def fused_conv(
     residual: Array | None = None,
     *,
     activation: Activation = "",
-    activation_params: tuple[float, ...] = (),
+    activation_params: Floats = (),
     auto_pad: layers.AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,

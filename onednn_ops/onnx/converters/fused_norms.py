@@ -9,7 +9,6 @@ from onednn_ops.base.dtypes import F32, INT32, Array
 from onednn_ops.compiler.graph import Graph, Value
 from onednn_ops.onnx.converters import layers
 from onednn_ops.onnx.converters.fused import biased, channels_first, channels_last
-from onednn_ops.onnx.converters.reductions import trailing
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
     cast,
@@ -21,7 +20,7 @@ from onednn_ops.onnx.converters.registry import (
     reshape,
 )
 from onednn_ops.ops.activations import SILU
-from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
+from onednn_ops.ops.arithmetic import ADD, MULTIPLY, SUBTRACT
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.logic import EQUAL
@@ -33,11 +32,6 @@ from onednn_ops.ops.views import BROADCAST
 converter("LayerNormalization", domain="", dtypes=lambda x, *_: (x.dtype, F32, F32))(
     layers.layer_normalization
 )
-
-
-def _inverse_root(x: Array, axis: int, epsilon: float) -> Array:
-    squares = MEAN(MULTIPLY(x, x), axis=trailing(x, axis), keepdims=True)
-    return DIVIDE(1.0, SQRT(ADD(squares, epsilon)))
 
 
 @converter("SimplifiedLayerNormalization", domain="", dtypes=lambda x, weight: (weight.dtype, F32))
@@ -52,9 +46,8 @@ def simplified_layer_normalization(
 ) -> tuple[Array, Array]:
     check_floats(x)
     check_floats(weight)
-    y = RMS_NORM(x, weight, None, eps=epsilon, axis=trailing(x, axis))
-    y = y if x.dtype == weight.dtype else cast(y, weight.dtype)
-    return y, _inverse_root(cast(x, F32), axis, epsilon)
+    y = layers.rms_normalization(x, weight, axis=axis, epsilon=epsilon)
+    return y, layers.inverse_root(cast(x, F32), axis, epsilon)
 
 
 def _latest_first(a: Array, b: Array) -> tuple[Array, Array]:
@@ -86,10 +79,10 @@ def _skip_norm(
     total = ADD(biased(product, bias), residual)
     y = (LAYER_NORM if center else RMS_NORM)(total, weight, shift, eps=epsilon, axis=-1)
     # The statistics are dropped with their nodes, if nothing reads them.
-    single = total if x.dtype == F32 else ASTYPE(total, dtype=F32, saturate=False)
-    mean = MEAN(single, axis=-1, keepdims=True)
+    wide = total if x.dtype == F32 else ASTYPE(total, dtype=F32, saturate=False)
+    mean = MEAN(wide, axis=-1, keepdims=True)
     mean = mean if center else MULTIPLY(mean, 0.0)
-    inverse = _inverse_root(SUBTRACT(single, mean), -1, epsilon)
+    inverse = layers.inverse_root(SUBTRACT(wide, mean), -1, epsilon)
     return y, mean, inverse, total
 
 

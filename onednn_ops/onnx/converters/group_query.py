@@ -12,7 +12,7 @@ import numpy as np
 from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.sizes import Dim, larger
 from onednn_ops.onnx.converters.attention import by_head, heads_joined, rotated
-from onednn_ops.onnx.converters.multi_head import ZERO, past_length, scale_for
+from onednn_ops.onnx.converters.multi_head import past_length, scale_for
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
     cast,
@@ -25,6 +25,7 @@ from onednn_ops.onnx.converters.registry import (
     reshape,
     single,
 )
+from onednn_ops.onnx.converters.shapes import ZERO
 from onednn_ops.ops.activations import TANH
 from onednn_ops.ops.arithmetic import ADD, MINIMUM, MULTIPLY, SUBTRACT
 from onednn_ops.ops.attention import ATTENTION

@@ -7,11 +7,10 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, Array
 from onednn_ops.base.sizes import larger
-from onednn_ops.base.spec import Trailing
+from onednn_ops.base.spec import Ints, Trailing
 from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.reductions import trailing
 from onednn_ops.onnx.converters.registry import (
-    Ints,
     cast,
     check_shape,
     converter,
@@ -34,7 +33,7 @@ AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # Statistics are kept in fp32 or the input's wider dtype, which serves all but a request for fp64.
 Stash = Literal[1, 10, 16]
 
-matmul = converter("MatMul")(lambda a, b: MATMUL(a, b))
+converter("MatMul")(lambda a, b: MATMUL(a, b))
 
 
 @converter("Gemm")
@@ -152,6 +151,12 @@ def batch_normalization(
     return y if x.dtype == wide else ASTYPE(y, dtype=x.dtype, saturate=False)
 
 
+def inverse_root(x: Array, axis: int, epsilon: float) -> Array:
+    """Of the mean square, from `axis` on."""
+    squares = MEAN(MULTIPLY(x, x), axis=trailing(x, axis), keepdims=True)
+    return DIVIDE(1.0, SQRT(ADD(squares, epsilon)))
+
+
 @converter("LayerNormalization")
 def layer_normalization(
     x: Array,
@@ -168,8 +173,7 @@ def layer_normalization(
     if outputs == 1:
         return y
     mean = MEAN(x := cast(x, F32), axis=axes, keepdims=True)
-    variance = MEAN(np.square(SUBTRACT(x, mean)), axis=axes, keepdims=True)
-    return y, mean, DIVIDE(1.0, SQRT(ADD(variance, epsilon)))
+    return y, mean, inverse_root(SUBTRACT(x, mean), axis, epsilon)
 
 
 @converter("RMSNormalization")

@@ -7,10 +7,10 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.sizes import Dim
+from onednn_ops.base.spec import Ints
 from onednn_ops.onnx.converters.attention import by_head, heads_joined, rotated
 from onednn_ops.onnx.converters.registry import (
     MICROSOFT,
-    Ints,
     cast,
     check_floats,
     check_shape,
@@ -20,6 +20,7 @@ from onednn_ops.onnx.converters.registry import (
     part,
     reshape,
 )
+from onednn_ops.onnx.converters.shapes import ZERO
 from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.attention import ATTENTION
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
@@ -28,7 +29,7 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import PERMUTE, swap_last
 
-ZERO, LOWEST = np.zeros((), F32), np.array(np.finfo(F32).min)
+LOWEST = np.array(np.finfo(F32).min)
 MASK_FILTER = -10000.0
 
 

@@ -8,13 +8,12 @@ import numpy as np
 from onednn_ops.base import windows
 from onednn_ops.base.dtypes import INT64, Array, is_float
 from onednn_ops.base.sizes import Dim, larger
-from onednn_ops.base.spec import Trailing
+from onednn_ops.base.spec import Ints, Trailing
 from onednn_ops.base.windows import Window
 from onednn_ops.onnx.converters.layers import AutoPad, window
 from onednn_ops.onnx.converters.padding import padded, padded_along
 from onednn_ops.onnx.converters.reductions import lp_norm
 from onednn_ops.onnx.converters.registry import (
-    Ints,
     converter,
     counting,
     cut,
@@ -23,7 +22,7 @@ from onednn_ops.onnx.converters.registry import (
 )
 from onednn_ops.ops.arithmetic import ADD, MAXIMUM, MULTIPLY
 from onednn_ops.ops.logic import EQUAL, LESS, NOT_EQUAL, WHERE
-from onednn_ops.ops.pooling import AVG_POOL, MAX_POOL
+from onednn_ops.ops.pooling import AVG_POOL, GEOMETRY, MAX_POOL
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
 from onednn_ops.ops.sizes import as_values
 from onednn_ops.ops.views import BROADCAST
@@ -43,7 +42,7 @@ def _geometry(
 
 
 def _resolved(x: Array, geometry: Geometry) -> Window:
-    given = {name: value for name, value in geometry.items() if name != "channels_last"}
+    given = {name: geometry[name] for name in GEOMETRY}
     return windows.resolve(windows.split_shape(x.shape, False)[2], **given)
 
 

@@ -6,21 +6,27 @@ from typing import Literal
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, INT32, Array
-from onednn_ops.base.windows import first_axes, own_axes
-from onednn_ops.onnx.converters import layers, pooling
+from onednn_ops.base.spec import Ints
+from onednn_ops.onnx.converters import fused, layers, pooling
 from onednn_ops.onnx.converters.fused_norms import embed_layer_normalization
 from onednn_ops.onnx.converters.multi_head import MASK_FILTER, self_attention
 from onednn_ops.onnx.converters.quantised import (
-    Optional,
     joint_scale,
+    one_number,
     scaled_product,
-    single,
     to_grid,
     to_real,
 )
 from onednn_ops.onnx.converters.recurrent import Direction, lstm
 from onednn_ops.onnx.converters.reductions import trailing
-from onednn_ops.onnx.converters.registry import MICROSOFT, Ints, cast, converter, from_end
+from onednn_ops.onnx.converters.registry import (
+    MICROSOFT,
+    Floats,
+    Strings,
+    cast,
+    converter,
+    from_end,
+)
 from onednn_ops.ops.activations import LEAKY_RELU, SIGMOID
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.indexing import CONCATENATE
@@ -28,10 +34,10 @@ from onednn_ops.ops.logic import WHERE
 from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.quantising import SPREAD, dequantise
 from onednn_ops.ops.reductions import MEAN
-from onednn_ops.ops.views import PERMUTE, swap_last
+from onednn_ops.ops.views import swap_last
 
 
-def _like(x: Array, y: Array, scale: Array, zero: Optional) -> Array:
+def _like(x: Array, y: Array, scale: Array, zero: Array | None) -> Array:
     """y as integers of x's dtype."""
     return to_grid(y, scale, np.zeros((), x.dtype) if zero is None else zero)
 
@@ -41,12 +47,12 @@ def _declare_binary(op_type: str, function: Callable[..., Array]) -> None:
     def code(
         a: Array,
         a_scale: Array,
-        a_zero: Optional,
+        a_zero: Array | None,
         b: Array,
         b_scale: Array,
-        b_zero: Optional,
+        b_zero: Array | None,
         scale: Array,
-        zero: Optional = None,
+        zero: Array | None = None,
     ) -> Array:
         return _like(
             a, function(to_real(a, a_scale, a_zero), to_real(b, b_scale, b_zero)), scale, zero
@@ -59,7 +65,7 @@ _declare_binary("QLinearMul", MULTIPLY)
 
 @converter("QLinearSigmoid", domain=MICROSOFT)
 def sigmoid(
-    x: Array, x_scale: Array, x_zero: Optional, scale: Array, zero: Optional = None
+    x: Array, x_scale: Array, x_zero: Array | None, scale: Array, zero: Array | None = None
 ) -> Array:
     return _like(x, SIGMOID(to_real(x, x_scale, x_zero)), scale, zero)
 
@@ -68,9 +74,9 @@ def sigmoid(
 def leaky_relu(
     x: Array,
     x_scale: Array,
-    x_zero: Optional,
+    x_zero: Array | None,
     scale: Array,
-    zero: Optional = None,
+    zero: Array | None = None,
     *,
     alpha: float = 0.01,
 ) -> Array:
@@ -81,7 +87,7 @@ def leaky_relu(
 def softmax(
     x: Array,
     x_scale: Array,
-    x_zero: Optional,
+    x_zero: Array | None,
     scale: Array,
     zero: Array,
     *,
@@ -99,9 +105,9 @@ def softmax(
 def reduce_mean(
     x: Array,
     x_scale: Array,
-    x_zero: Optional,
+    x_zero: Array | None,
     scale: Array,
-    zero: Optional = None,
+    zero: Array | None = None,
     *,
     axes: Ints,
     keepdims: int,
@@ -111,11 +117,8 @@ def reduce_mean(
     )
 
 
-def _pooled(function: Callable[[Array], Array], x: Array, real: Array, last: int) -> Array:
-    if not last:
-        return function(real)
-    y = function(PERMUTE(real, axes=first_axes(x.ndim, True)))
-    return PERMUTE(y, axes=own_axes(x.ndim, True))
+def _pooled(pool: Callable[[Array], Array], x: Array, real: Array, last: int) -> Array:
+    return fused.channels_last(pool(fused.channels_first(real)), x.ndim) if last else pool(real)
 
 
 @converter("QLinearGlobalAveragePool", domain=MICROSOFT)
@@ -130,9 +133,9 @@ def global_average_pool(
 def average_pool(
     x: Array,
     x_scale: Array,
-    x_zero: Optional,
+    x_zero: Array | None,
     scale: Array,
-    zero: Optional = None,
+    zero: Array | None = None,
     *,
     auto_pad: layers.AutoPad = "NOTSET",
     ceil_mode: int = 0,
@@ -205,10 +208,10 @@ def gemm(
     a_zero: Array,
     b: Array,
     b_scale: Array,
-    b_zero: Optional,
-    c: Optional = None,
-    scale: Optional = None,
-    zero: Optional = None,
+    b_zero: Array | None,
+    c: Array | None = None,
+    scale: Array | None = None,
+    zero: Array | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -219,8 +222,8 @@ def gemm(
     if c is not None and c.dtype != INT32:
         raise TypeError(f"C must be int32, got {c.dtype}")
     left, right = swap_last(a) if transA else a, swap_last(b) if transB else b
-    joint = MULTIPLY(joint_scale(left, single("A's scale", a_scale), right, b_scale), alpha)
-    y = scaled_product(left, right, single("A's zero point", a_zero), b_zero, joint, c)
+    joint = MULTIPLY(joint_scale(left, one_number("A's scale", a_scale), right, b_scale), alpha)
+    y = scaled_product(left, right, one_number("A's zero point", a_zero), b_zero, joint, c)
     return y if scale is None else _like(a, y, scale, zero)
 
 
@@ -235,9 +238,9 @@ def matmul_integer_to_float(
     b: Array,
     a_scale: Array,
     b_scale: Array,
-    a_zero: Optional = None,
-    b_zero: Optional = None,
-    bias: Optional = None,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
     y = scaled_product(a, b, a_zero, b_zero, joint_scale(a, a_scale, b, b_scale))
     y = y if bias is None else ADD(y, cast(bias, F32))
@@ -246,7 +249,7 @@ def matmul_integer_to_float(
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT, ranks=lambda a, b, *_: max(a.ndim, b.ndim))
 def dynamic_quantize_matmul(
-    a: Array, b: Array, b_scale: Array, b_zero: Optional = None, bias: Optional = None
+    a: Array, b: Array, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
 ) -> Array:
     q, scale, zero = SPREAD(a)
     return matmul_integer_to_float(q, b, scale, b_scale, zero, b_zero, bias)
@@ -259,10 +262,10 @@ def attention(
     bias: Array,
     x_scale: Array,
     weight_scale: Array,
-    mask_index: Optional = None,
-    x_zero: Optional = None,
-    weight_zero: Optional = None,
-    past: Optional = None,
+    mask_index: Array | None = None,
+    x_zero: Array | None = None,
+    weight_zero: Array | None = None,
+    past: Array | None = None,
     *,
     do_rotary: Literal[0] = 0,
     mask_filter_value: float = MASK_FILTER,
@@ -292,21 +295,21 @@ def attention(
 )
 def embed(
     ids: Array,
-    segment_ids: Optional,
+    segment_ids: Array | None,
     words: Array,
     positions: Array,
-    segments: Optional,
+    segments: Array | None,
     gamma: Array,
     beta: Array,
-    mask: Optional,
+    mask: Array | None,
     word_scale: Array,
     position_scale: Array,
-    segment_scale: Optional,
+    segment_scale: Array | None,
     gamma_scale: Array,
     beta_scale: Array,
     word_zero: Array,
     position_zero: Array,
-    segment_zero: Optional,
+    segment_zero: Array | None,
     gamma_zero: Array,
     beta_zero: Array,
     *,
@@ -347,19 +350,19 @@ def dynamic_quantize_lstm(
     x: Array,
     w: Array,
     r: Array,
-    bias: Optional,
-    lengths: Optional,
-    h: Optional,
-    c: Optional,
-    peepholes: Optional,
+    bias: Array | None,
+    lengths: Array | None,
+    h: Array | None,
+    c: Array | None,
+    peepholes: Array | None,
     w_scale: Array,
     w_zero: Array,
     r_scale: Array,
     r_zero: Array,
     *,
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    activations: tuple[str, ...] = (),
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,

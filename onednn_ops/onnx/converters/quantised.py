@@ -8,10 +8,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.base.dtypes import F32, I8, INT32, U8, Array
 from onednn_ops.base.sizes import ceil_div, larger
+from onednn_ops.base.spec import Ints
 from onednn_ops.compiler.graph import Value
 from onednn_ops.onnx.converters.elementwise import convert
 from onednn_ops.onnx.converters.layers import AutoPad, check_kernel, window
-from onednn_ops.onnx.converters.registry import MICROSOFT, Ints, cast, converter, cut, reshape
+from onednn_ops.onnx.converters.registry import MICROSOFT, cast, converter, cut, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops.arithmetic import ADD, CLIP, DIVIDE, MULTIPLY, SUBTRACT
@@ -20,7 +21,6 @@ from onednn_ops.ops.integer_products import INTEGER_CONV, INTEGER_LINEAR, UNFINI
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.quantising import DEQUANTISE, QUANTISE, SPREAD
 
-Optional = Array | None
 # So many products of two differences of bytes still sum exactly in fp32.
 EXACT_TERMS = 256
 
@@ -34,7 +34,7 @@ def _scalar(values: Array) -> Array:
     return values if values.ndim == 0 else reshape(values)
 
 
-def single(name: str, values: Array) -> Array:
+def one_number(name: str, values: Array) -> Array:
     if not _is_single(values):
         raise ValueError(f"{name} must be one number, got shape {values.shape}")
     return _scalar(values)
@@ -80,7 +80,7 @@ def _in_whole_blocks(x: Array, scale: Array, zero: Array, axis: int, size: int) 
 def dequantize(
     x: Array,
     scale: Array,
-    zero: Optional = None,
+    zero: Array | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -100,7 +100,7 @@ def dequantize(
 def quantize(
     x: Array,
     scale: Array,
-    zero: Optional = None,
+    zero: Array | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -130,19 +130,19 @@ converter("QuantizeLinear", domain=MICROSOFT, dtypes=lambda x, _, z: U8 if z is 
 converter("DynamicQuantizeLinear")(lambda x, outputs=1: tuple(SPREAD(x)))
 
 
-def to_real(q: Array, scale: Array, zero: Optional) -> Array:
+def to_real(q: Array, scale: Array, zero: Array | None) -> Array:
     """For operators that have one scale and one zero point for a whole operand."""
     return dequantize(
-        q, single("a scale", scale), None if zero is None else single("a zero point", zero)
+        q, one_number("a scale", scale), None if zero is None else one_number("a zero point", zero)
     )
 
 
 def to_grid(y: Array, scale: Array, zero: Array) -> Array:
-    scale = single("the result's scale", cast(scale, F32))
-    return QUANTISE(y, scale, single("the result's zero point", zero))
+    scale = one_number("the result's scale", cast(scale, F32))
+    return QUANTISE(y, scale, one_number("the result's zero point", zero))
 
 
-def _unless_idle(zero: Optional) -> Optional:
+def _unless_idle(zero: Array | None) -> Array | None:
     """Weights with no zero point need no sums of the input's rows."""
     return None if type(zero) is np.ndarray and zero.dtype == I8 and not zero.any() else zero
 
@@ -163,7 +163,7 @@ def _for_columns(name: str, values: Array, b: Array) -> Array:
     return reshape(values, -1) if b.ndim == 2 else values
 
 
-def _in_exact_pieces(a: Array, b: Array, a_zero: Optional, b_zero: Optional) -> Array:
+def _in_exact_pieces(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Array:
     """Operands that both change are multiplied in fp32, which needs no packing of bytes."""
     a, b = (
         cast(x, F32) if zero is None else SUBTRACT(cast(x, F32), cast(zero, F32))
@@ -182,10 +182,10 @@ def _in_exact_pieces(a: Array, b: Array, a_zero: Optional, b_zero: Optional) -> 
 def scaled_product(
     a: Array,
     b: Array,
-    a_zero: Optional,
-    b_zero: Optional,
-    scale: Optional = None,
-    bias: Optional = None,
+    a_zero: Array | None,
+    b_zero: Array | None,
+    scale: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
     """(exact sums + an int32 bias) * scale, or just the sums."""
     a_zero = None if a_zero is None else _for_rows("A's zero point", a_zero, a)
@@ -206,7 +206,9 @@ def joint_scale(a: Array, a_scale: Array, b: Array, b_scale: Array) -> Array:
 
 
 @converter("MatMulInteger")
-def matmul_integer(a: Array, b: Array, a_zero: Optional = None, b_zero: Optional = None) -> Array:
+def matmul_integer(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
     return scaled_product(a, b, a_zero, b_zero)
 
 
@@ -234,10 +236,10 @@ def qlinear_matmul(
 def conv_integer(
     x: Array,
     w: Array,
-    x_zero: Optional = None,
-    w_zero: Optional = None,
-    scale: Optional = None,
-    bias: Optional = None,
+    x_zero: Array | None = None,
+    w_zero: Array | None = None,
+    scale: Array | None = None,
+    bias: Array | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -264,7 +266,7 @@ def qlinear_conv(
     w_zero: Array,
     scale: Array,
     zero: Array,
-    bias: Optional = None,
+    bias: Array | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -273,7 +275,7 @@ def qlinear_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    joint = MULTIPLY(single("x's scale", x_scale), w_scale)
+    joint = MULTIPLY(one_number("x's scale", x_scale), w_scale)
     geometry = {
         "dilations": dilations,
         "kernel_shape": kernel_shape,

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onednn_ops.base.dtypes import F32, F64, Array, DType
-from onednn_ops.base.spec import Shape
-from onednn_ops.onnx.converters.registry import Ints, cast, converter, is_constant
+from onednn_ops.base.spec import Ints, Shape
+from onednn_ops.onnx.converters.registry import cast, converter, is_constant
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.logic import EQUAL, LESS

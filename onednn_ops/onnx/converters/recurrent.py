@@ -15,6 +15,7 @@ from onednn_ops.onnx.converters import cells
 from onednn_ops.onnx.converters.cells import Cell
 from onednn_ops.onnx.converters.registry import (
     cast,
+    check_shape,
     converter,
     counting,
     cut,
@@ -32,35 +33,29 @@ from onednn_ops.ops.views import BROADCAST, PERMUTE
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Step = Callable[..., list[Array]]
-Operand = Array | None
 Shapes = tuple[Shape, ...]
 SWAPPED = (1, 0, 2)
 
 
-def _check(x: Operand, *, name: str, shape: Shape) -> None:
-    if x is not None and x.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {x.shape}")
-
-
-def _check_weights(weights: Sequence[Operand], shapes: Shapes, width: Shape) -> None:
+def _check_weights(weights: Sequence[Array | None], shapes: Shapes, width: Shape) -> None:
     """W's shape is given without its last axis, whose size is the `width`."""
     for name, weight, shape in zip("WRBP", weights, shapes, strict=True):
-        _check(weight, name=name, shape=shape + width if name == "W" else shape)
+        check_shape(name, weight, *shape, *(width if name == "W" else ()))
 
 
-def _faults(x: Array, lengths: Operand, *, layout: int) -> Array:
+def _faults(x: Array, lengths: Array | None, *, layout: int) -> Array:
     """How many of the lengths are out of range."""
-    _check(x, name="X", shape=(*x.shape, 0, 0, 0)[:3])
+    check_shape("X", x, None, None, None)
     if lengths is None:
         return as_values(0)
-    _check(lengths, name="sequence_lens", shape=(x.shape[1 - layout],))
+    check_shape("sequence_lens", lengths, x.shape[1 - layout])
     lengths = cast(lengths, INT64)
     wrong = np.logical_or(LESS(lengths, as_values(0)), LESS(as_values(x.shape[layout]), lengths))
     return SUM(cast(wrong, INT64), axis=0, keepdims=False)
 
 
 def _time_first(
-    x: Array, lengths: Operand, faults: Array, *fed: Operand, layout: int, shapes: Shapes
+    x: Array, lengths: Array | None, faults: Array, *fed: Array | None, layout: int, shapes: Shapes
 ) -> Array:
     """x, once its lengths and the weights that are `fed` are known to fit."""
     if single(faults):
@@ -70,11 +65,11 @@ def _time_first(
     return PERMUTE(x, axes=SWAPPED) if layout else x
 
 
-def _initial(x: Array, state: Operand, *, layout: int, ways: int, size: int) -> Array:
+def _initial(x: Array, state: Array | None, *, layout: int, ways: int, size: int) -> Array:
     if state is None:
         return BROADCAST(np.zeros((), x.dtype), shape=(ways, x.shape[1], size))
     state = PERMUTE(state, axes=SWAPPED) if layout else state
-    _check(state, name="the initial state", shape=(ways, x.shape[1], size))
+    check_shape("the initial state", state, ways, x.shape[1], size)
     return state
 
 
@@ -94,7 +89,7 @@ def _trip(step: Step, cell: Callable[..., Cell], number: Array, *args: Array) ->
 
 
 def _looped(
-    name: str, trip: Step, count: Array, state: list[Array], *fixed: Operand
+    name: str, trip: Step, count: Array, state: list[Array], *fixed: Array | None
 ) -> Sequence[Array]:
     """The last state, and the outputs of `trip(number, *state, *fixed)`, stacked."""
     rows = control.Rows((Spec((0,), F32),), True)
@@ -122,13 +117,13 @@ def _like_steps(y: Array, x: Array, *, size: int) -> Array:
 def _rearranged(
     w: Array,
     r: Array,
-    bias: Operand,
-    peepholes: Operand,
+    bias: Array | None,
+    peepholes: Array | None,
     ways: int,
     gates: int,
     size: int,
     late: bool,
-) -> tuple[Array, Array, Operand, Operand]:
+) -> tuple[Array, Array, Array | None, Array | None]:
     """As ops/recurrent.py has them. With `late`, a GRU resets last."""
 
     def by_gate(x: Array, *rest: int, count: int = gates) -> Array:
@@ -168,11 +163,11 @@ def _declare(
         x: Array,
         w: Array,
         r: Array,
-        bias: Operand = None,
-        lengths: Operand = None,
-        h: Operand = None,
-        c: Operand = None,
-        peepholes: Operand = None,
+        bias: Array | None = None,
+        lengths: Array | None = None,
+        h: Array | None = None,
+        c: Array | None = None,
+        peepholes: Array | None = None,
         *,
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
@@ -210,7 +205,13 @@ def _declare(
 
         @in_fp32
         def walk(
-            x: Array, w: Array, r: Array, bias: Operand, peepholes: Operand, *first: Array, way: int
+            x: Array,
+            w: Array,
+            r: Array,
+            bias: Array | None,
+            peepholes: Array | None,
+            *first: Array,
+            way: int,
         ) -> tuple[Array, ...]:
             order = partial(
                 cut, axis=0, start=None, stop=None, step=-1 if way or direction == "reverse" else 1

@@ -1,7 +1,6 @@
 """Reductions, softmax and scans along an axis."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,6 +10,7 @@ from onednn_ops.base.spec import Axes, Spec, Trailing
 from onednn_ops.core.op import Op
 from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.registry import (
+    Given,
     cast,
     converter,
     counting,
@@ -34,28 +34,29 @@ from onednn_ops.ops.views import BROADCAST, RESHAPE
 NEARLY_CERTAIN = -0.1  # as a logarithm
 
 
-def _extreme(x: Any, largest: bool, **how: Any) -> Any:
+def _extreme(x: Array, largest: bool, axis: Axes, keepdims: bool) -> Array:
+    how = {"axis": axis, "keepdims": keepdims}
     if x.size:
         return (MAX if largest else MIN)(x, **how)
     if x.dtype.kind in "iu":
-        empty: Any = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
+        empty: float = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
     else:
         empty = not largest if x.dtype.kind == "b" else -np.inf if largest else np.inf
     return BROADCAST(np.array(empty, x.dtype), shape=SUM.spec(Spec(x.shape, F32), **how).shape)
 
 
-def _real(x: Any) -> Any:
+def _real(x: Array) -> Array:
     return x if is_float(x.dtype) else cast(x, F64)
 
 
-def _log_sum_exp(x: Any, axis: Axes, keepdims: bool) -> Any:
+def _log_sum_exp(x: Array, axis: Axes, keepdims: bool) -> Array:
     top = _extreme(_real(x), True, axis=axis, keepdims=True)
     top = MASK(top, LESS(ABS(top), np.inf))
     total = SUM(EXP(SUBTRACT(x, top)), axis=axis, keepdims=keepdims)
     return ADD(LOG(total), RESHAPE(top, shape=total.shape))
 
 
-REDUCTIONS: dict[str, Callable[..., Any]] = {
+REDUCTIONS: dict[str, Callable[..., Array]] = {
     "Sum": SUM,
     "Mean": MEAN,
     "Max": lambda x, **how: _extreme(x, True, **how),
@@ -69,9 +70,11 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     @in_fp32
-    def code(x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    def code(
+        x: Array, axes: Given | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Array:
         chosen = () if axes is None else tuple({from_end(x, a): 0 for a in fixed_ints(axes)})
         axis = chosen[0] if len(chosen) == 1 else chosen or (() if noop_with_empty_axes else None)
         y = function(x, axis=axis, keepdims=bool(keepdims))
@@ -115,7 +118,7 @@ def _log_of_rest(share: Array) -> Array:
 
 
 @in_fp32
-def _log_softmax(x: Any, axis: Axes) -> Any:
+def _log_softmax(x: Array, axis: Axes) -> Array:
     """Where one class is all but certain, the others' chances give its logarithm more exactly."""
     y = LOG_SOFTMAX(x, axis=axis)
     others = SUM(MASK(EXP(y), LESS(y, NEARLY_CERTAIN)), axis=axis, keepdims=True)
@@ -133,12 +136,12 @@ def _hardmax(x: Array, axis: int | Trailing) -> Array:
     return cast(EQUAL(ARGMAX(x, axis=axis, keepdims=True), places), x.dtype)
 
 
-def _declare_softmax(name: str, function: Callable[..., Any]) -> None:
+def _declare_softmax(name: str, function: Callable[..., Array]) -> None:
     converter(name)(lambda x, axis=1: function(x, axis=trailing(x, axis)))
     converter(name, since=13)(lambda x, axis=-1: function(x, axis=from_end(x, axis)))
 
 
-def trailing(x: Any, axis: int) -> Axes:
+def trailing(x: Array, axis: int) -> Axes:
     return -1 if from_end(x, axis) == -1 else Trailing(axis)
 
 
@@ -153,7 +156,7 @@ _declare_softmax("LogSoftmax", _log_softmax)
 _declare_softmax("Hardmax", _hardmax)
 
 
-def lp_norm(x: Any, p: int, total: Callable[[Any], Any]) -> Any:
+def lp_norm(x: Array, p: int, total: Callable[[Array], Array]) -> Array:
     if p == 2:
         return SQRT(total(MULTIPLY(x, x)))
     return total(ABS(x)) if p == 1 else total(ABS(x) ** p) ** (1 / p)
@@ -161,6 +164,6 @@ def lp_norm(x: Any, p: int, total: Callable[[Any], Any]) -> Any:
 
 @converter("LpNormalization")
 @in_fp32
-def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     norm = lp_norm(x, p, lambda terms: SUM(terms, axis=axis, keepdims=True))
     return WHERE(norm == 0, 0.0, DIVIDE(x, norm))

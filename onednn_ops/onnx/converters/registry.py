@@ -25,7 +25,7 @@ import onnx
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import F32, NARROW, Array, DType, is_float
 from onednn_ops.base.sizes import Dim, hint
-from onednn_ops.base.spec import Shape
+from onednn_ops.base.spec import Ints, Shape
 from onednn_ops.compiler.graph import Value
 from onednn_ops.core.op import Op
 from onednn_ops.onnx.schemas import check_inputs
@@ -35,19 +35,28 @@ from onednn_ops.ops.sizes import ARANGE
 from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
 
 Code = TypeVar("Code", bound=Callable[..., Any])
-Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
 WHOLE = (None, None, None)
 MICROSOFT = "com.microsoft"
 # onnx.reference answers some of these wrongly, so what we cannot honour in them is refused.
-ALWAYS_OURS = ("If", "Loop", "Scan", "Softmax", "LogSoftmax", "Reduce", "MaxPool", "AveragePool")
+ALWAYS_OURS = (
+    "If",
+    "Loop",
+    "Scan",
+    "Softmax",
+    "LogSoftmax",
+    "Reduce",
+    "MaxPool",
+    "AveragePool",
+    "LpPool",
+)
 
 
 class Converter(NamedTuple):
     since: int
-    code: Callable[..., Any]
+    code: Callable[..., object]
     opaque: bool
     addresses: Ints
     varies: bool
@@ -124,7 +133,7 @@ def has_converter(schema: onnx.defs.OpSchema) -> bool:
     return _converter_of(schema) is not None
 
 
-def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int) -> Op | None:
+def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, object], count: int) -> Op | None:
     """Our code for a node with these attributes and `count` outputs, if we honour them all."""
     if not (found := _converter_of(schema)):
         return None
@@ -145,7 +154,7 @@ def find_converter(schema: onnx.defs.OpSchema, attrs: dict[str, Any], count: int
     # Subgraphs are given at the call, imported.
     attrs = {name: x for name, x in attrs.items() if not isinstance(x, onnx.GraphProto)}
 
-    def run(*args: Any, **bodies: Any) -> tuple[Any, ...]:
+    def run(*args: object, **bodies: object) -> tuple[object, ...]:
         check_inputs(schema, args)
         with in_range():
             results = code(*args, **attrs, **bodies)
@@ -175,7 +184,7 @@ def in_range() -> Iterator[None]:
 
 
 @cache
-def _parameters(code: Callable[..., Any]) -> dict[str, tuple[Any, ...]]:
+def _parameters(code: Callable[..., object]) -> dict[str, tuple[object, ...]]:
     """Each name, with the values that it is limited to, if it is."""
     return {
         name: get_args(p.annotation) if get_origin(p.annotation) is Literal else ()
@@ -248,9 +257,9 @@ def counting(length: Dim, trailing: int = 0) -> Array:
     return reshape(ARANGE(length=length), length, *[1] * trailing)
 
 
-def from_end(x: Any, axis: int) -> int:
+def from_end(x: Array | Value, axis: int) -> int:
     """The axis as a negative number if the rank is known, so that passes can tell the last."""
-    rank = x.ndim if type(x) is np.ndarray else x.known_ndim
+    rank = x.known_ndim if isinstance(x, Value) else x.ndim
     return axis - rank if rank and 0 <= axis < rank else axis
 
 

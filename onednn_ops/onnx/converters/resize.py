@@ -8,8 +8,8 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, INT64, Array, DType, is_float
 from onednn_ops.base.sizes import Dim, exact_quotient, within
-from onednn_ops.base.spec import Shape, distinct_axes
-from onednn_ops.onnx.converters.registry import Ints, cast, converter, ints, part, reshape
+from onednn_ops.base.spec import Ints, Shape, distinct_axes
+from onednn_ops.onnx.converters.registry import cast, converter, ints, part, reshape
 from onednn_ops.onnx.converters.resampling import (
     Coordinates,
     Nearest,

@@ -9,9 +9,9 @@ import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, INT64, Array
 from onednn_ops.base.sizes import Dim, larger
+from onednn_ops.base.spec import Ints
 from onednn_ops.onnx.converters.padding import padded
 from onednn_ops.onnx.converters.registry import (
-    Ints,
     cast,
     check_shape,
     converter,
@@ -80,7 +80,8 @@ def grid_sample(
     if mode != "nearest":
         x = cast(x, F64 if dtype == F64 or dtype.kind in "iu" else F32)
     if padding_mode == "zeros":
-        x = padded(x, [(0, 0), (0, 0), *[(1, 1)] * len(size)], "" if dtype.hasobject else 0)
+        zero = np.array("" if dtype.hasobject else 0, x.dtype)
+        x = padded(x, [(0, 0), (0, 0), *[(1, 1)] * len(size)], zero)
     swapped = (1, 0, *range(2, x.ndim))
     planes = reshape(PERMUTE(x, axes=swapped), channels, batch * math.prod(x.shape[2:]))
     # The grid lists the last axis first.
@@ -95,7 +96,8 @@ def grid_sample(
             terms.append(term if weight is None else MULTIPLY(term, weight))
         return reduce(ADD, terms)
 
-    return cast(PERMUTE(sampled(counting(batch, len(size)), 0), axes=swapped), dtype)
+    y = sampled(counting(batch, len(size)), 0)
+    return cast(PERMUTE(y, axes=swapped), dtype)
 
 
 def _box_taps(

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, ceil_div, larger, same, smaller
-from onednn_ops.base.spec import Shape, broadcast_shapes, distinct_axes
+from onednn_ops.base.spec import Ints, Shape, broadcast_shapes, distinct_axes
 from onednn_ops.onnx.converters.registry import (
     WHOLE,
+    Floats,
     Given,
-    Ints,
+    Strings,
     along,
     converter,
     counting,
@@ -36,16 +37,16 @@ converter("Size")(lambda x: as_values(x.size))
 @converter("Constant")
 def constant(
     *,
-    value: Any = None,
-    sparse_value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-    value_string: Any = None,
-    value_strings: Any = None,
-) -> Any:
-    forms: list[tuple[Any, tuple[Any, Any]]] = [
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: Strings | None = None,
+) -> Array:
+    forms: list[tuple[DTypeLike | None, tuple[object, object]]] = [
         (None, (value, sparse_value)),
         (F32, (value_float, value_floats)),
         (np.int64, (value_int, value_ints)),

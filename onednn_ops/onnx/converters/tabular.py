@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, INT64, Array, is_float
+from onednn_ops.base.spec import Ints
 from onednn_ops.onnx.converters.reductions import lp_norm
-from onednn_ops.onnx.converters.registry import Floats, Ints, Strings, cast, converter
+from onednn_ops.onnx.converters.registry import Floats, Strings, cast, converter
 from onednn_ops.ops.activations import SIGMOID
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SUBTRACT
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
@@ -147,7 +148,7 @@ def one_hot_encoder(
 
 
 def _probit(p: float) -> float:
-    return NormalDist().inv_cdf(p) if 0 < p < 1 else {0: -np.inf, 1: np.inf}.get(p, np.nan)
+    return NormalDist().inv_cdf(p) if 0 < p < 1 else {0.0: -np.inf, 1.0: np.inf}.get(p, np.nan)
 
 
 def transformed(scores: Array, how: Transform) -> Array:
@@ -168,7 +169,7 @@ def labels_of(numbers: Sequence[int], words: Sequence[str]) -> Array:
 
 
 def two_scores(second: Array, are_chances: bool) -> Array:
-    """From a column for the second class alone. ONNX does not say how; this is onnxruntime's way."""
+    """From the second class's alone. ONNX does not say how; this is onnxruntime's way."""
     return CONCATENATE(SUBTRACT(float(are_chances), second), second, axis=1)
 
 

@@ -1,15 +1,21 @@
-"""Operators that onnx.reference lacks, or fails on in real models. They run in NumPy."""
-
-from typing import Any
+"""STFT, which onnx.reference fails on in real models. It runs in NumPy."""
 
 import numpy as np
 
+from onednn_ops.base.dtypes import Array
 from onednn_ops.onnx.converters.registry import converter, in_fp32
 
 
 @converter("STFT")
 @in_fp32
-def stft(x: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1) -> Any:
+def stft(
+    x: Array,
+    step: Array,
+    window: Array | None = None,
+    length: Array | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
     signal = np.atleast_3d(np.asarray(x))  # exporters leave the last axis out of a real one
     signal = signal[..., 0] + 1j * signal[..., 1] if signal.shape[2] == 2 else signal[..., 0]
     size = signal.shape[1] if window is None else len(window)
