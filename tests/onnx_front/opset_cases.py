@@ -180,6 +180,12 @@ case("MaxPool", np.rint(X), kernel_shape=[3, 2], outputs=2, **WINDOW)
 case("MaxPool", X, kernel_shape=[3, 5], storage_order=1, outputs=2)
 case("AveragePool", X, kernel_shape=[3, 2], count_include_pad=1, **WINDOW)
 case("AveragePool", X, kernel_shape=[1, 1], strides=[4, 4], auto_pad="SAME_UPPER", since=19)
+LINE_OF_8, SPARSE = np.arange(8, dtype=F32)[None, None], {"kernel_shape": [1], "strides": [4]}
+case("MaxPool", EDGES[None, None, ::-1], kernel_shape=[3], strides=[3], outputs=2, label="NaN")
+case("LpPool", LINE_OF_8[..., :7], auto_pad="SAME_LOWER", label="sparse", **SPARSE)
+case("Conv", LINE_OF_8, F32([[[1]]]), auto_pad="SAME_UPPER", label="sparse", **SPARSE)
+OVERHANG = {"kernel_shape": [2], "dilations": [2], "strides": [2], "ceil_mode": 1}
+case("AveragePool", LINE_OF_8, count_include_pad=1, label="overhang", **OVERHANG)
 case("GlobalAveragePool GlobalMaxPool GlobalLpPool", X)
 case("MaxUnpool", CUBE[:1, :2, :2], [[[1, 2], [4, 7]]], kernel_shape=[2], strides=[2])
 case("BatchNormalization", X, *VECTORS, epsilon=0.01)

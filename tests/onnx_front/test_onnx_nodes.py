@@ -24,4 +24,4 @@ def test_node_cases():
     outcomes = {case.name: node_cases.outcome(case) for case in node_cases.cases()}
     missed = {name: how for name, how in outcomes.items() if how not in ("ours", "reference")}
     assert {name: how for name, how in missed.items() if not is_excused(name, how)} == {}
-    assert Counter(outcomes.values())["ours"] >= 2043
+    assert Counter(outcomes.values())["ours"] >= 2076

@@ -18,11 +18,23 @@ from onednn_ops.onnx.types import describe, type_of
 REFERENCE = "onnx.reference's answer"
 # Where onnxruntime departs from the specification: in which opsets, why, and the right answer.
 DISAGREEMENTS = {
+    "AveragePool overhang": ({19, 22}, "ONNX's own test counts it", [np.float32([[[1, 3, 5, 3]]])]),
     "Bernoulli certain": ({15, 22}, "a 1 comes with probability p, not 1 - p", REFERENCE),
     "Clip infinity": ({13}, "the schema's function applies only the bounds given", REFERENCE),
+    "Conv sparse": ({7, 11, 22}, "no negative padding is specified for it", REFERENCE),
     "LabelEncoder NaN": ({2}, "a key of NaN matches any NaN", [np.int64([3, -1, -1, -1, -1, 4])]),
     "LinearClassifier binary softmax": ({1}, "post_transform applies to any scores", REFERENCE),
-    "LinearRegressor probit": ({1}, "it only approximates the quantile", [np.float32([[1.959964]])]),
+    "LinearRegressor probit": (
+        {1},
+        "it only approximates the quantile",
+        [np.float32([[1.959964]])],
+    ),
+    "LpPool sparse": ({7, 11, 18, 22}, "both ends share a padding of -2", [np.float32([[[1, 5]]])]),
+    "MaxPool NaN": (
+        {8, 10, 11, 12, 22},
+        "unspecified; NaN wins, as in Max and in PyTorch",
+        [np.float32([[[2.5, np.nan]]]), np.int64([[[0, 5]]])],
+    ),
     "Resize bytes": (
         {13, 18, 19},
         "no rounding is specified; it truncates 0.75, and we round as onnx.reference does",

@@ -110,6 +110,18 @@ def test_samples(sample, device):
         np.testing.assert_allclose(y, np.stack([expected] * copies), 1e-6, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [F32, np.float16, np.float64, dnn.bfloat16])
+def test_numbers_as_text(dtype):
+    (y,) = run("Cast", [np.array([1, -0.5, NAN, -INF], dtype)], to=onnx.TensorProto.STRING)
+    assert y.tolist() == ["1", "-0.5", "NaN", "-INF"]
+
+
+@pytest.mark.parametrize("image", [-1, 1])
+def test_a_box_in_no_image(image):
+    with pytest.raises(IndexError, match=f"RoiAlign.*batch index {image}"):
+        run("RoiAlign", [floats(1, 1, 3, 3), floats(1, 4), [image]])
+
+
 def test_shapes(device):
     with dnn.device(device):
         assert_near(run("Celu", [F32(-1)]), [np.array(math.expm1(-1), F32)])
@@ -169,9 +181,7 @@ def test_max_pool_indices_name_real_items(device):
     starts = 6 * np.arange(2000)[None, :, None]
     with dnn.device(device):
         y, places = run("MaxPool", [x], outputs=2, kernel_shape=[3], strides=[2], pads=[1, 0])
-        _, spaced = run(
-            "MaxPool", [np.int8(x > 9)], outputs=2, auto_pad="SAME_UPPER", **SPARSE
-        )
+        _, spaced = run("MaxPool", [np.int8(x > 9)], outputs=2, auto_pad="SAME_UPPER", **SPARSE)
     assert_near([places, spaced], [np.add(starts, [0, 3, 3]), np.add(starts, [1, 4])])
     np.testing.assert_array_equal(y.ravel(), x.ravel()[places.ravel()])
 

@@ -235,7 +235,8 @@ def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: Rounding 
 
 def _as_text(x: Array) -> Array:
     """Numbers that a cast reads back exactly."""
-    words = (x.astype(np.uint8) if x.dtype.kind == "b" else x).astype(str).ravel().tolist()
+    plain = x if x.dtype.kind in "iu" or x.dtype in (F16, F64) else x.astype(F32)
+    words = plain.astype(str).ravel().tolist()
     spelled = [SPELLINGS.get(word, word.removesuffix(".0")) for word in words]
     return np.array(spelled, object).reshape(x.shape)
 

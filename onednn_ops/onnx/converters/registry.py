@@ -274,8 +274,3 @@ def cut(x: Array, axis: int, start: Dim | None, stop: Dim | None, step: int | No
 
 def reshape(x: Array, *shape: Dim) -> Array:
     return RESHAPE(x, shape=shape)
-
-
-def per_channel(values: Array, rank: int) -> Array:
-    """A vector shaped to broadcast along axis 1."""
-    return reshape(values, -1, *[1] * (rank - 2))

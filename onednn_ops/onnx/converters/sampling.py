@@ -133,6 +133,8 @@ def roi_align(
     if min(output_height, output_width) < 1 or sampling_ratio < 0:
         bins = f"{output_height} by {output_width} bins"
         raise ValueError(f"cannot make {bins} with sampling_ratio={sampling_ratio}")
+    if (wrong := images[(images < 0) | (images >= len(x))]).size:
+        raise IndexError(f"batch index {wrong[0]} is out of range for a batch of {len(x)}")
     centred = coordinate_transformation_mode == "half_pixel"
     starts, ends = np.hsplit(boxes * spatial_scale - 0.5 * centred, 2)
     extents = ends - starts if centred else np.maximum(ends - starts, 1)
