@@ -1,7 +1,6 @@
 """Holds a node to its operator's schema, so that converters and onnx's C++ can trust it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -31,6 +30,14 @@ def standard_schema(op_type: str, domain: str, version: int) -> OpSchema | None:
         return onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def newest_schema(op_type: str, domain: str) -> OpSchema:
+    """Of those that are not deprecated."""
+    schema = onnx.defs.get_schema(op_type, domain)
+    while schema.deprecated:
+        schema = onnx.defs.get_schema(op_type, schema.since_version - 1, domain)
+    return schema
 
 
 def check_foreign_node(node: NodeProto, schema: OpSchema, honoured_inputs: Sequence[bool]) -> None:
@@ -63,7 +70,7 @@ def check_node(node: NodeProto, schema: OpSchema, version: int) -> None:
             raise ValueError(f"{a.name} {list(a.ints) or a.i} is out of range")
 
 
-def check_inputs(schema: OpSchema, args: Sequence[Any]) -> None:
+def check_inputs(schema: OpSchema, args: Sequence[object]) -> None:
     """Refuse a gap, or a sequence for a tensor: where types are unknown, inference cannot."""
     key = schema.domain, schema.name, schema.since_version
     formals = _formals.get(key) or _formals.setdefault(key, _refused_forms(schema))

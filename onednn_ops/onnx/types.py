@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TypeProto, helper
 
 from onednn_ops.base.dtypes import DType
+from onednn_ops.onnx.schemas import newest_schema
 
 Dims = list[int | str | None]
 UNKNOWN = TypeProto()
@@ -38,7 +38,7 @@ def dims_of(kind: TypeProto) -> Dims | None:
     ]
 
 
-def type_of(value: Any) -> TypeProto:
+def type_of(value: object) -> TypeProto:
     if type(value) is list and value:
         return helper.make_sequence_type_proto(without_shape(type_of(value[0])))
     if not isinstance(value, np.ndarray | np.generic):
@@ -79,11 +79,13 @@ def describe(kind: TypeProto) -> str:
 def infer(
     schema: onnx.defs.OpSchema,
     node: onnx.NodeProto,
-    args: Sequence[Any],
+    args: Sequence[object],
     kinds: Sequence[TypeProto],
     opsets: dict[str, int],
 ) -> list[TypeProto]:
     """The outputs' types, as far as onnx can tell. Raises if the node breaks its schema."""
+    if schema.deprecated:  # onnx refuses those, though their types follow the same rules
+        schema = newest_schema(schema.name, schema.domain)
     types = {name: kind for name, kind in zip(node.input, kinds, strict=True) if name}
     found: dict[str, TypeProto] = {}
     if all(kind.WhichOneof("value") for kind in types.values()):

@@ -14,16 +14,19 @@ from onednn_ops.onnx.converters import (  # noqa: F401  (importing a family decl
     layers,
     multi_head,
     padding,
+    pooling,
     qlinear,
     quantised,
     random,
     ranges,
-    rare,
     recurrent,
     reductions,
     resize,
+    sampling,
     selection,
     shapes,
+    signals,
+    tabular,
 )
 from onednn_ops.onnx.converters.registry import find_converter, find_foreign, has_converter
 
