@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TypeProto
 
+from onednn_ops.base.dtypes import Array, DType
 from onednn_ops.core.operands import as_operand
 from onednn_ops.onnx import types
 from onednn_ops.onnx.ort_value import contents_of, is_value
@@ -54,14 +55,28 @@ class Input:
             return dict(feed)
         x = feed if type(feed) is np.ndarray else np.asarray(as_operand(self.label, feed))
         if self.dtype is not None and x.dtype != self.dtype:
-            # Python's numbers have no width of their own, and NumPy has many kinds of string.
-            loose = not hasattr(feed, "dtype") and not self.dtype.hasobject
-            text = self.dtype.hasobject and x.dtype.kind in "UT"
-            if not (text or np.can_cast(x.dtype, self.dtype, "same_kind" if loose else "equiv")):
-                raise TypeError(f"{self.label} must have dtype {self.dtype}, got {x.dtype}")
-            x = np.array(feed, self.dtype) if loose else x.astype(self.dtype)
+            x = self._converted(feed, x, self.dtype)
         if self.dims is not None and (
             x.ndim != len(self.dims) or any(x.shape[axis] != n for axis, n in self.fixed)
         ):
             raise ValueError(f"{self.label} must have shape {self.dims}, got {list(x.shape)}")
         return x
+
+    def _converted(self, feed: object, x: Array, dtype: DType) -> Array:
+        """`x` is NumPy's reading of the feed. A list or a Python number has no dtype of its own."""
+        is_loose = not hasattr(feed, "dtype")
+        is_text = dtype.hasobject and x.dtype.kind in "UT"  # NumPy has many kinds of string
+        if is_text or np.can_cast(x.dtype, dtype, "equiv") or (is_loose and not x.size):
+            return x.astype(dtype)
+        complaint = f"{self.label} must have dtype {dtype}, got {x.dtype}"
+        if not is_loose or dtype.hasobject:
+            raise TypeError(complaint)
+        if dtype.kind in "biu" and x.dtype.kind in "biuf":
+            limits = None if dtype.kind == "b" else np.iinfo(dtype)
+            least, most = (limits.min, limits.max) if limits else (0, 1)
+            for value in np.array(feed, object).flat:  # as given: `x` may have rounded them
+                if not least <= value <= most or value % 1:
+                    raise TypeError(f"{complaint} with the value {value}")
+        elif not np.can_cast(x.dtype, dtype, "same_kind"):
+            raise TypeError(complaint)
+        return np.array(feed, dtype)

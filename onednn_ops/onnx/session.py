@@ -7,12 +7,12 @@ import copyreg
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import Array
@@ -45,6 +45,15 @@ def _unpickled(state: dict[str, Any]) -> tuple[Any, ...]:
     source, disabled = Carried(state["model"], state["external"]), (*PASSES,)
     settings = state["precision"], state["keep_fp32"], state["device"]
     return source, *settings, () if state["optimize"] else disabled
+
+
+def _rereadable(names: Iterable[str] | None) -> Sequence[str] | None:
+    """Output names are read more than once, which would use a generator up."""
+    if not isinstance(names, Iterator):
+        return cast("Sequence[str] | None", names)
+    if not (listed := [*names]):
+        raise ValueError("output_names is an iterator that gives no name; None asks for them all")
+    return listed
 
 
 @cache
@@ -190,14 +199,15 @@ class InferenceSession:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         feeds: Mapping[str, Any] | None = None,
         run_options: AnyOptions = None,
         *,
         input_feed: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None."""
-        return self._run(output_names, input_feed if feeds is None else feeds, run_options)
+        names = _rereadable(output_names)
+        return self._run(names, input_feed if feeds is None else feeds, run_options)
 
     def _run(
         self, names: Sequence[str] | None, feeds: Mapping[str, Any] | None, run_options: AnyOptions
@@ -218,7 +228,7 @@ class InferenceSession:
 
     def run_async(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         callback: Callable[[list[Any], UserData, str], object],
         user_data: UserData,
@@ -230,14 +240,14 @@ class InferenceSession:
         """
         if not callable(callback):
             raise TypeError(f"callback must be a function, got {type(callback).__name__}")
-        feeds = dict(input_feed)
+        names, feeds = _rereadable(output_names), dict(input_feed)
         for name, kind in self._types.items():
             if name not in feeds and not kind.HasField("optional_type"):
                 raise ValueError(f"input {name!r} is missing from the feeds")
 
         def work() -> None:
             try:
-                results, message = self._run(output_names, feeds, run_options), ""
+                results, message = self._run(names, feeds, run_options), ""
             except Exception as error:
                 results, message = [], str(error) or repr(error)
             try:
@@ -249,11 +259,12 @@ class InferenceSession:
 
     def run_with_ort_values(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_dict_ort_values: Mapping[str, AnyValue],
         run_options: AnyOptions = None,
     ) -> list[AnyValue]:
-        return [*map(self._as_value, self._run(output_names, input_dict_ort_values, run_options))]
+        results = self._run(_rereadable(output_names), input_dict_ort_values, run_options)
+        return [*map(self._as_value, results)]
 
     def _as_value(self, result: Array) -> AnyValue:
         return OrtValue(result)

@@ -236,3 +236,64 @@ def test_without_onnxruntime():
         print(sys.modules["onnxruntime"])
     """
     assert python(code).split() == ["True", "True", "True", "None"]
+
+
+@either
+@pytest.mark.parametrize(
+    "made", [lambda names: (name for name in names), lambda names: map(str, names), tuple]
+)
+def test_output_names_may_be_any_iterable(library, made):
+    session = library.InferenceSession(LAYER)
+    assert_near(session.run(made(["h", "y"]), {"x": X}), [H, Y])
+    feeds = {"x": library.OrtValue.ortvalue_from_numpy(X)}
+    assert_near([y.numpy() for y in session.run_with_ort_values(made(["h"]), feeds)], [H])
+
+
+def test_a_generator_of_names_is_read_at_once_and_must_give_one():
+    session, results = InferenceSession(LAYER), queue.Queue()
+    session.run_async(iter(["h"]), {"x": X}, lambda ys, *_: results.put(ys), None)
+    assert_near(results.get(timeout=60), [H])
+    with pytest.raises(ValueError, match="gives no name"):
+        session.run(iter([]), {"x": X})
+    with pytest.raises(ValueError, match="unknown output 'z'"):
+        session.run(iter(["y", "z"]), {"x": X})
+
+
+def identity_of(kind):
+    return model(f"g ({kind}[] x) => ({kind}[] y) {{ y = Identity(x) }}").SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("kind", "lists"),
+    [
+        ("int64", [[[1, -2]], [2.0], [True], [2**63 - 1]]),
+        ("int32", [[np.arange(2)]]),
+        ("uint8", [[0, 255]]),
+        ("uint64", [[2**64 - 1, 1]]),
+        ("bool", [[1, 0], [[True]]]),
+        ("float16", [[0.1, 2]]),
+        ("double", [[1, 2]]),
+        ("string", [["a", "né"]]),
+    ],
+)
+def test_lists_take_the_inputs_dtype_as_in_onnxruntime(kind, lists):
+    sessions = InferenceSession(identity_of(kind)), peer(identity_of(kind))
+    for given in [[], [[], []], *lists]:
+        (actual,), (expected,) = (session.run(None, {"x": given}) for session in sessions)
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("int64", 1.5),
+        ("int64", np.nan),
+        ("int64", 2**63),
+        ("int8", 300),
+        ("uint8", -1),
+        ("bool", 2),
+    ],
+)
+def test_a_list_is_not_changed_to_fit(kind, value):
+    with pytest.raises(TypeError, match=f"'x' must have dtype {kind}, .* the value {value}"):
+        InferenceSession(identity_of(kind)).run(None, {"x": [value]})
