@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.base.dtypes import U8, Array
+from onednn_ops.base.file_kinds import SAFETENSORS, refuse_other_kinds
 from onednn_ops.base.files import replacing
 from onednn_ops.core.operands import as_operand
 
@@ -52,21 +53,21 @@ def load(path: str | os.PathLike[str]) -> dict[str, Array]:
     import safetensors
 
     _check_path("load", path)
+    data, label = Path(path).read_bytes(), f"load: {os.fspath(path)}"
     try:
-        tensors = dict(safetensors.deserialize(Path(path).read_bytes()))
+        tensors = dict(safetensors.deserialize(data))
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"load: {os.fspath(path)} is truncated or not a safetensors file: {error}"
-        ) from None
+        refuse_other_kinds(label, data, SAFETENSORS)
+        raise ValueError(f"{label} is truncated or not a safetensors file: {error}") from None
     return {name: _loaded(name, **tensors[name]) for name in sorted(tensors)}
 
 
-def _check_path(caller: str, path: Any) -> None:
+def _check_path(caller: str, path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{caller}: the first argument must be a path, got {type(path).__name__}")
 
 
-def _storable(name: Any, value: Any) -> tuple[str, Array]:
+def _storable(name: object, value: object) -> tuple[str, Array]:
     """The library's name for the dtype, and the values as they lie in a file."""
     if not isinstance(name, str):
         raise TypeError(f"save: names must be strings, got {name!r}")

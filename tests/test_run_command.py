@@ -205,8 +205,8 @@ def test_bad_files_give_one_line_and_lose_nothing(spoil, named, capsys):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ("--outputs m.onnx", "both the model and the outputs"),
-        ("--inputs x.npz --profile ./x.npz", "both the inputs and the trace"),
+        ("--outputs m.onnx", "m.onnx is given as --outputs, but holds a model"),
+        ("--inputs x.npz --profile ./x.npz", "as the trace, but holds the inputs"),
         ("--outputs nowhere/y.npz", "nowhere/y.npz"),
         ("--outputs .", "folder"),
         ("--profile a --trace b", "two trace files"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import sys
@@ -9,6 +10,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
+
+from onednn_ops.base.files import naming
 
 T = TypeVar("T")
 
@@ -48,9 +51,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def show(text: str) -> None:
+    """Print a result now, so that a closed pipe or a full disk is met here and not at exit."""
+    try:
+        with naming("stdout"):
+            print(text, flush=True)
+    except OSError:
+        # Python flushes again at exit, and would complain a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def as_json(payload: Mapping[str, object]) -> str:
+    """One JSON object with the format's version. NaN and infinities become null."""
+    return json.dumps(_finite({"version": JSON_VERSION, **payload}), indent=2, allow_nan=False)
+
+
 def print_json(payload: Mapping[str, object]) -> None:
-    """Print one JSON object with the format's version. NaN and infinities become null."""
-    print(json.dumps(_finite({"version": JSON_VERSION, **payload}), indent=2, allow_nan=False))
+    show(as_json(payload))
 
 
 def _finite(value: object) -> object:
@@ -70,7 +88,7 @@ def status() -> Iterator[Callable[[str], None]]:
     terminal = sys.stderr.isatty()
     logged = time.monotonic()
 
-    def show(line: str) -> None:
+    def update(line: str) -> None:
         nonlocal logged
         if terminal:
             width = shutil.get_terminal_size().columns - 1
@@ -80,7 +98,7 @@ def status() -> Iterator[Callable[[str], None]]:
             print(line, file=sys.stderr, flush=True)
 
     try:
-        yield show
+        yield update
     finally:
         if terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
@@ -93,12 +111,12 @@ class ProgressBar(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._show: Callable[[str], None] | None = None
+        self._update: Callable[[str], None] | None = None
         self._marks: list[tuple[float, int]] = []  # times, and what was done by each
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if self._show is None:
-            self._show, self._marks = self.enter_context(status()), []
+        if self._update is None:
+            self._update, self._marks = self.enter_context(status()), []
         self._marks.append((now := time.monotonic(), done))
         began, first = self._marks[(len(self._marks) - 1) // 2]  # early items include compiling
         bar = ("#" * (self._WIDTH * done // total)).ljust(self._WIDTH, ".")
@@ -106,15 +124,15 @@ class ProgressBar(ExitStack):
         if done > first:
             seconds = math.ceil((now - began) / (done - first) * (total - done))
             line += f", about {seconds // 60}:{seconds % 60:02} left"
-        self._show(line)
+        self._update(line)
         if done >= total:
-            self._show = None
+            self._update = None
             self.close()
 
 
 def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
     """Yield the items, showing which one is under way."""
-    with status() as show:
+    with status() as update:
         for number, item in enumerate(items, 1):
-            show(f"[{number}/{len(items)}] {label(item)}")
+            update(f"[{number}/{len(items)}] {label(item)}")
             yield item

@@ -25,7 +25,10 @@ def made_once(target: Path, make: Callable[[Path], None]) -> Path:
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            make(made := Path(scratch, target.name))
+            try:
+                make(made := Path(scratch, target.name))
+            except OSError as error:  # a full disk's names no file
+                raise OSError(f"cannot make {target}: {error}") from error
             # The model goes last, so that it is never there without the rest.
             for file in sorted(made.parent.iterdir(), key=made.__eq__):
                 file.replace(target.parent / file.name)

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.base.files import replacing
 from onednn_ops.bench import exports
 from onednn_ops.bench.case import Side
 
@@ -55,9 +55,7 @@ def greedy(repository: str) -> Step:
     import llama_cpp
 
     path = exports.cache() / f"{repository.rpartition('/')[2]}-bf16.gguf"
-    if not path.exists():
-        with replacing(path) as scratch:
-            _write_gguf(repository, scratch)
+    exports.made_once(path, partial(_write_gguf, repository))
     threads = dnn.get_num_threads()
     model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onednn_ops.bench import engines
+from onednn_ops.cli.divergence import RUNTIMES
 from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing.models.agreement import Comparison
@@ -51,7 +52,7 @@ def _version(ours: Side, path: str) -> Side:
 
 def reference(session: InferenceSession, model: str, against: str) -> Side:
     ours = side_of(session)
-    if against not in ("onnxruntime", "openvino"):
+    if against not in RUNTIMES:
         return _version(ours, against)
     if find_spec(against) is None:
         raise ImportError(f"--against {against} needs that package: pip install {against}")

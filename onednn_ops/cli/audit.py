@@ -3,18 +3,24 @@
 import argparse
 import math
 import os
-import shlex
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from onednn_ops.base import output
 from onednn_ops.base.dtypes import Array
-from onednn_ops.base.files import is_descriptor, replacing
+from onednn_ops.base.files import replacing
+from onednn_ops.cli.model_options import (
+    KEEP_FP32,
+    files_to_write,
+    keeping,
+    kept_nodes,
+    model_at,
+    takes_stdout,
+)
 from onednn_ops.precision import audit, text
 from onednn_ops.precision.auditing import AUDITED
 from onednn_ops.precision.decisions import Decision
@@ -28,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", metavar="MODEL", help="an ONNX file")
     add("--inputs", **many, metavar="X.npz", help="one feed in each file (default: made up)")
     add("--precision", choices=AUDITED, default="bf16", help="default: %(default)s")
-    add("--keep-fp32", **many, metavar="NODE", help="nodes in fp32, apart by spaces or commas")
+    add(KEEP_FP32, **many, metavar="NODE", help="nodes in fp32, apart by spaces or commas")
     add("--budget", type=float, metavar="E", help="find nodes to keep in fp32 for this error")
     add("--metric", choices=[*MEASURES], default="l2", help="default: %(default)s")
     add("--logits", **many, metavar="OUTPUT", help="outputs that get KL and top-1 agreement")
@@ -38,12 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--export", metavar="FILE", help="write the chosen mix as a standard ONNX model")
 
 
-class _Abandon(Exception):
-    pass
-
-
-def _settle(args: argparse.Namespace) -> list[str]:
-    """The paths to be written. Refuses what would fail after the work, or lose a file."""
+def _settle(args: argparse.Namespace) -> None:
+    """Work out what --json's argument meant, and refuse options that do not go together."""
     if args.model is None and isinstance(args.json, str):  # audit --json MODEL
         args.model, args.json = args.json, True
     if args.model is None:
@@ -56,36 +58,27 @@ def _settle(args: argparse.Namespace) -> list[str]:
         require_exportable(args.precision)
     if args.labels and not args.inputs:
         raise ValueError("--labels needs the --inputs that they belong to")
-    roles = {os.path.realpath(path): "the inputs" for path in args.inputs or ()}
-    roles |= {os.path.realpath(path): "the labels" for path in args.labels or ()}
-    roles[os.path.realpath(args.model)] = "the model"
-    written = {"--json": args.json, "--html": args.html, "--export": args.export}
-    written = {role: path for role, path in written.items() if isinstance(path, str)}
-    for role, path in written.items():
-        if path != os.devnull and (first := roles.setdefault(os.path.realpath(path), role)) != role:
-            raise ValueError(f"{path} is given as both {first} and {role}")
-        with suppress(_Abandon), replacing(path):
-            raise _Abandon
-    return [*written.values()]
 
 
-def _feeds(args: argparse.Namespace) -> list[dict[str, Any]]:
+def _written_files(args: argparse.Namespace, model: Path | bytes) -> list[str]:
+    options = {"--json": args.json, "--html": args.html, "--export": args.export}
+    read = [
+        (f"the {role}", path) for role in ("inputs", "labels") for path in vars(args)[role] or ()
+    ]
+    return files_to_write(options, [model], read)
+
+
+def _feeds(model: Path | bytes, paths: Sequence[str | None]) -> list[dict[str, Any]]:
     from onednn_ops.onnx import InferenceSession, npz
 
-    session = InferenceSession(args.model)
-    return [npz.feeds_for(session, path) for path in args.inputs or [None]]
+    session = InferenceSession(model)
+    return [npz.feeds_for(session, path) for path in paths]
 
 
 def _labels_in(path: str) -> Array:
-    with open(path, "rb") as file:
-        try:
-            found = np.load(file, allow_pickle=False)
-            arrays = {"labels": found} if isinstance(found, np.ndarray) else dict(found)
-        except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
-            raise ValueError(
-                f"{path} is not an .npy or .npz file of class numbers, or is damaged; "
-                "write it with numpy.save(path, labels)"
-            ) from error
+    from onednn_ops.onnx import npz
+
+    arrays = npz.read_arrays(path, lone_name="labels")
     if len(arrays) != 1 and "labels" not in arrays:
         raise ValueError(f"{path} must have one array, or one named labels; it has {[*arrays]}")
     return arrays.get("labels", next(iter(arrays.values())))
@@ -109,32 +102,35 @@ def _notes(
 ) -> list[str]:
     notes = [] if args.inputs else ["The inputs were made up: real ones may fare differently."]
     if kept:
-        notes.append(f"In fp32 throughout: {shlex.join(kept)}")
+        notes.append(f"In fp32 throughout: {keeping(kept)}")
     if budget and not budget["met"] and args.precision != "all":
         skipped = ", so nothing is exported" if args.export else ""
         notes.append(f"No set of steps in fp32 meets the budget of {args.budget:g}{skipped}.")
     elif budget and budget["met"]:
         names, count = budget["keep_fp32"], decision.findings[0].estimate.count
-        how = f"with --keep-fp32 {shlex.join(names)}" if names else "with nothing kept in fp32"
+        how = f"with {keeping(names)}" if names else "with nothing kept in fp32"
         stands = "is met" if budget["supported"] else "is not shown to hold, though it is met"
         notes.append(
             f"The budget of {args.budget:g} {stands} on {count}, at {budget['error']:.3g}, {how}"
         )
     elif decision.keep_fp32 != [*kept]:
-        notes.append(f"To keep those steps: --keep-fp32 {shlex.join(decision.keep_fp32)}")
+        notes.append(f"To keep those steps: {keeping(decision.keep_fp32)}")
     return notes
 
 
 def run(args: argparse.Namespace) -> int:
-    written = _settle(args)
-    feeds, labels = _feeds(args), args.labels and [*map(_labels_in, args.labels)]
+    _settle(args)
+    model = model_at(args.model)
+    written = _written_files(args, model)
+    feeds = _feeds(model, args.inputs or [None])
+    labels = args.labels and [*map(_labels_in, args.labels)]
     with output.ProgressBar() as progress:
         report: Report | Comparison = audit(
-            args.model,
+            model,
             feeds,
             precision=args.precision,
             metric=MEASURES[args.metric],
-            keep_fp32=[name for names in args.keep_fp32 or () for name in names.split(",") if name],
+            keep_fp32=kept_nodes(model, args.keep_fp32 or ()),
             logits=args.logits,
             labels=labels,
             progress=progress,
@@ -157,14 +153,14 @@ def run(args: argparse.Namespace) -> int:
         with replacing(args.html) as temporary:
             temporary.write_text(report.to_html(decision, title, notes), "utf-8")
     if isinstance(args.json, str):
-        with replacing(args.json) as temporary, temporary.open("w") as file, redirect_stdout(file):
-            output.print_json(facts)
-    taken = any(is_descriptor(path, 1) for path in written) and not is_descriptor(os.devnull, 1)
-    with redirect_stdout(sys.stderr if taken else sys.stdout):
+        with replacing(args.json) as temporary:
+            temporary.write_text(output.as_json(facts) + "\n")
+    with redirect_stdout(sys.stderr if takes_stdout(written) else sys.stdout):
         if args.json is True:
             output.print_json(facts)
         else:
-            print("\n\n".join([*parts, "\n".join([str(decision), *map(output.printable, notes)])]))
+            ending = "\n".join([str(decision), *map(output.printable, notes)])
+            output.show("\n\n".join([*parts, ending]))
     # Last, so that a model which cannot be exported still gets its report.
     if args.export and isinstance(report, Report) and not (budget and failed):
         with warnings.catch_warnings(record=True) as caught:

@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 import onednn_ops as dnn
-from onednn_ops.base.output import print_json, progress
+from onednn_ops.base.output import print_json, progress, show
 from onednn_ops.bench.case import OURS, Case, Suite
 from onednn_ops.bench.limits import Limits
 from onednn_ops.bench.measure import INPUTS, Row, judge, measure
@@ -85,16 +85,16 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json({"suites": names})
         else:
-            print("\n".join(f"{suite}: {row}" for suite, rows in names.items() for row in rows))
+            show("\n".join(f"{suite}: {row}" for suite, rows in names.items() for row in rows))
         return 0
 
     facts = {**machine(), "device": args.device}
     limits = Limits()
     if not args.json:
         onednn = f"oneDNN {facts['onednn']['version']}" if facts["onednn"] else "no oneDNN"
-        print(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
-        print(limits)
-        print(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
+        show(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
+        show(limits)
+        show(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
     results: list[tuple[Suite, list[Row]]] = []
     with Workers(facts["threads"], args.device) as workers:
         for suite, cases in chosen:
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
                 row.set_limit(limits.of(row.flops, row.bytes_moved))
             results.append((suite, rows))
             if not args.json:
-                print(f"\n{describe(suite, rows)}", flush=True)
+                show(f"\n{describe(suite, rows)}")
     if args.json:
         suites = [
             {

@@ -55,10 +55,10 @@ def run(args: argparse.Namespace) -> int:
             [name, *("/".join(str(counts[name, d, s]) for s in STATUSES) for d in devices)]
             for name in names
         ]
-        print(output.table(["/".join(STATUSES), *devices], cells))
+        output.show(output.table(["/".join(STATUSES), *devices], cells))
         for o in failures[:20]:
-            print(f"FAILED {o.op} {o.dtype} on {o.device}, {o.case}: {o.detail}")
+            output.show(f"FAILED {o.op} {o.dtype} on {o.device}, {o.case}: {o.detail}")
         if totals["unchecked"]:
-            print("unchecked: the reference ran, and had only itself to agree with")
-        print(", ".join(f"{totals[status]} {status}" for status in STATUSES))
+            output.show("unchecked: the reference ran, and had only itself to agree with")
+        output.show(", ".join(f"{totals[status]} {status}" for status in STATUSES))
     return 1 if failures else 0

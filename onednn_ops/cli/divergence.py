@@ -1,6 +1,9 @@
 """Where the steps of a model first part from those on another device."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onednn_ops.base.distance import relative_error
 from onednn_ops.base.dtypes import F16
@@ -8,6 +11,10 @@ from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.testing.models.tolerances import AFTER_BYTES, after_rounding, between
 
+if TYPE_CHECKING:  # the other commands run without onnx
+    from onednn_ops.onnx import InferenceSession
+
+RUNTIMES = ("onnxruntime", "openvino")  # what --against takes in place of a file
 _TO_BYTES = {"quantise", "dynamic_quantise", "snap", "integer_linear", "integer_conv"}
 
 
@@ -26,14 +33,17 @@ def _carried(step: StepInfo) -> float:
 
 
 def compare(
-    session: Any, reference: Any, feeds: dict[str, Any], tolerance: float | None
+    session: InferenceSession,
+    reference: InferenceSession,
+    feeds: Mapping[str, object],
+    tolerance: float | None,
 ) -> list[Comparison]:
     """Every step that both sessions have, in order, and then the outputs of an ordinary run.
 
     The outputs are needed too: steps are observed with their elementwise chains taken apart.
     """
 
-    def results(of: Any) -> dict[tuple[str, str], Any]:
+    def results(of: InferenceSession) -> dict[tuple[str, str], object]:
         program, inputs = of._bind(feeds)
         steps = {("step", name): value for name, value in program.observe(*inputs).items()}
         outputs = zip(of.get_outputs(), of.run(None, feeds), strict=True)
@@ -53,7 +63,10 @@ def compare(
 
 
 def check(
-    session: Any, reference: Any, feeds: dict[str, Any], tolerance: float | None
+    session: InferenceSession,
+    reference: InferenceSession,
+    feeds: Mapping[str, object],
+    tolerance: float | None,
 ) -> tuple[dict[str, Any], str]:
     """The verdict, for JSON and in words."""
     compared = compare(session, reference, feeds, tolerance)

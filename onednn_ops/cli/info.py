@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         "device": facts["device"],
     }
     for name, value in lines.items():
-        print(f"{name:<12}{value}")
+        output.show(f"{name:<12}{value}")
     rows = [[row["family"], row["backend"], row["kind"]] for row in table.here()]
-    print(f"\n{output.table(['family', 'on auto', 'kind of call'], rows)}")
+    output.show(f"\n{output.table(['family', 'on auto', 'kind of call'], rows)}")
     return 0

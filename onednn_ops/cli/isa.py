@@ -110,7 +110,7 @@ def compare(chosen: Selection, as_json: bool) -> int:
             {"levels": totals, "differences": rows, "failures": listed, "errors": errors}
         )
     else:
-        print(output.table([*totals[0]], [[*total.values()] for total in totals]))
+        output.show(output.table([*totals[0]], [[*total.values()] for total in totals]))
         if len(errors) < len(runs):
             _print_differences(rows)
         _print_failures(failures, errors)
@@ -120,29 +120,29 @@ def compare(chosen: Selection, as_json: bool) -> int:
 def _print_differences(rows: list[dict[str, Any]]) -> None:
     changed = [row for row in rows if row["verdicts"] or row["bits"]]
     if changed:
-        print(f"\nCases whose verdict, bits or kernel differ from {rows[0]['against']}'s:")
+        output.show(f"\nCases whose verdict, bits or kernel differ from {rows[0]['against']}'s:")
         columns = ["op", "device", "level", "cases", "verdicts", "bits", "kernels"]
         cells = [
             [*(row[c] for c in columns), *map(" for ".join, row["kernel_pairs"][:1] or [()])]
             for row in sorted(changed, key=lambda row: (row["op"], row["device"]))
         ]
-        print(output.table([*columns, "such as"], cells))
+        output.show(output.table([*columns, "such as"], cells))
     else:
-        print("\nNo verdict and no bit differs between the levels.")
+        output.show("\nNo verdict and no bit differs between the levels.")
     if same := {row["op"] for row in rows} - {row["op"] for row in changed}:
-        print(f"Other kernels, the same bits: {', '.join(sorted(same))}")
+        output.show(f"Other kernels, the same bits: {', '.join(sorted(same))}")
 
 
 def _print_failures(failures: list[tuple[str, Outcome]], errors: dict[str, str]) -> None:
     counts = Counter((level, o.op, o.device) for level, o in failures)
     for level, o in failures:
         if count := counts.pop((level, o.op, o.device), 0):
-            print(
+            output.show(
                 f"FAILED at {level}: {o.op} on {o.device}, {count} cases; "
                 f"{o.dtype} {o.case}: {o.detail}"
             )
     for level, error in errors.items():
-        print(f"FAILED at {level}: {error}")
+        output.show(f"FAILED at {level}: {error}")
 
 
 if __name__ == "__main__":

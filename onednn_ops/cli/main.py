@@ -1,7 +1,6 @@
 """Parse the command line, run one command, and turn its failure into an exit code."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
@@ -37,15 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     module, _ = COMMANDS[args.command]
     try:
-        code: int = module.run(args)
-        sys.stdout.flush()  # so that a closed pipe is met here, not at exit
-        return code
+        return int(module.run(args))
     except KeyboardInterrupt:
         print("onednn-ops: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # Python flushes stdout again at exit, which would complain about the same pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
         if sys.flags.dev_mode:  # python -X dev shows the traceback

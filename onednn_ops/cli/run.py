@@ -1,22 +1,34 @@
 """`onednn-ops run`: run an ONNX model, and look at its steps."""
 
+from __future__ import annotations
+
 import argparse
 import json
-import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from onednn_ops.base.files import is_descriptor, replacing
-from onednn_ops.base.output import JSON_VERSION, duration, print_json, table
+from onednn_ops.base.files import replacing
+from onednn_ops.base.output import JSON_VERSION, duration, print_json, show, table
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.cli import divergence
+from onednn_ops.cli.model_options import (
+    KEEP_FP32,
+    files_to_write,
+    kept_nodes,
+    model_at,
+    takes_stdout,
+)
 from onednn_ops.compiler.explain import Explanation, StepInfo
 from onednn_ops.compiler.passes.rounding import PRECISIONS
+
+if TYPE_CHECKING:  # the other commands run without onnx
+    from onednn_ops.onnx import InferenceSession
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--outputs", metavar="Y.npz", help="write the outputs here")
     add("--precision", choices=PRECISIONS, default="fp32", help="default: %(default)s")
     add(
-        "--keep-fp32",
+        KEEP_FP32,
         nargs="+",
         action="extend",
         default=[],
@@ -64,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _settle(args: argparse.Namespace) -> None:
-    """Work out what --profile's argument meant, and refuse options that would lose a file."""
+    """Work out what --profile's argument meant, and refuse options that do not go together."""
     if isinstance(args.profile, str):
         if args.model is None:  # run --profile MODEL
             args.model = args.profile
@@ -80,46 +92,44 @@ def _settle(args: argparse.Namespace) -> None:
         raise ValueError("--reproducer needs --against")
     if args.tolerance is not None and not (args.check and args.tolerance >= 0):
         raise ValueError(f"--tolerance needs --check and a value from 0 up, got {args.tolerance}")
-    roles: dict[str, str] = {}
-    for role in ("model", "inputs", "outputs", "trace"):
-        if (path := getattr(args, role)) is not None and path != os.devnull:
-            first = roles.setdefault(os.path.realpath(path), role)
-            if first != role:
-                raise ValueError(f"{path} is given as both the {first} and the {role}")
 
 
-def _spare(args: argparse.Namespace, read: Iterable[Path]) -> None:
-    """Refuse to write over a file that a session has read, such as its weights."""
-    files = {os.path.realpath(path) for path in read}
-    for role in ("outputs", "trace"):
-        if (path := getattr(args, role)) is not None and os.path.realpath(path) in files:
-            raise ValueError(f"{path} is given as the {role}, but holds a model or its weights")
+def _written_files(args: argparse.Namespace, model: Path | bytes) -> list[str]:
+    options = {"--outputs": args.outputs, "the trace": args.trace, "--reproducer": args.reproducer}
+    others = [] if args.against in (None, *divergence.RUNTIMES) else [Path(args.against)]
+    read = [("the inputs", args.inputs)] if args.inputs else []
+    return files_to_write(options, [model, *others], read, folders=["--reproducer"])
 
 
 def run(args: argparse.Namespace) -> int:
-    from onednn_ops.onnx import npz
+    from onednn_ops.onnx import InferenceSession, npz
 
     _settle(args)
-    with ExitStack() as files:
-        # Entered first, so that a path that cannot be written is met before the work.
-        outputs_file, trace_file = (
-            None if path is None else files.enter_context(replacing(path))
-            for path in (args.outputs, args.trace)
-        )
-        session = _session(args, args.device)
-        _spare(args, session._stamps)
-        feeds = npz.feeds_for(session, args.inputs)
-        names = [output.name for output in session.get_outputs()]
-        outputs = dict(zip(names, session.run(None, feeds), strict=True))
-        steps = _timed_steps(session, feeds) if args.explain or args.profile or trace_file else None
-        check, verdict = _check(args, session, feeds) if args.check else (None, "")
-        if outputs_file:
-            npz.write_arrays(outputs_file, outputs)
-        if trace_file:
-            trace_file.write_text(json.dumps(_chrome_trace(steps or ())))
+    model = model_at(args.model)
+    written = _written_files(args, model)
+    kept = kept_nodes(model, args.keep_fp32)
+    load = partial(InferenceSession, model, precision=args.precision, keep_fp32=kept)
+    session = load(device=args.device)
+    feeds = npz.feeds_for(session, args.inputs)
+    names = [output.name for output in session.get_outputs()]
+    outputs = dict(zip(names, session.run(None, feeds), strict=True))
+    steps = _timed_steps(session, feeds) if args.explain or args.profile or args.trace else None
+    check, verdict = None, ""
+    if args.against is not None:
+        from onednn_ops.cli import against
 
-    taken = any(path and is_descriptor(path, 1) for path in (args.outputs, args.trace))
-    with redirect_stdout(sys.stderr if taken and not is_descriptor(os.devnull, 1) else sys.stdout):
+        other = against.reference(session, args.model, args.against)
+        check, verdict = against.check(session, other, feeds, args.tolerance, args.reproducer)
+    elif args.check:
+        check, verdict = divergence.check(session, load(device="numpy"), feeds, args.tolerance)
+    if args.outputs:
+        with replacing(args.outputs) as file:
+            npz.write_arrays(file, outputs)
+    if args.trace:
+        with replacing(args.trace) as file:
+            file.write_text(json.dumps(_chrome_trace(steps or ())))
+
+    with redirect_stdout(sys.stderr if takes_stdout(written) else sys.stdout):
         if args.json:
             print_json(
                 {
@@ -138,24 +148,17 @@ def run(args: argparse.Namespace) -> int:
             parts += [str(steps)] if args.explain else []
             parts += [_profile(steps)] if args.profile and steps is not None else []
             parts += [verdict] if check else []
-            print("\n\n".join(parts))
+            show("\n\n".join(parts))
     return 1 if check and not check["passed"] else 0
 
 
-def _session(args: argparse.Namespace, device: str | None) -> Any:
-    from onednn_ops.onnx import InferenceSession
-
-    kept = [name for names in args.keep_fp32 for name in names.split(",") if name]
-    return InferenceSession(args.model, precision=args.precision, keep_fp32=kept, device=device)
-
-
-def _timed_steps(session: Any, feeds: dict[str, Any]) -> Explanation:
+def _timed_steps(session: InferenceSession, feeds: Mapping[str, object]) -> Explanation:
     """The fastest of three runs: a thread that loses its core blurs one step into the next."""
     runs = (session.explain(feeds) for _ in range(3))
     return min(runs, key=lambda steps: sum(step.seconds for step in steps))
 
 
-def _listed(values: dict[str, Any]) -> list[dict[str, Any]]:
+def _listed(values: Mapping[str, object]) -> list[dict[str, object]]:
     return [
         {
             "name": name,
@@ -164,18 +167,6 @@ def _listed(values: dict[str, Any]) -> list[dict[str, Any]]:
         }
         for name, value in values.items()
     ]
-
-
-def _check(
-    args: argparse.Namespace, session: Any, feeds: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    if args.against is None:
-        return divergence.check(session, _session(args, "numpy"), feeds, args.tolerance)
-    from onednn_ops.cli import against
-
-    other = against.reference(session, args.model, args.against)
-    _spare(args, other.stamps or ())
-    return against.check(session, other, feeds, args.tolerance, args.reproducer)
 
 
 def _profile(steps: Explanation) -> str:
@@ -202,7 +193,7 @@ def _profile(steps: Explanation) -> str:
     )
 
 
-def _chrome_trace(steps: Sequence[StepInfo]) -> dict[str, Any]:
+def _chrome_trace(steps: Sequence[StepInfo]) -> dict[str, object]:
     """The steps laid end to end, in microseconds."""
     starts = accumulate((step.seconds * 1e6 for step in steps), initial=0.0)
     events = [

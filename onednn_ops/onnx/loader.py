@@ -19,15 +19,15 @@ from onnx import AttributeProto, TensorProto
 
 from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.base.errors import advice_on
+from onednn_ops.base.file_kinds import LFS_POINTER, ONNX, START_BYTES, refuse_other_kinds
 from onednn_ops.onnx import wire
 from onednn_ops.onnx.budget import check_constant_size
 from onednn_ops.onnx.types import to_dtype
 
-LFS_POINTER = b"version https://git-lfs"
-
 Stamps = dict[Path, tuple[int, int]]  # each file's size and time of change
 Place = tuple[str, int, int]  # an external tensor's file, offset and unpacked size
 _stamps: ContextVar[Stamps | None] = ContextVar("onednn_ops_stamps", default=None)
+_CONTENTS = "a model or its weights"
 
 
 class Spooled:
@@ -107,6 +107,15 @@ def contents(source: Source) -> tuple[bytes, dict[Place, bytes]]:
         return file.read(), external
 
 
+def files_of(*sources: Source) -> Iterator[tuple[str, Path]]:
+    """Every file that these models consist of, used or not, as `refuse_overwriting` takes them."""
+    for source in sources:
+        if isinstance(source, Path) and source.is_file():
+            yield _CONTENTS, source
+            for location in {_location(x) for x in _external_tensors(read_model(source)[0])}:
+                yield _CONTENTS, source.parent / location
+
+
 def _external_tensors(message: Message) -> Iterator[TensorProto]:
     if isinstance(message, TensorProto):
         if message.data_location == TensorProto.EXTERNAL:
@@ -118,10 +127,17 @@ def _external_tensors(message: Message) -> Iterator[TensorProto]:
                 yield from _external_tensors(part)
 
 
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _location(tensor: TensorProto) -> str:
+    return _entries(tensor).get("location", "")
+
+
 def _place(tensor: TensorProto) -> Place:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
     size = math.prod(tensor.dims) * to_dtype(tensor.data_type).itemsize
-    return entries.get("location", ""), int(entries.get("offset", 0)), size
+    return _location(tensor), int(_entries(tensor).get("offset", 0)), size
 
 
 def _read_carried(source: Carried) -> tuple[onnx.ModelProto, dict[int, Array]]:
@@ -141,7 +157,7 @@ def _read_carried(source: Carried) -> tuple[onnx.ModelProto, dict[int, Array]]:
     return model, raw
 
 
-def as_source(model: Any) -> Source:
+def as_source(model: object) -> Source:
     """A model in a form that its owner cannot change."""
     if isinstance(model, Carried):
         return model
@@ -162,24 +178,20 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, dict[int, Array]]:
     if isinstance(source, Carried):
         return _read_carried(source)
     name = source if isinstance(source, Path) else "the model"
-    try:
-        with _opened(source) if isinstance(source, Path) else io.BytesIO(source) as opened:
-            file = opened if opened.seekable() else io.BytesIO(opened.read())
-            _refuse_pointer(name, file.read(len(LFS_POINTER)))
+    with _opened(source) if isinstance(source, Path) else io.BytesIO(source) as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
+        start = file.read(START_BYTES)
+        try:
             model, raw = wire.parse_model(file)
-    except DecodeError as error:
-        raise ValueError(
-            f"{name} is truncated, nested too deeply or not an ONNX model: {error}"
-        ) from None
-    for part, present in (("graph", model.HasField("graph")), ("opset", model.opset_import)):
-        if not present:
-            raise ValueError(f"{name} is truncated or not an ONNX model: it has no {part}")
-    return model, raw
-
-
-def _refuse_pointer(name: object, data: bytes) -> None:
-    if data.startswith(LFS_POINTER):
-        raise ValueError(f"{name} is a Git LFS pointer; fetch the real file with `git lfs pull`")
+        except DecodeError as error:
+            fault = f"truncated, nested too deeply or not an ONNX model: {error}"
+        else:
+            if model.HasField("graph") and model.opset_import:
+                return model, raw
+            part = "opset" if model.HasField("graph") else "graph"
+            fault = f"truncated or not an ONNX model: it has no {part}"
+    refuse_other_kinds(name, start, ONNX)
+    raise ValueError(f"{name} is {fault}")
 
 
 def read_tensor(
@@ -211,8 +223,7 @@ def read_tensor(
 
 
 def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> Array:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    entries, location = _entries(tensor), _location(tensor)
     if folder is None:
         raise ValueError(f"its external data {location!r} needs the model to be given as a path")
     path = (folder / location).resolve()
@@ -222,7 +233,8 @@ def _external_data(tensor: TensorProto, folder: Path | None, size: int) -> Array
         raise FileNotFoundError(f"tensor {tensor.name!r}: its external data {path} is missing")
     offset, available = int(entries.get("offset", 0)), path.stat().st_size
     with _opened(path) as file:
-        _refuse_pointer(path, file.read(len(LFS_POINTER)))
+        if LFS_POINTER.begins(file.read(START_BYTES)):
+            raise LFS_POINTER.refusal(path, "the weights")
         length = int(entries.get("length", min(size, max(available - offset, 0))))
         if min(offset, length) < 0 or offset + length > available:
             raise ValueError(f"its external data {path} is truncated, at {available} bytes")

@@ -7,7 +7,8 @@ and narrowed again on reading. A sequence is stored as the arrays NAME/0, NAME/1
 import io
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ import numpy as np
 from onnx import TypeProto
 
 from onednn_ops.base.dtypes import F32, Array, DType
+from onednn_ops.base.file_kinds import NPY, NPZ, START_BYTES, refuse_other_kinds
 from onednn_ops.onnx import loader, types
 from onednn_ops.onnx.examples import example_feeds
+from onednn_ops.onnx.session import InferenceSession
 
 
-def feeds_for(session: Any, path: str | None, announce: bool = True) -> dict[str, Any]:
+def feeds_for(session: InferenceSession, path: str | None, announce: bool = True) -> dict[str, Any]:
     """The session's inputs from a file; or, without one, made up, which stderr is told."""
     if path is None:
         feeds = example_feeds(session)
@@ -55,35 +58,43 @@ def _typed(feeds: dict[str, Any], inputs: Mapping[str, TypeProto]) -> dict[str, 
     return feeds
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     return f"sequence of {len(value)}" if isinstance(value, list) else type(value).__name__
 
 
-def read_arrays(path: str) -> dict[str, Any]:
+def read_arrays(path: str, lone_name: str | None = None) -> dict[str, Array]:
+    """With `lone_name`, a single .npy array is read too, and gets that name."""
     with open(path, "rb") as file:
         source = file if file.seekable() else io.BytesIO(file.read())
-        start = source.read(32)
+        start = source.read(START_BYTES)
+        source.seek(0)
+        if NPY.begins(start) and lone_name:
+            with _reading(path):
+                return {lone_name: np.lib.format.read_array(source, allow_pickle=False)}
+        if not NPY.begins(start):
+            refuse_other_kinds(path, start, NPZ)
         if not start.startswith(b"PK"):
-            what = "empty" if not start else "not an .npz file"
-            what = "a single .npy array" if start.startswith(b"\x93NUMPY") else what
+            what = NPY.name if NPY.begins(start) else f"not {NPZ.name}" if start else "empty"
             raise ValueError(f"{path} is {what}; write it with numpy.savez(path, name=array, ...)")
-        arrays, member = {}, ""
-        try:
-            with zipfile.ZipFile(source) as archive:
-                for member in archive.namelist():
-                    with archive.open(member) as stream:
-                        array = np.lib.format.read_array(stream, allow_pickle=False)
-                    arrays[member.removesuffix(".npy")] = array
-        except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
-            if "allow_pickle" in str(error):
-                raise ValueError(
-                    f"{path}: {member!r} holds pickled objects, which are never loaded"
-                ) from None
-            where = f"{path}: {member!r}" if member else path
-            raise ValueError(f"{where} is truncated, damaged or not NumPy's: {error}") from None
+        with _reading(path):
+            archive, arrays = zipfile.ZipFile(source), {}
+        for member in archive.namelist():
+            with _reading(f"{path}: {member!r}"), archive.open(member) as stream:
+                array = np.lib.format.read_array(stream, allow_pickle=False)
+            arrays[member.removesuffix(".npy")] = array
     return arrays
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile, its codecs and NumPy's parser each have their own
+        if "allow_pickle" in str(error):
+            raise ValueError(f"{where} holds pickled objects, which are never loaded") from None
+        raise ValueError(f"{where} is truncated, damaged or not NumPy's: {error}") from None
 
 
 def _is_foreign(dtype: DType) -> bool:
@@ -103,10 +114,10 @@ def _narrowed(x: Array, dtype: DType | None) -> Array:
     return x  # for the session to refuse: an input is never rounded unasked
 
 
-def write_arrays(path: Path, values: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, values: Mapping[str, object]) -> None:
     """Not numpy.savez, which takes outputs named "file" or "allow_pickle" for its own arguments."""
 
-    def add(name: str, value: Any) -> None:
+    def add(name: str, value: object) -> None:
         if isinstance(value, list):
             for i, item in enumerate(value):
                 add(f"{name}/{i}", item)

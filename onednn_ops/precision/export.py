@@ -4,16 +4,15 @@ Arithmetic stays in fp32, so any runtime can run it: weights are stored narrow a
 Cast, and each rounding is a pair of Casts. The compiler is asked where both belong.
 """
 
-import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onednn_ops.base.dtypes import F32, Array, DType
-from onednn_ops.base.files import replacing
+from onednn_ops.base.files import AnyPath, refuse_overwriting, replacing, require_writable
 from onednn_ops.base.formats import SCHEMES
 from onednn_ops.compiler.explain import StepInfo
 from onednn_ops.compiler.graph import Node
@@ -42,51 +41,53 @@ def require_exportable(precision: str) -> None:
 
 
 def export_mix(
-    model: Any,
-    path: str | os.PathLike[str],
+    model: object,
+    path: AnyPath,
     precision: str = "bf16",
     keep_fp32: Collection[str] = (),
     feeds: Mapping[str, Any] | None = None,
 ) -> None:
     """`model` is a session or what one takes. Shapes decide some fusions: give real `feeds`."""
     require_exportable(precision)
-    scheme, given = SCHEMES[precision], isinstance(model, InferenceSession)
-    source, disabled = (model._source, model._disabled) if given else (loader.as_source(model), ())
+    scheme, given = SCHEMES[precision], model if isinstance(model, InferenceSession) else None
+    source, disabled = (given._source, given._disabled) if given else (loader.as_source(model), ())
     kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+    refuse_overwriting({"the export": path}, loader.files_of(source))
+    require_writable(path)
+    # Each link of an elementwise chain is rounded, so each has to show as a step.
+    session = InferenceSession.__new__(InferenceSession)
+    session.__setstate__((source, precision, kept, None, (*disabled, "fuse_chains")))
+    feeds = example_feeds(session) if feeds is None else feeds
+    program, _ = session._bind(feeds)
+    draft = Draft(source, feeds.keys())
+    if format := scheme.stored:
+        if bodies := [name for name, node in draft.nodes.items() if structure.subgraphs(node)]:
+            message = f"export: the subgraphs of {', '.join(map(repr, bodies))} stay in fp32"
+            warnings.warn(message, stacklevel=2)
+        steps = session.explain(feeds)
+        whole = {n for s in steps if not program.kept.isdisjoint(s.nodes) for n in s.nodes}
+        # Batch norm is folded here, and the other epilogues still have their own nodes.
+        graph = import_model(source, feeds.keys()).graph
+        prepare(graph, {*disabled, "fuse_epilogues", "pack_weights"})
+        products = {n for s in steps if _trait(s, "weights") for n in s.nodes} - whole
+        sizes = {int(w.size) for w in program.weights()}
+        narrowed = [node for node in graph.nodes if products & {*node.names}]
+        _narrow_weights(draft, narrowed, sizes, format)
+        if scheme.results:
+            _saturate_constants(draft, whole - program.saturations().keys(), format)
+            _round_results(draft, steps, precision, format)
     with replacing(path) as temporary:
-        # Each link of an elementwise chain is rounded, so each has to show as a step.
-        session = InferenceSession.__new__(InferenceSession)
-        session.__setstate__((source, precision, kept, None, (*disabled, "fuse_chains")))
-        feeds = example_feeds(session) if feeds is None else feeds
-        program, _ = session._bind(feeds)
-        draft = Draft(source, feeds.keys())
-        if format := scheme.stored:
-            if bodies := [name for name, node in draft.nodes.items() if structure.subgraphs(node)]:
-                message = f"export: the subgraphs of {', '.join(map(repr, bodies))} stay in fp32"
-                warnings.warn(message, stacklevel=2)
-            steps = session.explain(feeds)
-            whole = {n for s in steps if not program.kept.isdisjoint(s.nodes) for n in s.nodes}
-            # Batch norm is folded here, and the other epilogues still have their own nodes.
-            graph = import_model(source, feeds.keys()).graph
-            prepare(graph, {*disabled, "fuse_epilogues", "pack_weights"})
-            products = {n for s in steps if _trait(s, "weights") for n in s.nodes} - whole
-            sizes = {int(w.size) for w in program.weights()}
-            narrowed = [node for node in graph.nodes if products & {*node.names}]
-            _narrow_weights(draft, narrowed, sizes, format)
-            if scheme.results:
-                _saturate_constants(draft, whole - program.saturations().keys(), format)
-                _round_results(draft, steps, precision, format)
         temporary.write_bytes(draft.serialized(CAST_OPSET))
 
 
-def _trait(step: StepInfo, name: str) -> Any:
+def _trait(step: StepInfo, name: str) -> object:
     return getattr(OPERATORS.get(step.op.partition("+")[0]), name, None)
 
 
 def _narrow_weights(
     draft: Draft, nodes: list[Node], frozen_sizes: Collection[int], format: DType
 ) -> None:
-    stored: dict[Any, str] = {}
+    stored: dict[Hashable, str] = {}
 
     def narrow(proto: NodeProto, i: int, w: Array) -> None:
         old, values = proto.input[i], astype(saturated(w, format, least=0), format)

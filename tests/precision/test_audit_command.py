@@ -40,7 +40,7 @@ def test_text_has_the_worst_step_and_the_modes_but_no_control_characters(capsys,
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert run("more.npz", "--budget", "0.02") == 0
     out, err = capsys.readouterr()
-    assert "\x1b" not in out and "--keep-fp32 'offset\\x1b[2J'" in out
+    assert "\x1b" not in out and "--keep-fp32 $'offset\\033\\1332J'" in out
     assert out.startswith("bf16: error") and "bf16-weights" in out and "latency" in out
     assert "] steps" in err
 
@@ -98,13 +98,13 @@ def test_made_up_inputs_are_announced(capsys):
     [
         (["--html", "absent/a.html"], "absent/a.html"),
         (["--json", "."], "not a folder"),
-        (["--export", "m.onnx"], "both the model and --export"),
-        (["--json", "x.npz"], "both the inputs and --json"),
+        (["--export", "m.onnx"], "as --export, but holds a model"),
+        (["--json", "x.npz"], "as --json, but holds the inputs"),
         (["--json", "a", "--html", "a"], "both --json and --html"),
         (["--budget", "nan"], "got nan"),
         (["--precision", "all", "--export", "e.onnx"], "bf16, fp16, got 'all'"),
-        (["--labels", "m.onnx"], "m.onnx is not an .npy or .npz file"),
-        (["--labels", "more.npz", "--json", "more.npz"], "both the labels and --json"),
+        (["--labels", "m.onnx"], "m.onnx is an ONNX model, not"),
+        (["--labels", "more.npz", "--json", "more.npz"], "as --json, but holds the labels"),
         (["--labels", "absent.npy"], "absent.npy"),
         (["absent.npz", "--html", "a.html"], "absent.npz"),
     ],
@@ -148,3 +148,23 @@ def test_a_page_on_stdout_is_alone_there():
     command = [sys.executable, "-m", "onednn_ops", "audit", "m.onnx", "--html", "/dev/stdout"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.endswith("</html>\n") and "bf16: error" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["a,b", "Sin_a,Sub_c", "it's $HOME; `a` *", "-x", "--json", "é  ü\t1\n", FRAGILE]
+)
+def test_what_it_suggests_can_be_pasted_into_a_shell(name, capsys):
+    model = onnx.load("m.onnx")
+    model.graph.node[1].name = name
+    onnx.save(model, "m.onnx")
+    assert run("--budget", "0.02") == 0
+    suggested = capsys.readouterr().out.splitlines()[-1].partition(", with ")[2]
+    shell = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {suggested}"])
+    options = shell.decode().split("\0")[:-1]
+    assert run(*options, "--json") == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["kept"] == [name] and facts["error"] < 0.02
+    options += ["--inputs", "x.npz", "--outputs", "y.npz"]
+    assert main(["run", "m.onnx", "--precision", "bf16", *options]) == 0
+    (expected,) = InferenceSession("m.onnx", precision="bf16", keep_fp32=[name]).run(None, {"x": X})
+    np.testing.assert_array_equal(np.load("y.npz")["y"], expected)
