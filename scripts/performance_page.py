@@ -1,6 +1,7 @@
 """Rewrites docs/performance.md's tables and the chart from `onednn-ops bench --json`."""
 
 import json
+import re
 import sys
 from html import escape
 from pathlib import Path
@@ -10,6 +11,7 @@ from onednn_ops.base.files import replacing
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARK = "<!-- scripts/performance_page.py writes what follows -->"
 COLOURS = {"onednn_ops": "#1667c9", "onnxruntime": "#8793a3", "OpenVINO": "#c9ced6"}
+MOST_ROWS = 8  # a longer table is cut down to the rows that inform a choice
 WIDTH, LEFT, LONGEST, BAR, TOP = 760, 190, 490, 13, 62
 
 
@@ -25,6 +27,7 @@ def cells(row: dict, sides: list[str]) -> dict[str, str]:
     share, peaks = row["share_of_limit"], row["peak_bytes"]
     notes = [f"{side} failed" for side in row["errors"]]
     notes += [f"{side} not installed" for side in row["missing"]]
+    notes += [row["remark"]] if row.get("remark") else []
     notes += [] if row.get("counts", True) else ["no target"]
     rates = {side: f"{1 / seconds:.1f}" for side, seconds in row["seconds"].items() if seconds}
     return {
@@ -33,21 +36,53 @@ def cells(row: dict, sides: list[str]) -> dict[str, str]:
         **{f"{s}, {row['unit']}/s": rates.get(s, "") for s in sides if row.get("unit")},
         "Speedup": f"{row['speedup']:.2f}" if row["speedup"] else "",
         "Spread": "{:.2f}-{:.2f}".format(*row["speedup_range"]) if row["speedup_range"] else "",
-        "Share of limit": f"{share:.0%} of {'FMA' if row['flops'] else 'copy'}" if share else "",
+        "Share of limit": f"{share:.0%} of {'FMA' if row['flops'] else 'memory'}" if share else "",
         **{f"Peak, {s}": f"{peaks[s] / 1e6:.0f} MB" if s in peaks else "" for s in sides},
         "Note": ", ".join(notes),
     }
 
 
+def kind_of(row: dict) -> str:
+    """Its name without its sizes."""
+    return re.sub(r"(?<!\w)\d[\dx]*", "", row["name"])
+
+
+def informative(rows: list[dict]) -> list[dict]:
+    """Each row that we lose or that has a note, the worst win of each kind, and the best win."""
+    if len(rows) <= MOST_ROWS:
+        return rows
+    kept = [row for row in rows if (row["speedup"] or 0) < 1 or row["errors"] or row.get("remark")]
+    won = sorted((row for row in rows if row not in kept), key=lambda row: -row["speedup"])
+    kept += {kind_of(row): row for row in won}.values()
+    return [row for row in rows if row in kept or row in won[:1]]
+
+
+def left_out(rows: list[dict], shown: list[dict]) -> list[str]:
+    speedups = [row["speedup"] for row in rows if row not in shown]
+    if not speedups:
+        return []
+    span = f"{min(speedups):.2f} to {max(speedups):.2f}"
+    return [f"Not shown: {len(speedups)} of {len(rows)} rows, with speedups of {span}.", ""]
+
+
 def section(suite: dict) -> list[str]:
     sides = list(dict.fromkeys(side for row in suite["rows"] for side in row["seconds"]))
-    rows = [cells(row, sides) for row in suite["rows"]]
+    shown = informative(suite["rows"])
+    rows = [cells(row, sides) for row in shown]
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     header, *body = (
         f"| {' | '.join(line)} |" for line in [columns, *([r[c] for c in columns] for r in rows)]
     )
     title = f"### {suite['name']}: {suite['summary']}"
-    return [title, "", header, "|---" * len(columns) + "|", *body, ""]
+    return [
+        title,
+        "",
+        header,
+        "|---" * len(columns) + "|",
+        *body,
+        "",
+        *left_out(suite["rows"], shown),
+    ]
 
 
 def tables(runs: list[dict]) -> list[str]:
@@ -59,9 +94,10 @@ def tables(runs: list[dict]) -> list[str]:
     )
     suites = {suite["name"]: suite for run in runs for suite in run["suites"]}
     return [
-        f"Limits at a thread count of {threads}: FMA {limits['peak_flops'] / 1e9:.0f} GFLOP/s; "
+        f"At a thread count of {threads}: FMA {limits['peak_flops'] / 1e9:.0f} GFLOP/s; "
         f"copy {copies}.",
-        "A row that moves data is set against a copy of its own size.",
+        "A row's [limit](cli.md#the-share-of-the-limit) is measured in its own rounds.",
+        "A long table has every row that we lose, the worst win of each kind, and the best.",
         "",
         *(line for suite in suites.values() for line in section(suite)),
     ]

@@ -21,7 +21,7 @@ import onednn_ops as dnn
 from onednn_ops.backends import machine
 from onednn_ops.base.output import print_json, table
 from onednn_ops.bench import engines, limits, models, networks
-from onednn_ops.bench.case import NUMPY, OURS, Case, Series, Side
+from onednn_ops.bench.case import NUMPY, OURS, Case, Series, Side, normal
 from onednn_ops.bench.measure import Row, judge, measure
 from onednn_ops.bench.processes import Workers
 from onednn_ops.bench.report import describe
@@ -35,6 +35,7 @@ from onednn_ops.testing import samples
 
 COMMAND = [sys.executable, "-m", "onednn_ops"]
 TINY_ROW = ["bench", "call", "-k", "exp"]
+PAGE = runpy.run_path(str(Path(__file__).parents[1] / "scripts/performance_page.py"))
 PEAK = 1e11
 # A background job inherits an ignored SIGINT, so the child restores Python's handler.
 WITH_KNOWN_PEAK = [
@@ -198,19 +199,85 @@ def test_bench_times_a_users_model_against_the_limit(known_peak, small_model, ca
     assert row["errors"] == {}
     assert {*row["seconds"], *row["missing"]} == {"onednn_ops", "onnxruntime", "OpenVINO"}
     assert row["flops"] == 2 * 2 * (8 * 4 * 4 * 18 + 8 * 4 * 5 * 4 + 3 * 160)
-    assert report["limits"]["peak_flops"] == row["limit"] == PEAK
-    assert row["share_of_limit"] == row["flops"] / row["seconds"]["onednn_ops"] / PEAK
-    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/performance_page.py"))
-    page = "\n".join(script["tables"]([report]))
+    assert report["limits"]["peak_flops"] == PEAK != row["limit"]  # the row measures its own
+    assert row["share_of_limit"] == row["flops"] / row["seconds"]["onednn_ops"] / row["limit"]
+    page = "\n".join(PAGE["tables"]([report]))
     assert "FMA 100 GFLOP/s" in page and "| small.onnx |" in page and "% of FMA |" in page
 
 
-def test_movement_is_set_against_a_copy_of_its_own_size(known_peak, monkeypatch):
-    assert limits.copy_rate(4096) > 0
-    monkeypatch.setattr(limits, "copy_rate", lambda size: 4.0 * size)
-    row = Row("row", 0, 1000, seconds={OURS.name: 0.5})
-    row.set_limit(limits.Limits().of(row.flops, row.bytes_moved))
+class Drifting:
+    """In place of the workers: each call takes a second, and the limit is another in each round."""
+
+    device = "auto"
+
+    def __init__(self, *limits):
+        self.limits = iter(limits)
+
+    def ask(self, side, method, *arguments):
+        return {"load": lambda: (None, []), "time": lambda: 1.0}.get(method, self.limits.__next__)()
+
+
+def row_of(workers, **work):
+    return measure(workers, SUITES["layout"], Case("row", list, {OURS: list}, None, **work), 3)
+
+
+@pytest.mark.parametrize("work", ["flops", "bytes_moved"])
+def test_a_row_is_set_against_the_best_limit_of_its_own_rounds(work):
+    row = row_of(Drifting(90, 200, 80), **{work: 100})
+    assert (row.limit, row.share_of_limit) == (200, 0.5)
     assert "50%" in describe(SUITES["layout"], [row])
+
+
+def test_a_limit_that_a_row_outruns_is_no_limit():
+    row = row_of(Drifting(40, 50, 40), bytes_moved=100)
+    assert (row.limit, row.share_of_limit) == (None, None) and "2.00x" in row.remark
+
+
+def test_only_fp32_arithmetic_is_set_against_the_fma_peak():
+    for suite in SUITES.values():
+        for case in (case for case in suite.cases if case.flops):
+            assert limits.has_limit(case, 1) == ("bf16" not in case.name), case.name
+
+
+def test_movement_is_probed_at_the_rows_own_size(monkeypatch):
+    assert limits.movement_rate(64) > 0
+    monkeypatch.setattr(limits, "_best_rate", lambda size, *passes: 1 / size)
+    assert limits.movement_rate(1 << 20) == 1 / (1 << 19)
+
+
+@pytest.mark.parametrize(
+    ("body", "device", "multiply_adds"),
+    [
+        ("y = Conv(x, w)", "numpy", 16 * 16 * 9 * 12 * 12),
+        ("y = Conv(x, w)", "native", 16 * 16 * 9 * 12 * 12 // 4),  # Winograd
+        ("y = Conv<pads = [1, 1, 1, 1]>(x, w)", "numpy", 16 * 16 * (3 * 14 - 2) ** 2),
+        ('y = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w)', "native", 16 * 16 * 20**2),
+        ("a = MatMul(x, v)  b = MatMul(x, v)  y = Mul(a, b)", "native", 16 * 14**3),
+        ("a = MatMul(v, v)  unused = MatMul(x, x)  y = MatMul(x, a)", "native", 16 * 14**3),
+        ("a = Cast<to = 10>(x)  b = MatMul(a, a)  y = Cast<to = 1>(b)", "native", 0),
+    ],
+)
+def test_flops_are_those_that_are_really_done(body, device, multiply_adds, tmp_path):
+    graph = f"g (float[1, 16, 14, 14] x) => (float[] y) {{ {body} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {graph}')
+    for name, shape in {"w": (16, 16, 3, 3), "v": (14, 14)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(normal(shape), name))
+    onnx.save(model, path := tmp_path / "m.onnx")
+    with dnn.device(device):
+        assert engines.count_flops(path, [{"x": normal((1, 16, 14, 14))}]) == 2 * multiply_adds
+
+
+def test_the_page_keeps_every_loss_and_of_the_wins_only_the_bounds():
+    speedups = {"fp32": [3, 0.9, 2, 0.8, 4, 9], "bf16": [5, 6, 7, 8]}
+    rows = [
+        asdict(Row(f"add {dtype} {size}x8", 0, 0, speedup=speedup))
+        for dtype, each in speedups.items()
+        for size, speedup in enumerate(each)
+    ]
+    assert [row["speedup"] for row in PAGE["informative"](rows)] == [0.9, 2, 0.8, 9, 5]
+    assert PAGE["informative"](rows[:6]) == rows[:6]
+    page = PAGE["section"]({"name": "add", "summary": "", "rows": rows})
+    assert "Not shown: 5 of 10 rows, with speedups of 3.00 to 8.00." in page
 
 
 def test_a_missing_model_or_peer_is_reported_in_its_row(known_peak, monkeypatch, capsys):
@@ -294,8 +361,7 @@ def test_the_benchmarks_networks_take_other_sizes():
 
 def test_decoding_is_shown_in_tokens_a_second():
     row = Row("row", 0, 0, seconds={OURS.name: 0.0125, "onnxruntime": 0.025}, unit="tokens")
-    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/performance_page.py"))
-    page = script["section"]({"name": "decode", "summary": "", "rows": [asdict(row)]})
+    page = PAGE["section"]({"name": "decode", "summary": "", "rows": [asdict(row)]})
     for text in (describe(SUITES["decode"], [row]), "\n".join(page)):
         assert "tokens/s" in text and "80.0" in text and "40.0" in text
 

@@ -30,6 +30,10 @@ for device in sys.argv[1:]:
     with dnn.device(device, strict=True), dnn.record() as calls:
         np.testing.assert_allclose(dnn.tanh(x), np.tanh(x), rtol=1e-5)
     assert [call.backend for call in calls] == [device]
+
+from onednn_ops.bench.suites import SUITES
+
+assert all(case.inputs() for case in SUITES["jit"].cases)
 """
 
 

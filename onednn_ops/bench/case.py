@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
+
+from onednn_ops.base.dtypes import Array
 
 Call = Callable[[], Any]
 Ran = Sequence[tuple[str, str]]  # the backends and kernels of a call
+Own = tuple[str, str | None]  # the paths of a user's model and inputs
 Setup = Callable[..., Call]  # takes the inputs, is not timed, and returns the call to time
 
 
@@ -42,7 +45,7 @@ class Side:
     name: str
     # Imported before onednn_ops, so that a peer's thread pool starts with its own settings.
     module: str
-    to_numpy: Callable[[Any], NDArray[Any]] = np.asarray
+    to_numpy: Callable[[Any], Array] = np.asarray
 
     @property
     def installed(self) -> bool:
@@ -58,7 +61,7 @@ class Case:
     sides: Mapping[Side, Setup]
     reference: Callable[..., Any] | None  # the expected array or list of them, from the inputs
     tolerance: float = 0.0  # relative L2 error; 0 asks for the same bits
-    flops: int | Callable[..., int] = 0  # or a function of the inputs
+    flops: int | Callable[..., int] = 0  # those really done, or a function of the inputs
     bytes_moved: int = 0
     device: str | None = None  # overrides --device
     # All but "repeated" get a new process in each round. "first" times one call. Of a `Series`,
@@ -88,8 +91,8 @@ class Suite:
     extra_share: float = 0.0  # or this share of the baseline's time, where that is more
     most_seconds: float | None = None  # most that any row may take
     memory_ratio: float | None = None  # most for any row's peak memory over the peers' least
-    downloads: bool = False  # so it runs only when asked for
-    own: tuple[str, str | None] | None = None  # the user's model and inputs, if it is made of those
+    downloads: bool = False  # or is slow, or needs an extra: it runs only when named
+    own: Own | None = None  # if the suite is made of those
     why_empty: str | None = None  # what to tell a user who asks for it, if it has no cases
 
 
@@ -103,7 +106,7 @@ def plain(function: Callable[..., Any]) -> Setup:
     return lambda *inputs: lambda: function(*inputs)
 
 
-def normal(shape: Sequence[int], dtype: DTypeLike = np.float32, seed: int = 0) -> NDArray[Any]:
+def normal(shape: Sequence[int], dtype: DTypeLike = np.float32, seed: int = 0) -> Array:
     """Normal values. Large arrays repeat a block whose prime length lines up with no axis."""
     length = min(int(np.prod(shape)), 1_000_003)
     block = np.random.default_rng(seed).standard_normal(length, dtype=np.float32)

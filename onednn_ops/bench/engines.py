@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import onednn_ops as dnn
 from onednn_ops.base.dtypes import Array
-from onednn_ops.bench.case import OURS, Side
+from onednn_ops.bench.case import OURS, Call, Side
 
 Source = Path | bytes
 Feeds = dict[str, Any]
@@ -111,37 +111,12 @@ def reference(source: Source, only: Feeds | None = None) -> Model:
     return partial(reference_session(source).run, None)
 
 
+def warm(load: Load, source: Source, feeds: Feeds) -> Call:
+    """The set-up that loads a model, and times runs on the same feeds."""
+    return partial(load(source), feeds)
+
+
 def count_flops(path: Path, runs: Sequence[Feeds]) -> int:
-    """Twice the multiply-adds of the main graph's MatMul, Gemm and Conv nodes, over these runs.
+    from onednn_ops.bench import flops  # which needs onnx
 
-    The model is run with those nodes' shapes as its only outputs, which takes no arithmetic.
-    """
-    import onnx
-    from onnx import helper
-
-    from onednn_ops.onnx import InferenceSession
-
-    # The terms in each value of the result, from the shapes of two operands and the result.
-    terms: dict[str, Callable[..., int]] = {
-        "MatMul": lambda a, b, y: a[-1],
-        "Gemm": lambda a, b, y: math.prod(a) // max(y[0], 1),
-        "Conv": lambda x, w, y: math.prod(w[1:]),
-    }
-    model = onnx.load(path)
-    nodes = [node for node in model.graph.node if node.op_type in terms]
-    if not nodes:
-        return 0
-    del model.graph.output[:]
-    for i, name in enumerate(name for n in nodes for name in (*n.input[:2], n.output[0])):
-        label = f"shape {i} of {name}"
-        model.graph.node.append(helper.make_node("Shape", [name], [label]))
-        model.graph.output.append(
-            helper.make_tensor_value_info(label, onnx.TensorProto.INT64, None)
-        )
-    session, total = InferenceSession(model), 0
-    for feeds in runs:
-        shapes = [shape.tolist() for shape in session.run(None, feeds)]
-        for i, node in enumerate(nodes):
-            a, b, y = shapes[3 * i : 3 * i + 3]
-            total += 2 * math.prod(y) * terms[node.op_type](a, b, y)
-    return total
+    return flops.of_model(path, runs)

@@ -71,19 +71,10 @@ def in_4_bits(repository: str) -> Path:
 
     def build(model: Path) -> None:
         with tempfile.TemporaryDirectory() as downloads:
-            options = (
-                "-p",
-                "int4",
-                "-e",
-                "cpu",
-                "-c",
-                downloads,
-                "--extra_options",
-                "hf_token=false",
-            )
             builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
+            what = "-m", repository, "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"
             subprocess.run(
-                [*builder, "-m", repository, "-o", model.parent, *options], check=True, stdout=2
+                [*builder, "-o", model.parent, "-c", downloads, *what], check=True, stdout=2
             )
 
     return made_once(cache() / f"{repository.rpartition('/')[2]}-int4/model.onnx", build).parent

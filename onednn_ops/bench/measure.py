@@ -2,18 +2,21 @@
 
 import statistics
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import onednn_ops as dnn
 from onednn_ops.base.distance import relative_error
 from onednn_ops.bench.case import OURS, Case, Ran, Side, Suite
+from onednn_ops.bench.limits import has_limit
 from onednn_ops.bench.processes import SideError, Workers
 from onednn_ops.bench.worker import evidence
 
 INPUTS = "inputs"  # in place of a side, for a row whose model or reference could not be had
 _TURN_SECONDS = 0.06
+_OF_A_SERIES = ("unseen", "first-extra")
 
 
 @dataclass
@@ -32,16 +35,18 @@ class Row:
     missing: list[str] = field(default_factory=list)  # peers that are not installed
     peak_bytes: dict[str, float] = field(default_factory=dict)  # above that after the imports
     memory_ratio: float | None = None
-    limit: float | None = None  # the machine's, in flops or else bytes a second
+    limit: float | None = None  # the machine's best in these rounds, in flops or bytes a second
     share_of_limit: float | None = None
     unit: str | None = None  # what a time is for one of, such as tokens
     counts: bool = True  # towards the suite's targets
     remark: str | None = None
 
-    def set_limit(self, limit: float | None) -> None:
-        if limit and (seconds := self.seconds.get(OURS.name)):
-            self.limit = limit
-            self.share_of_limit = (self.flops or self.bytes_moved) / seconds / limit
+    def set_limit(self, limit: float) -> None:
+        rate = (self.flops or self.bytes_moved) / self.seconds[OURS.name]
+        if rate <= limit:
+            self.limit, self.share_of_limit = limit, rate / limit
+        else:
+            self.remark = f"no limit is known: {rate / limit:.2f}x the best that was measured"
 
 
 @dataclass(frozen=True)
@@ -68,71 +73,97 @@ def check_result(case: Case, actual: Any, expected: Any) -> None:
         raise SideError(f"wrong result: relative error {error:.2g} over {case.tolerance:.2g}")
 
 
-def _prepare(case: Case, row: Row) -> Any:
+def _prepare(case: Case, row: Row, device: str) -> object:
     """Count the row's flops, and give the evidence that a right result has."""
     with redirect_stdout(sys.stderr):  # an exporter's chatter must not end up in our JSON
         inputs = case.inputs()
     if callable(case.flops):
-        with suppress(Exception):  # a model that cannot be counted can still be timed
+        # A model that cannot be counted can still be timed. The device decides its kernels.
+        with suppress(Exception), dnn.device(device):
             row.flops = case.flops(*inputs)
     else:
         row.flops = case.flops
     return evidence(case, case.reference(*inputs)) if case.reference else None
 
 
+@dataclass
+class _Contest:
+    """The sides of one case, and their times so far. A side that fails drops out."""
+
+    workers: Workers
+    suite: Suite
+    case: Case
+    row: Row
+    times: dict[Side, list[float]] = field(default_factory=dict)
+    peaks: dict[Side, list[int]] = field(default_factory=dict)
+    ran: dict[str, Ran] = field(default_factory=dict)
+    limits: list[float] = field(default_factory=list)
+
+    @contextmanager
+    def _turn_of(self, side: Side) -> Iterator[None]:
+        try:
+            yield
+        except SideError as error:
+            self.row.errors[side.name] = str(error)
+            self.times.pop(side, None)
+
+    def _set_up(self, side: Side, method: str) -> Any:
+        return self.workers.ask(side, method, self.suite.name, self.suite.own, self.case.name)
+
+    def enter(self, side: Side, expected: object) -> None:
+        with self._turn_of(side):
+            actual, self.ran[side.name] = self._set_up(side, "load")
+            if expected is not None and (side == OURS or actual is not None):
+                check_result(self.case, actual, expected)
+            self.times[side] = []
+
+    def play_round(self, backwards: bool) -> None:
+        # All load before any is timed, which leaves the machine less time to drift between turns.
+        for side in [*self.times] if self.case.timing in _OF_A_SERIES else ():
+            with self._turn_of(side):
+                self.workers.end(side)
+                self._set_up(side, "prepare")
+        for side in [*self.times][:: -1 if backwards else 1]:
+            with self._turn_of(side):
+                self.times[side].append(self._seconds(side))
+                if side == OURS and has_limit(self.case, self.row.flops):
+                    work = self.row.flops, self.row.bytes_moved
+                    self.limits.append(self.workers.ask(OURS, "limit_now", *work))
+
+    def _seconds(self, side: Side) -> float:
+        ask, timing = self.workers.ask, self.case.timing
+        if self.case.shared:
+            return ask(OURS, "time_side", side.name, _TURN_SECONDS)
+        if timing in _OF_A_SERIES:
+            return ask(side, "time_series", timing == "first-extra")
+        if timing == "repeated":
+            return ask(side, "time", _TURN_SECONDS)
+        self.workers.end(side)
+        seconds, peak = self._set_up(side, "first")
+        self.peaks.setdefault(side, []).append(peak)
+        return seconds
+
+
 def measure(workers: Workers, suite: Suite, case: Case, rounds: int) -> Row:
     row = Row(case.name, 0, case.bytes_moved, unit=case.unit, counts=case.counts)
     row.missing = [side.name for side in case.sides if not side.installed]
     try:
-        expected = _prepare(case, row)
+        expected = _prepare(case, row, workers.device)
     except Exception as error:  # such as a download that failed; the other rows still run
         row.errors[INPUTS] = " ".join(f"{type(error).__name__}: {error}".split())
         return row
-    address = suite.name, suite.own, case.name
-    times: dict[Side, list[float]] = {}
-    peaks: dict[Side, list[int]] = {}
-    ran: dict[str, Ran] = {}
+    contest = _Contest(workers, suite, case, row)
     for side in (side for side in case.sides if side.installed):
-        try:
-            actual, routes = workers.ask(side, "load", *address)
-            ran[side.name] = routes
-            if side == OURS:
-                row.routes = [{"backend": backend, "kernel": kernel} for backend, kernel in routes]
-            if expected is not None and (side == OURS or actual is not None):
-                check_result(case, actual, expected)
-            times[side] = []
-        except SideError as error:
-            row.errors[side.name] = str(error)
-
-    is_series = case.timing in ("unseen", "first-extra")
+        contest.enter(side, expected)
     for number in range(rounds):
-        # All load before any is timed, which leaves the machine less time to drift between turns.
-        for side in list(times) if is_series else ():
-            try:
-                workers.end(side)
-                workers.ask(side, "prepare", *address)
-            except SideError as error:
-                row.errors[side.name] = str(error)
-                del times[side]
-        for side in list(reversed(times) if number % 2 else times):
-            try:
-                if case.shared:
-                    seconds = workers.ask(OURS, "time_side", side.name, _TURN_SECONDS)
-                elif is_series:
-                    seconds = workers.ask(side, "time_series", case.timing == "first-extra")
-                elif case.timing == "repeated":
-                    seconds = workers.ask(side, "time", _TURN_SECONDS)
-                else:
-                    workers.end(side)
-                    seconds, peak = workers.ask(side, "first", *address)
-                    peaks.setdefault(side, []).append(peak)
-                times[side].append(seconds)
-            except SideError as error:
-                row.errors[side.name] = str(error)
-                del times[side]
+        contest.play_round(backwards=number % 2 == 1)
 
+    times, peaks, ran = contest.times, contest.peaks, contest.ran
+    row.routes = [{"backend": name, "kernel": kernel} for name, kernel in ran.get(OURS.name, ())]
     row.seconds = {side.name: statistics.median(values) for side, values in times.items()}
     row.remark = case.remark(ran, row.seconds) if case.remark else None
+    if OURS in times and contest.limits:
+        row.set_limit(max(contest.limits))
     row.peak_bytes = {side.name: statistics.median(v) for side, v in peaks.items() if all(v)}
     theirs = [row.peak_bytes[side.name] for side in suite.against if side.name in row.peak_bytes]
     if theirs and OURS.name in row.peak_bytes:

@@ -80,6 +80,7 @@ class Workers(contextlib.ExitStack):
 
     def __init__(self, threads: int, device: str) -> None:
         super().__init__()
+        self.device = device
         self._environment = _environment(threads, device)
         self._workers: dict[Side, _Worker] = {}
 

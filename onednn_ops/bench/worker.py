@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 import onednn_ops as dnn
-from onednn_ops.bench.case import OURS, Call, Case, Resetting, Series, Side
+from onednn_ops.bench.case import OURS, Call, Case, Own, Ran, Resetting, Series, Side
+from onednn_ops.bench.limits import limit_now
 from onednn_ops.bench.suites import SUITES
 from onednn_ops.bench.suites.whole_models import own_model
 
@@ -52,6 +53,8 @@ class _ResettingTimer(timeit.Timer):
 class Runner:
     """The requests that a worker answers."""
 
+    limit_now = staticmethod(limit_now)  # here, so that it has the threads that our side has
+
     def __init__(self, side_name: str) -> None:
         self._side_name = side_name
         self._loaded = contextlib.ExitStack()
@@ -60,7 +63,7 @@ class Runner:
         self._others: dict[str, timeit.Timer] = {}
         self._series: list[timeit.Timer] = []
 
-    def _set_up(self, suite_name: str, own: Any, case_name: str) -> tuple[Case, Side, Call]:
+    def _set_up(self, suite_name: str, own: Own | None, case_name: str) -> tuple[Case, Side, Call]:
         self._loaded.close()
         self._others, self._series = {}, []
         self._timer, self._seconds = timeit.Timer(), 0.0  # frees the last case's arrays
@@ -76,9 +79,9 @@ class Runner:
             self._others = {s.name: timeit.Timer(make(*inputs)) for s, make in case.sides.items()}
         return case, side, call
 
-    def load(self, *address: Any) -> tuple[Any, list[tuple[str, str]]]:
+    def load(self, suite_name: str, own: Own | None, case_name: str) -> tuple[object, Ran]:
         """Set a case up and run it once. Gives its evidence, and the backends and kernels run."""
-        case, side, call = self._set_up(*address)
+        case, side, call = self._set_up(suite_name, own, case_name)
         with dnn.record() as calls:
             result = call()
         routes = list(dict.fromkeys((call.backend, call.kernel) for call in calls))
@@ -86,13 +89,13 @@ class Runner:
             return None, routes
         return evidence(case, result if isinstance(result, list) else side.to_numpy(result)), routes
 
-    def first(self, *address: Any) -> tuple[float, int]:
+    def first(self, suite_name: str, own: Own | None, case_name: str) -> tuple[float, int]:
         """In a new process: the seconds of a case's first call, and how far memory has risen."""
         before = _memory("VmRSS")
-        self._set_up(*address)
+        self._set_up(suite_name, own, case_name)
         return self._timer.timeit(1), _memory("VmHWM") - before
 
-    def prepare(self, suite_name: str, own: tuple[str, str | None] | None, case_name: str) -> None:
+    def prepare(self, suite_name: str, own: Own | None, case_name: str) -> None:
         """In a new process: set up a case that gives a `Series`, and make none of its calls."""
         _, _, series = self._set_up(suite_name, own, case_name)
         assert isinstance(series, Series)
@@ -129,7 +132,7 @@ def serve(side_name: str, replies_descriptor: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     runner = Runner(side_name)
     with contextlib.suppress(EOFError, BrokenPipeError), os.fdopen(replies_descriptor, "wb") as out:
-        reply: tuple[Any, str | None] = None, None  # the first one says that we are ready
+        reply: tuple[object, str | None] = None, None  # the first one says that we are ready
         while True:
             pickle.dump(reply, out)
             out.flush()

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import onednn_ops as dnn
 from onednn_ops.base.output import print_json, progress, show
+from onednn_ops.base.settings import DEVICES
 from onednn_ops.bench.case import OURS, Case, Suite
 from onednn_ops.bench.limits import Limits
 from onednn_ops.bench.measure import INPUTS, Row, judge, measure
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="for every side (default: as `info` shows)")
     add(
         "--device",
-        choices=["auto", "onednn", "native", "numpy"],
+        choices=DEVICES,
         default="auto",
         help="where our operators run (default: %(default)s)",
     )
@@ -93,15 +94,13 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         onednn = f"oneDNN {facts['onednn']['version']}" if facts["onednn"] else "no oneDNN"
         show(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
-        show(limits)
+        show(str(limits))
         show(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
     results: list[tuple[Suite, list[Row]]] = []
     with Workers(facts["threads"], args.device) as workers:
         for suite, cases in chosen:
-            rows = []
-            for case in progress(cases, lambda case: case.name):
-                rows.append(row := measure(workers, suite, case, args.rounds))
-                row.set_limit(limits.of(row.flops, row.bytes_moved))
+            shown = progress(cases, lambda case: case.name)
+            rows = [measure(workers, suite, case, args.rounds) for case in shown]
             results.append((suite, rows))
             if not args.json:
                 show(f"\n{describe(suite, rows)}")

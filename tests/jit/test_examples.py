@@ -1,14 +1,20 @@
 """The programs in examples/ compile and give NumPy's answers, and so do the benchmarks of jit."""
 
+import json
+import os
 import runpy
+import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import onednn_ops as dnn
 from onednn_ops.bench.case import OURS
-from onednn_ops.bench.measure import check_result, measure
+from onednn_ops.bench.measure import check_result
 from onednn_ops.bench.suites import SUITES, jitted
 from onednn_ops.bench.worker import evidence
 
@@ -49,7 +55,10 @@ def test_our_sides_of_a_benchmark_give_its_reference(suite):
             check_result(case, evidence(case, case.sides[side](*inputs)()), expected)
 
 
-def test_a_row_says_when_the_examples_are_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(jitted, "EXAMPLES", tmp_path)
-    row = measure(None, SUITES["jit"], SUITES["jit"].cases[0], rounds=5)
-    assert "preprocess.py is not there" in row.errors["inputs"]
+def test_the_benchmark_of_the_examples_needs_no_checkout(tmp_path):
+    shutil.copytree(Path(dnn.__file__).parent, tmp_path / "onednn_ops")
+    command = [sys.executable, "-m", "onednn_ops", "bench", "-k", "mlp_step", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment)
+    (row,) = json.loads(output)["suites"][0]["rows"]
+    assert row["errors"] == {} and len(row["seconds"]) == 3

@@ -1,8 +1,7 @@
 """The cross product beside numpy.cross."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 import onednn_ops as dnn
 from onednn_ops.bench.case import NUMPY, OURS, Case, Suite, normal, plain, shape_name
@@ -10,7 +9,7 @@ from onednn_ops.bench.case import NUMPY, OURS, Case, Suite, normal, plain, shape
 SHAPE = (100_000, 3)
 
 
-def _case(label: str, dtype: Any, tolerance: float) -> Case:
+def _case(label: str, dtype: DTypeLike, tolerance: float) -> Case:
     return Case(
         f"cross {label} {shape_name(SHAPE)}",
         lambda: [normal(SHAPE, dtype, seed) for seed in (0, 1)],

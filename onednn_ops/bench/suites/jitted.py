@@ -1,10 +1,10 @@
 """`jit`: the example programs, elementwise chains beside other compilers, and a cached call."""
 
 import os
-import runpy
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 import onednn_ops as dnn
 from onednn_ops.base import trees
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import NUMBA, NUMPY, OURS, Call, Case, Setup, Side, Suite, normal
 from onednn_ops.runtime import extension
 
-EXAMPLES = Path(dnn.__file__).parents[1] / "examples"
 BY_HAND = Side("NumPy by hand", "numpy")
 NUMEXPR = Side("numexpr", "numexpr")
 JAX = Side("jax.jit", "jax")
@@ -23,20 +23,17 @@ BARE = Side("bare kernels", "onednn_ops")
 CHAIN_SIZE = 2_000_000
 
 
-@cache
-def _example(name: str) -> dict[str, Any]:
-    path = EXAMPLES / f"{name}.py"
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not there: the examples come with the source only")
-    return runpy.run_path(str(path))
+def _example(name: str) -> ModuleType:
+    """Imported late, or `jit` would be loaded before the rows that time a first call."""
+    return import_module(f"onednn_ops.bench.examples.{name}")
 
 
 def _program(name: str, label: str, peers: dict[Side, str] | None = None) -> Case:
     """The peers name functions of the example; without them, NumPy runs it undecorated."""
 
     def side(function: str, undecorated: bool = False) -> Setup:
-        def set_up(*inputs: Any) -> Call:
-            f = _example(name)[function]
+        def set_up(*inputs: Array) -> Call:
+            f = getattr(_example(name), function)
             f = f.__wrapped__ if undecorated else f
             return lambda: trees.flatten(f(*inputs))[0]
 
@@ -45,30 +42,30 @@ def _program(name: str, label: str, peers: dict[Side, str] | None = None) -> Cas
     others = {peer: side(f) for peer, f in peers.items()} if peers else {NUMPY: side(name, True)}
     return Case(
         f"{name} {label}",
-        lambda: _example(name)["inputs"](),
+        lambda: _example(name).inputs(),
         {OURS: side(name), **others},
         reference=lambda *inputs: others[NUMPY](*inputs)(),
         tolerance=1e-5,
     )
 
 
-def _function(expression: str, module: Any) -> Callable[..., Any]:
+def _function(expression: str, module: ModuleType) -> Callable[..., Any]:
     names = {name: getattr(module, name) for name in ("exp", "log", "sqrt", "tanh")}
     return eval(f"lambda a, b, c: {expression}", names)
 
 
-def _jitted(expression: str, *inputs: Any) -> Call:
+def _jitted(expression: str, *inputs: Array) -> Call:
     return partial(dnn.jit(_function(expression, np), strict=True), *inputs)
 
 
-def _numexpr(expression: str, *inputs: Any) -> Call:
+def _numexpr(expression: str, *inputs: Array) -> Call:
     import numexpr
 
     numexpr.set_num_threads(dnn.get_num_threads())
     return partial(numexpr.evaluate, expression, dict(zip("abc", inputs, strict=True)))
 
 
-def _jax(expression: str, *inputs: Any) -> Call:
+def _jax(expression: str, *inputs: Array) -> Call:
     os.environ["PJRT_NPROC"] = str(dnn.get_num_threads())  # read when the first array is made
     import jax
 
@@ -84,11 +81,11 @@ def _numba(expression: str, *inputs: object) -> Call:
     return partial(numba.njit(_function(expression, np)), *inputs)
 
 
-def _plain(expression: str, *inputs: Any) -> Call:
+def _plain(expression: str, *inputs: Array) -> Call:
     return partial(_function(expression, np), *inputs)
 
 
-def _bare(expression: str, *inputs: Any) -> Call:
+def _bare(expression: str, *inputs: Array) -> Call:
     """The very plan that `jit` runs: its outputs are allocated, and C is called once."""
     f = dnn.jit(_function(expression, np), strict=True)
     f(*inputs)
@@ -139,7 +136,6 @@ SUITES = [
         against=[NUMPY, BY_HAND],
         mean_speedup=2.5,
         floor_speedup=1.5,
-        downloads=not (EXAMPLES / "rbf.py").is_file(),  # an installed copy runs it only if asked
     ),
     Suite(
         "jit-chain",

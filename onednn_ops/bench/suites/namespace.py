@@ -1,19 +1,22 @@
 """onednn_ops.numpy against NumPy itself, from one value to 64M, on easy and awkward layouts."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import onednn_ops.numpy as ours
 from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import NUMPY, OURS, Case, Setup, Suite, normal
 
 Layout = Callable[[int, int], Array]  # from a count of values and a seed
+Make = Callable[[], Array]
+Operands = Callable[[Make, Make], Sequence[object]]
 
 
-def _matrix(size: int, seed: int, dtype: Any = np.float32, width: int = 0) -> Array:
+def _matrix(size: int, seed: int, dtype: DTypeLike = np.float32, width: int = 0) -> Array:
     width = min(size, width or 1 << (size.bit_length() // 2))
     return (normal((size // width, width), seed=seed) + 2).astype(dtype, copy=False)
 
@@ -30,14 +33,18 @@ LAYOUTS: dict[str, Layout] = {
 
 
 def _case(
-    name: str, size: int, layout: str = "fp32", operands: Any = lambda a, b: (a(),), **options: Any
+    name: str,
+    size: int,
+    layout: str = "fp32",
+    operands: Operands = lambda a, b: (a(),),
+    **options: int,
 ) -> Case:
     """`operands` makes the arguments from two functions that each make an array."""
 
-    def inputs() -> Any:
+    def inputs() -> Sequence[object]:
         return operands(lambda: LAYOUTS[layout](size, 0), lambda: LAYOUTS[layout](size, 1))
 
-    def side(module: Any) -> Setup:
+    def side(module: ModuleType) -> Setup:
         function = getattr(module, name)
         return lambda *args: lambda: function(*args, **options)
 
@@ -52,11 +59,11 @@ def _case(
     )
 
 
-def _pair(a: Any, b: Any) -> tuple[Array, ...]:
+def _pair(a: Make, b: Make) -> tuple[Array, ...]:
     return a(), b()
 
 
-def _square(a: Any, b: Any) -> tuple[Array, ...]:
+def _square(a: Make, b: Make) -> tuple[Array, ...]:
     side = math.isqrt((x := a()).size)
     return x.reshape(side, side), b().reshape(side, side)
 

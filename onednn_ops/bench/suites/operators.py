@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 import onednn_ops as dnn
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import (
     NUMPY,
     OURS,
@@ -23,8 +24,7 @@ from onednn_ops.bench.case import (
     shape_name,
 )
 
-Array = NDArray[Any]
-DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": dnn.bfloat16}
+DTYPES: dict[str, DTypeLike] = {"fp32": np.float32, "bf16": dnn.bfloat16}
 
 
 def _from_torch(tensor: Any) -> Array:
@@ -97,7 +97,9 @@ def _elementwise() -> list[Case]:
     shape = (1024, 1024)
     size = math.prod(shape)
 
-    def case(name: str, with_numpy: Callable[[Array], Array], with_torch: Any) -> Case:
+    def case(
+        name: str, with_numpy: Callable[[Array], Array], with_torch: Callable[..., object]
+    ) -> Case:
         return Case(
             f"{name} fp32 {shape_name(shape)}",
             lambda: [np.abs(normal(shape)) + 0.01 if name == "log" else normal(shape)],

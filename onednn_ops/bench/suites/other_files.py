@@ -5,17 +5,13 @@ from pathlib import Path
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.bench import derived, engines, models
-from onednn_ops.bench.case import OURS, Call, Case, Suite
-from onednn_ops.bench.engines import ENGINES, ONNXRUNTIME, Feeds, Load
+from onednn_ops.bench.case import OURS, Case, Suite
+from onednn_ops.bench.engines import ENGINES, ONNXRUNTIME, Feeds
 
 # Rounding to bytes moves the results of these random inputs by a fifth, in any runtime. So each
 # side only has to come near the fp32 model here; the tests hold us to onnxruntime's own distance.
 ROUNDED = 0.3
 MINILM_SHAPES = (1, 16), (1, 128), (8, 128)
-
-
-def _warm(load: Load, path: Path, feeds: Feeds) -> Call:
-    return partial(load(path), feeds)
 
 
 def _case(name: str, batch: int, length: int = 0, tolerance: float = ROUNDED) -> Case:
@@ -28,7 +24,7 @@ def _case(name: str, batch: int, length: int = 0, tolerance: float = ROUNDED) ->
     return Case(
         f"{name} {batch}x{length}" if length else f"{name} batch {batch}",
         lambda: (find(name), models.feeds(source, batch, length)),
-        {side: partial(_warm, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
+        {side: partial(engines.warm, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
         reference,
         tolerance,
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 import onednn_ops as dnn
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import NUMPY, OURS, Call, Case, Side, Suite, normal, plain
-from onednn_ops.bench.suites.operators import Array, exact_gelu
+from onednn_ops.bench.suites.operators import exact_gelu
 
 GELU_ALONE = Side("gelu alone", "onednn_ops")
 

@@ -4,9 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench import engines
-from onednn_ops.bench.case import OURS, Call, Case, Suite, normal
-from onednn_ops.bench.engines import ENGINES, ONNXRUNTIME, Feeds, Load
+from onednn_ops.bench.case import OURS, Case, Suite, normal
+from onednn_ops.bench.engines import ENGINES, ONNXRUNTIME, Feeds
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -25,7 +26,7 @@ def _layer(
     ]
     feeds = {"x": normal((steps, batch, size))} | dict.fromkeys(states, normal((ways, batch, size)))
     if ragged:
-        feeds["lengths"] = np.linspace(steps // 2, steps, batch, dtype=np.int32)
+        feeds["lengths"] = _lengths(steps, batch, ragged)
     declared = {name: [*x.shape] for name, x in feeds.items()}
     declared["x"][0] = "steps" if steps > 1 else 1
     inputs = [
@@ -45,8 +46,8 @@ def _layer(
     return model.SerializeToString(), feeds
 
 
-def _warm(load: Load, model: bytes, feeds: Feeds) -> Call:
-    return partial(load(model), feeds)
+def _lengths(steps: int, batch: int, ragged: int) -> Array:
+    return np.linspace(steps // 2 if ragged else steps, steps, batch, dtype=np.int32)
 
 
 def _case(op: str, steps: int, batch: int, size: int, ways: int = 1, ragged: int = 0) -> Case:
@@ -55,10 +56,10 @@ def _case(op: str, steps: int, batch: int, size: int, ways: int = 1, ragged: int
         + ", both ways" * (ways - 1)
         + ", ragged" * ragged,
         partial(_layer, op, steps, batch, size, ways, ragged),
-        {side: partial(_warm, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
+        {side: partial(engines.warm, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
         reference=lambda model, feeds: engines.reference(model)(feeds),
         tolerance=1e-4,
-        flops=4 * steps * batch * ways * GATES[op] * size * size,
+        flops=4 * int(_lengths(steps, batch, ragged).sum()) * ways * GATES[op] * size * size,
     )
 
 
