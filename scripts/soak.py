@@ -1,6 +1,9 @@
-"""Runs generated calls and graphs on every device, from several threads and across forks.
+"""Runs generated calls, graphs and sessions on every device, in several threads and across forks.
 
 It fails on a mismatch, a crash, a hang or memory growth. A case depends on its number alone.
+
+Memory rises while the bounded caches fill, and is then level, but for oneDNN 3.2's leak with each
+convolution that it builds. ONEDNN_OPS_LIBRARY=none shows the rest by itself.
 """
 
 import argparse
@@ -18,8 +21,10 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,14 +34,16 @@ import threadpoolctl
 
 import onednn_ops as dnn
 import onednn_ops.numpy  # now, or a child may inherit its import half done
-from onednn_ops.base.dtypes import BF16, F32, F64, is_float
+from onednn_ops.base.distance import relative_error
+from onednn_ops.base.dtypes import BF16, F32, F64, Array, is_float
 from onednn_ops.base.settings import DEVICES
 from onednn_ops.base.spec import spec_of
 from onednn_ops.core.op import OPERATORS, Op, Sample
+from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing import forms, samples
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from generators import numpy_programs, numpy_routes, programs
+from generators import numpy_programs, numpy_routes, programs, sized_models, weighted_models
 
 SIDES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 130, 257, 1031)
 LARGEST = 40_000  # items in an operand: enough for several threads
@@ -44,10 +51,12 @@ FORMS = [*forms.MEMORY_FORMS.values(), forms.broadcast, forms.channels_last]
 SAMPLED = [op for op in OPERATORS.values() if op.samples]
 WINDOWED = [op for op in SAMPLED if "channels_last" in op.samples[0].attrs]
 AVAILABLE = [name for name in DEVICES if name != "onednn" or dnn.info()["onednn"]]
+LASTING = 20  # models whose sessions all threads share, and that are never dropped
 ROUND = 5000  # cases between readings of memory
 CASES_PER_FORK = 200
 PATIENCE = 120  # seconds without a finished case that count as a hang
-GROWTH = 48  # MB that the second half of a run may add: the caches' contents vary
+GROWTH = 48  # MB that the second half of a run may add: that leak, and what the caches hold
+M_ARENA_MAX = -8  # from malloc.h
 
 
 def resized(sample: Sample, pick: random.Random) -> Sample:
@@ -160,7 +169,72 @@ def numpy_program(number: int, device: str, pick: random.Random) -> str | None:
         return problem and f"{problem}\n{numpy_routes.reduced(program, route)}"
 
 
-KINDS: dict[Callable[..., str | None], int] = {single_call: 88, graph: 9, numpy_program: 3}
+def disagreement(actual: object, expected: object, limit: float) -> str | None:
+    error = relative_error(actual, expected)
+    return None if error <= limit else f"a relative error of {error:.2g}, over {limit:g}"
+
+
+@dnn.jit
+def in_doubles(x: Array, w: Array) -> list[Array]:
+    h = np.tanh(x @ w) * np.exp(-(x[:, :1] ** 2)) + np.sqrt(np.abs(x[:, -1:]))
+    return [h, (h * h).sum(axis=0), h.max(axis=1)]
+
+
+def float64_shapes(number: int, device: str, pick: random.Random) -> str | None:
+    """One jitted function meets every shape, and never rounds to fp32."""
+    rng, (k, n) = np.random.default_rng(number), pick.choices((3, 16, 65), k=2)
+    args = rng.standard_normal((pick.randint(1, 600), k)), rng.standard_normal((k, n))
+    with dnn.device(device):
+        return disagreement(in_doubles(*args), in_doubles.__wrapped__(*args), 1e-13)
+
+
+def sessions(seed: int, device: str) -> tuple[InferenceSession, InferenceSession, Callable]:
+    """One on the device, one on NumPy to judge it, and what makes their feeds."""
+    model, feeds, precision = weighted_models.weighted_model(seed)
+    ours, judge = (
+        InferenceSession(model, precision=precision, device=d) for d in (device, "numpy")
+    )
+    return ours, judge, feeds
+
+
+lasting_sessions = cache(sessions)
+
+
+def lasting_session(number: int, device: str, pick: random.Random) -> str | None:
+    ours, judge, make_feeds = lasting_sessions(pick.randrange(LASTING), device)
+    feeds = make_feeds(np.random.default_rng(number))
+    return disagreement(ours.run(None, feeds), judge.run(None, feeds), 1e-5)
+
+
+def dropped_session(number: int, device: str, pick: random.Random) -> str | None:
+    ours, judge, make_feeds = sessions(number, device)
+    for feeds in map(make_feeds, [np.random.default_rng(number)] * 2):
+        if problem := disagreement(ours.run(None, feeds), judge.run(None, feeds), 1e-5):
+            return problem
+    program = weakref.ref(ours._latest)
+    del ours
+    return program() and "the session's program, with its weights, outlived it"
+
+
+def sized_session(number: int, device: str, pick: random.Random) -> str | None:
+    """Shape arithmetic, masks and branches, at sizes that include 0 and 1."""
+    model = sized_models.sized_model(number)
+    ours, judge = (InferenceSession(model, device=name) for name in (device, "numpy"))
+    for feeds in (sized_models.feeds(3 * number + i) for i in range(3)):
+        for actual, expected in zip(ours.run(None, feeds), judge.run(None, feeds), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4, strict=True)
+    return None
+
+
+KINDS: dict[Callable[..., str | None], int] = {
+    single_call: 81,
+    graph: 8,
+    numpy_program: 3,
+    float64_shapes: 3,
+    lasting_session: 3,
+    dropped_session: 1,
+    sized_session: 1,
+}
 
 
 def run_case(number: int) -> bool:
@@ -185,12 +259,19 @@ def say(text: str) -> None:
     os.write(1, f"{text}\n".encode())  # a child may inherit sys.stdout's lock taken
 
 
+def use_one_heap() -> None:
+    """glibc never gives back the free end of a thread's own heap, which looks like growth."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(M_ARENA_MAX, 1)
+
+
 def megabytes() -> float:
+    """Resident memory, less the libraries' code, which is paged in as cases reach it."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc keeps freed pages for each thread, which would look like growth
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * resource.getpagesize() / 2**20
+        trim(0)
+    _, resident, from_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - from_files) * resource.getpagesize() / 2**20
 
 
 def in_child(numbers: list[int]) -> int:
@@ -246,6 +327,7 @@ def main() -> int:
     if options.count < 1 or options.threads < 1 or options.seed < 0 or not options.seconds > 0:
         parser.error("--count, --seconds and --threads must be positive, and --seed not negative")
     warnings.simplefilter("ignore")
+    use_one_heap()
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
     # OpenBLAS stops its workers at a fork, even in the middle of another thread's product.
@@ -254,6 +336,7 @@ def main() -> int:
     # A child that is forked while another thread imports a module waits for that module for ever.
     dnn.jit(lambda x: x + 1)(np.ones(1))
     np.testing.assert_allclose(np.random.default_rng(0).normal(size=0), [])
+    sized_session(0, "auto", random.Random(0))
 
     start, total, sizes = time.monotonic(), Counter[str](), []
     deadline, end = start + options.seconds, options.seed + options.count
