@@ -17,6 +17,7 @@ ALWAYS = "resnet-50", "torchscript"  # the light models' weights are all equal, 
 FUSED = {
     "minilm": {"attention": 6, "layer_norm": 13, "gelu": 6},
     "distilgpt2": {"attention": 6, "layer_norm": 13, "gelu": 6},
+    "distilbert": {"attention": 6, "layer_norm": 13, "gelu": 6},
     "vit": {"attention": 12, "layer_norm": 25, "gelu": 12},
     "resnet-50": {"conv": 53, "relu": 49, "add": 0},
 }
