@@ -5,13 +5,12 @@ import stat
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onednn_ops.base.dtypes import U8, Array
 from onednn_ops.base.file_kinds import SAFETENSORS, refuse_other_kinds
-from onednn_ops.base.files import replacing
+from onednn_ops.base.files import AnyPath, replacing
 from onednn_ops.core.operands import as_operand
 
 _FP4 = "float4_e2m1fn"  # one to a byte in NumPy, and two in a file
@@ -25,7 +24,7 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+def save(path: AnyPath, arrays: Mapping[str, object]) -> None:
     """Write arrays by name to a safetensors file. A failure leaves an existing file as it was."""
     import safetensors
 
@@ -48,7 +47,7 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
         temporary.chmod(mode)  # the library puts a private file of its own in its place
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Array]:
+def load(path: AnyPath) -> dict[str, Array]:
     """The arrays of a safetensors file, sorted by name. They are writable and outlive the file."""
     import safetensors
 

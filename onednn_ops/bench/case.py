@@ -59,7 +59,7 @@ class Case:
     name: str
     inputs: Callable[[], Sequence[Any]]  # must give the same values in every process
     sides: Mapping[Side, Setup]
-    reference: Callable[..., Any] | None  # the expected array or list of them, from the inputs
+    reference: Callable[..., object] | None  # the expected array or list of them, from the inputs
     tolerance: float = 0.0  # relative L2 error; 0 asks for the same bits
     flops: int | Callable[..., int] = 0  # those really done, or a function of the inputs
     bytes_moved: int = 0
@@ -101,7 +101,7 @@ NUMPY = Side("NumPy", "numpy")
 NUMBA = Side("Numba", "numba")
 
 
-def plain(function: Callable[..., Any]) -> Setup:
+def plain(function: Callable[..., object]) -> Setup:
     """The set-up that passes the inputs as they are."""
     return lambda *inputs: lambda: function(*inputs)
 

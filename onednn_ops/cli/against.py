@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -67,7 +66,7 @@ def reference(session: InferenceSession, model: str, against: str) -> Side:
 
 def check(
     session: InferenceSession, other: Side, feeds: Values, l2: float | None, folder: str | None
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, object], str]:
     """The verdict, for JSON and in words."""
     comparison = Comparison(side_of(session), other, Tolerance(l2=l2), folder)
     verdict = comparison.run([feeds])
@@ -86,7 +85,7 @@ def check(
     }, text
 
 
-def _listed(found: Divergence) -> dict[str, Any]:
+def _listed(found: Divergence) -> dict[str, object]:
     files = found.reproducer and found.reproducer._asdict()
     entries = vars(found) | {"backend": None, "kernel": None, "reproducer": files}
     del entries["lines"]

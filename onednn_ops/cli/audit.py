@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onednn_ops.base import output
 from onednn_ops.base.dtypes import Array
@@ -26,6 +26,16 @@ from onednn_ops.precision.auditing import AUDITED
 from onednn_ops.precision.decisions import Decision
 from onednn_ops.precision.report import BudgetError, Comparison, Report
 from onednn_ops.precision.scores import MEASURES
+
+
+class Budget(NamedTuple):
+    """Whether it is met on these feeds, however few they are and whatever has to stay in fp32."""
+
+    limit: float
+    met: bool
+    supported: bool  # by enough samples
+    keep_fp32: Sequence[str] | None = None
+    error: float | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +78,7 @@ def _written_files(args: argparse.Namespace, model: Path | bytes) -> list[str]:
     return files_to_write(options, [model], read)
 
 
-def _feeds(model: Path | bytes, paths: Sequence[str | None]) -> list[dict[str, Any]]:
+def _feeds(model: Path | bytes, paths: Sequence[str | None]) -> list[dict[str, object]]:
     from onednn_ops.onnx import InferenceSession, npz
 
     session = InferenceSession(model)
@@ -84,34 +94,32 @@ def _labels_in(path: str) -> Array:
     return arrays.get("labels", next(iter(arrays.values())))
 
 
-def _budget(report: Report | Comparison, decision: Decision, limit: float) -> dict[str, Any]:
-    """Whether it is met on these feeds, however few they are and whatever has to stay in fp32."""
-    (finding,), kept = decision.findings, decision.keep_fp32
-    facts = {"limit": limit, "met": True, "supported": finding.is_supported}
+def _budget(report: Report | Comparison, decision: Decision, limit: float) -> Budget:
+    (finding,) = decision.findings
     if finding.is_met:
-        return facts | {"keep_fp32": kept, "error": finding.value}
+        return Budget(limit, True, finding.is_supported, decision.keep_fp32, finding.value)
     with suppress(BudgetError):
         if isinstance(report, Report):
             kept = report.keep_fp32(limit)
-            return facts | {"keep_fp32": kept, "error": report.error_with(kept)}
-    return facts | {"met": False, "keep_fp32": None, "error": None}
+            return Budget(limit, True, finding.is_supported, kept, report.error_with(kept))
+    return Budget(limit, False, finding.is_supported)
 
 
 def _notes(
-    args: argparse.Namespace, kept: Sequence[str], decision: Decision, budget: dict[str, Any] | None
+    args: argparse.Namespace, kept: Sequence[str], decision: Decision, budget: Budget | None
 ) -> list[str]:
     notes = [] if args.inputs else ["The inputs were made up: real ones may fare differently."]
     if kept:
         notes.append(f"In fp32 throughout: {keeping(kept)}")
-    if budget and not budget["met"] and args.precision != "all":
+    if budget and not budget.met and args.precision != "all":
         skipped = ", so nothing is exported" if args.export else ""
         notes.append(f"No set of steps in fp32 meets the budget of {args.budget:g}{skipped}.")
-    elif budget and budget["met"]:
-        names, count = budget["keep_fp32"], decision.findings[0].estimate.count
+    elif budget and budget.met:
+        names, count = budget.keep_fp32, decision.findings[0].estimate.count
         how = f"with {keeping(names)}" if names else "with nothing kept in fp32"
-        stands = "is met" if budget["supported"] else "is not shown to hold, though it is met"
+        stands = "is met" if budget.supported else "is not shown to hold, though it is met"
         notes.append(
-            f"The budget of {args.budget:g} {stands} on {count}, at {budget['error']:.3g}, {how}"
+            f"The budget of {args.budget:g} {stands} on {count}, at {budget.error:.3g}, {how}"
         )
     elif decision.keep_fp32 != [*kept]:
         notes.append(f"To keep those steps: {keeping(decision.keep_fp32)}")
@@ -140,13 +148,11 @@ def run(args: argparse.Namespace) -> int:
         parts = [str(report)]
         if isinstance(report, Report):
             parts.append(text.table_of(report.formats, MEASURES[args.metric]))
-    failed = (
-        not budget["met"] if budget else isinstance(report, Report) and math.isinf(report.error)
-    )
+    failed = not budget.met if budget else isinstance(report, Report) and math.isinf(report.error)
     notes = _notes(args, report.kept, decision, budget)
     facts = {"model": args.model, "inputs": args.inputs or [], "made_up_inputs": not args.inputs}
-    facts |= {"metric": args.metric, "budget": budget, "decision": text.plain(decision)}
-    facts |= report.to_json()
+    facts |= {"metric": args.metric, "budget": budget and budget._asdict()}
+    facts |= {"decision": text.plain(decision), **report.to_json()}
 
     if args.html:
         title = f"Audit of {os.path.basename(args.model)}"
@@ -164,7 +170,7 @@ def run(args: argparse.Namespace) -> int:
     # Last, so that a model which cannot be exported still gets its report.
     if args.export and isinstance(report, Report) and not (budget and failed):
         with warnings.catch_warnings(record=True) as caught:
-            report.export(args.export, budget["keep_fp32"] if budget else ())
+            report.export(args.export, (budget and budget.keep_fp32) or ())
         for warning in caught:
             print(f"onednn-ops audit: {warning.message}", file=sys.stderr)
     return int(failed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from onednn_ops.base.distance import relative_error
 from onednn_ops.base.dtypes import F16
@@ -67,37 +67,36 @@ def check(
     reference: InferenceSession,
     feeds: Mapping[str, object],
     tolerance: float | None,
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, object], str]:
     """The verdict, for JSON and in words."""
     compared = compare(session, reference, feeds, tolerance)
     first = next((c for c in compared if c.error > c.tolerance), None)
-    found = None
-    if first:
-        steps = session.explain(feeds) if first.kind == "step" else ()
-        step = next((s for s in steps if first.name in (s.name, *s.nodes)), None)
-        found = first._asdict() | {k: getattr(step, k, None) for k in ("op", "backend", "kernel")}
-    verdict = {
+    steps = session.explain(feeds) if first and first.kind == "step" else ()
+    step = next((s for s in steps if first and first.name in (s.name, *s.nodes)), None)
+    route = {key: getattr(step, key, None) for key in ("op", "backend", "kernel")}
+    count = sum(c.kind == "step" for c in compared)
+    largest = max((c.error for c in compared), default=0.0)
+    verdict: dict[str, object] = {
         "passed": first is None,
-        "steps": sum(c.kind == "step" for c in compared),
-        "largest_error": max((c.error for c in compared), default=0.0),
-        "first_divergence": found,
+        "steps": count,
+        "largest_error": largest,
+        "first_divergence": first and first._asdict() | route,
     }
-    return verdict, _in_words(verdict)
+    if first:
+        return verdict, _failure(first, step)
+    return verdict, (
+        "Check passed: the outputs and steps agree with the NumPy device "
+        f"(steps: {count}, largest relative error: {largest:.2g})."
+    )
 
 
-def _in_words(verdict: dict[str, Any]) -> str:
-    if verdict["passed"]:
-        return (
-            "Check passed: the outputs and steps agree with the NumPy device "
-            f"(steps: {verdict['steps']}, largest relative error: {verdict['largest_error']:.2g})."
-        )
-    first = verdict["first_divergence"]
-    route = " ({op}, on {backend}, {kernel})".format(**first) if first["op"] else ""
-    size = f"relative error {first['error']:.2g}, over {first['tolerance']:.2g}"
-    if first["error"] == float("inf"):
+def _failure(first: Comparison, step: StepInfo | None) -> str:
+    route = f" ({step.op}, on {step.backend}, {step.kernel})" if step else ""
+    size = f"relative error {first.error:.2g}, over {first.tolerance:.2g}"
+    if first.error == float("inf"):
         size = "its shape, zeros, NaN or infinities differ"
     hint = " Each step agrees when run apart, so the fault is in a fused chain or a shared buffer."
     return (
-        f"Check FAILED: the first {first['kind']} to diverge from the NumPy device is "
-        f"{first['name']!r}{route}: {size}.{hint if first['kind'] == 'output' else ''}"
+        f"Check FAILED: the first {first.kind} to diverge from the NumPy device is "
+        f"{first.name!r}{route}: {size}.{hint if first.kind == 'output' else ''}"
     )

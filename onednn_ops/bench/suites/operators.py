@@ -3,7 +3,7 @@
 import importlib.util
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,9 @@ def _from_torch(tensor: Any) -> Array:
 TORCH = Side("PyTorch", "torch", _from_torch)
 
 
-def _torch(function: Callable[..., Any], arrange: Callable[..., Any] = lambda *x: x) -> Setup:
+def _torch(
+    function: Callable[..., object], arrange: Callable[..., Sequence[Array]] = lambda *x: x
+) -> Setup:
     """The set-up for `function(torch, *tensors)`, on memory that PyTorch itself allocated."""
 
     def setup(*arrays: Array) -> Call:
