@@ -25,7 +25,10 @@ def made_once(target: Path, make: Callable[[Path], None]) -> Path:
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            make(made := Path(scratch, target.name))
+            try:
+                make(made := Path(scratch, target.name))
+            except OSError as error:  # a full disk's names no file
+                raise OSError(f"cannot make {target}: {error}") from error
             # The model goes last, so that it is never there without the rest.
             for file in sorted(made.parent.iterdir(), key=made.__eq__):
                 file.replace(target.parent / file.name)
@@ -68,19 +71,10 @@ def in_4_bits(repository: str) -> Path:
 
     def build(model: Path) -> None:
         with tempfile.TemporaryDirectory() as downloads:
-            options = (
-                "-p",
-                "int4",
-                "-e",
-                "cpu",
-                "-c",
-                downloads,
-                "--extra_options",
-                "hf_token=false",
-            )
             builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
+            what = "-m", repository, "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"
             subprocess.run(
-                [*builder, "-m", repository, "-o", model.parent, *options], check=True, stdout=2
+                [*builder, "-o", model.parent, "-c", downloads, *what], check=True, stdout=2
             )
 
     return made_once(cache() / f"{repository.rpartition('/')[2]}-int4/model.onnx", build).parent

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onednn_ops.bench import engines
+from onednn_ops.cli.divergence import RUNTIMES
 from onednn_ops.compiler.passes.rounding import Precision
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.testing.models.agreement import Comparison
@@ -51,7 +51,7 @@ def _version(ours: Side, path: str) -> Side:
 
 def reference(session: InferenceSession, model: str, against: str) -> Side:
     ours = side_of(session)
-    if against not in ("onnxruntime", "openvino"):
+    if against not in RUNTIMES:
         return _version(ours, against)
     if find_spec(against) is None:
         raise ImportError(f"--against {against} needs that package: pip install {against}")
@@ -66,7 +66,7 @@ def reference(session: InferenceSession, model: str, against: str) -> Side:
 
 def check(
     session: InferenceSession, other: Side, feeds: Values, l2: float | None, folder: str | None
-) -> tuple[dict[str, Any], str]:
+) -> tuple[dict[str, object], str]:
     """The verdict, for JSON and in words."""
     comparison = Comparison(side_of(session), other, Tolerance(l2=l2), folder)
     verdict = comparison.run([feeds])
@@ -85,7 +85,7 @@ def check(
     }, text
 
 
-def _listed(found: Divergence) -> dict[str, Any]:
+def _listed(found: Divergence) -> dict[str, object]:
     files = found.reproducer and found.reproducer._asdict()
     entries = vars(found) | {"backend": None, "kernel": None, "reproducer": files}
     del entries["lines"]

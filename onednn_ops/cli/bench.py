@@ -5,7 +5,8 @@ import sys
 from dataclasses import asdict
 
 import onednn_ops as dnn
-from onednn_ops.base.output import print_json, progress
+from onednn_ops.base.output import print_json, progress, show
+from onednn_ops.base.settings import DEVICES
 from onednn_ops.bench.case import OURS, Case, Suite
 from onednn_ops.bench.limits import Limits
 from onednn_ops.bench.measure import INPUTS, Row, judge, measure
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, metavar="N", help="for every side (default: as `info` shows)")
     add(
         "--device",
-        choices=["auto", "onednn", "native", "numpy"],
+        choices=DEVICES,
         default="auto",
         help="where our operators run (default: %(default)s)",
     )
@@ -85,26 +86,24 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json({"suites": names})
         else:
-            print("\n".join(f"{suite}: {row}" for suite, rows in names.items() for row in rows))
+            show("\n".join(f"{suite}: {row}" for suite, rows in names.items() for row in rows))
         return 0
 
     facts = {**machine(), "device": args.device}
     limits = Limits()
     if not args.json:
         onednn = f"oneDNN {facts['onednn']['version']}" if facts["onednn"] else "no oneDNN"
-        print(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
-        print(limits)
-        print(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
+        show(f"{facts['cpu']}; {onednn}; device {args.device}; threads {facts['threads']}")
+        show(str(limits))
+        show(f"Medians of {args.rounds} rounds; the spread is the lowest and highest speedup.")
     results: list[tuple[Suite, list[Row]]] = []
     with Workers(facts["threads"], args.device) as workers:
         for suite, cases in chosen:
-            rows = []
-            for case in progress(cases, lambda case: case.name):
-                rows.append(row := measure(workers, suite, case, args.rounds))
-                row.set_limit(limits.of(row.flops, row.bytes_moved))
+            shown = progress(cases, lambda case: case.name)
+            rows = [measure(workers, suite, case, args.rounds) for case in shown]
             results.append((suite, rows))
             if not args.json:
-                print(f"\n{describe(suite, rows)}", flush=True)
+                show(f"\n{describe(suite, rows)}")
     if args.json:
         suites = [
             {

@@ -3,13 +3,14 @@
 import importlib.util
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 import onednn_ops as dnn
+from onednn_ops.base.dtypes import Array
 from onednn_ops.bench.case import (
     NUMPY,
     OURS,
@@ -23,8 +24,7 @@ from onednn_ops.bench.case import (
     shape_name,
 )
 
-Array = NDArray[Any]
-DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": dnn.bfloat16}
+DTYPES: dict[str, DTypeLike] = {"fp32": np.float32, "bf16": dnn.bfloat16}
 
 
 def _from_torch(tensor: Any) -> Array:
@@ -38,7 +38,9 @@ def _from_torch(tensor: Any) -> Array:
 TORCH = Side("PyTorch", "torch", _from_torch)
 
 
-def _torch(function: Callable[..., Any], arrange: Callable[..., Any] = lambda *x: x) -> Setup:
+def _torch(
+    function: Callable[..., object], arrange: Callable[..., Sequence[Array]] = lambda *x: x
+) -> Setup:
     """The set-up for `function(torch, *tensors)`, on memory that PyTorch itself allocated."""
 
     def setup(*arrays: Array) -> Call:
@@ -97,7 +99,9 @@ def _elementwise() -> list[Case]:
     shape = (1024, 1024)
     size = math.prod(shape)
 
-    def case(name: str, with_numpy: Callable[[Array], Array], with_torch: Any) -> Case:
+    def case(
+        name: str, with_numpy: Callable[[Array], Array], with_torch: Callable[..., object]
+    ) -> Case:
         return Case(
             f"{name} fp32 {shape_name(shape)}",
             lambda: [np.abs(normal(shape)) + 0.01 if name == "log" else normal(shape)],
