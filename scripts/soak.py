@@ -121,7 +121,9 @@ def uncancelled(op: Op, args: list[Any], attrs: dict[str, Any]) -> float:
         else x
         for x in args
     ]
-    sizes.append(np.abs(np.nan_to_num(samples.exact_result(op, sizes, attrs), posinf=0, neginf=0)))
+    sizes.append(
+        np.abs(np.nan_to_num(samples.exact_results(op, sizes, attrs)[0], posinf=0, neginf=0))
+    )
     return max(float(x.max(initial=0)) for x in sizes if type(x) is np.ndarray)
 
 
@@ -138,7 +140,7 @@ def single_call(number: int, device: str, pick: random.Random) -> str | None:
     if "scale" in attrs:  # as attention is used; large scores would magnify their rounding
         attrs = attrs | {"scale": attrs["scale"] / args[0].shape[-1] ** 0.5}
     args = [disguised(x, pick, rng) for x in args]
-    exact = samples.exact_result(op, args, attrs)
+    exact = samples.exact_results(op, args, attrs)[0]
     status, detail, _ = samples.verdict(op, device, args, attrs, exact)
     if status == "unsupported":
         status, detail, _ = samples.verdict(op, device := "auto", args, attrs, exact)

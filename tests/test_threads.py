@@ -104,7 +104,7 @@ def test_no_room_for_a_thread_is_one_thread_or_an_error(stack):
                 try:
                     assert (dnn.matmul(x, np.eye(512, dtype=np.float32)) == x).all()
                 except MemoryError as error:
-                    return "refused" if "no room to start oneDNN's 32 threads" in str(error) else error
+                    return "refused" if "start oneDNN's 32 threads" in str(error) else error
             return "warned" if said else "silent"
         dnn.set_num_threads(1)
         print(*map(matmul, {THREADED}))

@@ -20,7 +20,7 @@ from onednn_ops.onnx.budget import Budget
 from onednn_ops.onnx.converters import find_converter, find_foreign
 from onednn_ops.onnx.converters.control import Body, output_types
 from onednn_ops.onnx.converters.registry import Foreign, in_range
-from onednn_ops.onnx.fallback import reference_op
+from onednn_ops.onnx.fallback import REFERENCE, reference_op
 
 RANDOM = ("Random", "Multinomial", "Bernoulli")
 
@@ -216,7 +216,7 @@ class Importer:
         if folds := Value not in map(type, args) and not node.op_type.startswith(RANDOM):
             self.budget.expect(results, args)
         scope.graph.names = (name,)
-        if folds and function.reference and function.fallback == "onnx.reference":
+        if folds and function.reference and function.fallback == REFERENCE:
             values: Sequence[Any] = as_results(function.reference(*args))
         else:
             values = scope.graph.call(function, args, {})

@@ -1,7 +1,7 @@
 """The structure of ONNX graphs: order, scopes and function bodies."""
 
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -64,7 +64,7 @@ def captures(node: NodeProto) -> list[str]:
     """The names that a node's subgraphs read from outside."""
     free: set[str] = set()
     for graph in subgraphs(node).values():
-        read = {name for inner in graph.node for name in _reads(inner)}
+        read = {name for inner in graph.node for name in reads(inner)}
         read.update(output.name for output in graph.output)
         read.difference_update(name for inner in graph.node for name in inner.output)
         read.difference_update(sparse.values.name for sparse in graph.sparse_initializer)
@@ -72,8 +72,8 @@ def captures(node: NodeProto) -> list[str]:
     return sorted(free)
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
-    return filter(None, (*node.input, *captures(node)))
+def reads(node: NodeProto) -> list[str]:
+    return [name for name in (*node.input, *captures(node)) if name]
 
 
 def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
@@ -83,7 +83,7 @@ def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
         for name in filter(None, node.output):
             if writers.setdefault(name, i) != i:
                 raise ValueError(f"two nodes write {name!r}")
-    needs = {i: [writers[x] for x in _reads(n) if x in writers] for i, n in enumerate(nodes)}
+    needs = {i: [writers[x] for x in reads(n) if x in writers] for i, n in enumerate(nodes)}
     if all(earlier < i for i in needs for earlier in needs[i]):
         return nodes
     try:

@@ -13,7 +13,7 @@ from onednn_ops.base.sizes import LARGEST_SIZE, Dim, Undecided, is_fixed, within
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
-from onednn_ops.ops.views import INDEX
+from onednn_ops.ops.views import cut
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -46,8 +46,7 @@ def _concatenate_onednn(b: Builder, out: Spec, *parts: Tensor, axis: int) -> Ten
 
 def _concatenate_grad(i: int, g: Array, y: Array, *parts: Array, axis: int) -> Array:
     start = sum(part.shape[axis] for part in parts[:i])
-    whole = ((None, None, None),) * (axis % g.ndim)
-    return INDEX(g, key=(*whole, (start, start + parts[i].shape[axis], None)))
+    return cut(g, axis, start, start + parts[i].shape[axis])
 
 
 CONCATENATE = Op(
@@ -85,6 +84,11 @@ def _taken(x: Spec, indices: Spec, axis: int) -> Spec:
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    """For a lone item NumPy gives a scalar, which would lose x's byte order."""
+    return np.asarray(x.take(indices, axis), x.dtype)
+
+
 def _take_sizes(x: Array, indices: Array, axis: int) -> Array:
     # Indices that are fed take too many values for each to have a plan.
     if not is_fixed(*indices.flat):
@@ -95,7 +99,7 @@ def _take_sizes(x: Array, indices: Array, axis: int) -> Array:
 TAKE = Op(
     "take",
     _taken,
-    lambda x, indices, axis: x.take(indices, axis),
+    _take,
     native=lambda b, out, x, indices, axis: native.take(b, x, indices, axis % x.ndim, out.shape),
     auto=table.NUMPY_FIRST,
     on_sizes=_take_sizes,

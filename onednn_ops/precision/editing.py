@@ -15,10 +15,6 @@ MAX_BYTES = (1 << 31) - 1  # protobuf's limit
 _SMALL = 256  # items; shape inference may need the values of such a constant
 
 
-def reads(node: NodeProto) -> list[str]:
-    return [name for name in (*node.input, *structure.captures(node)) if name]
-
-
 def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """The nodes, and those of their subgraphs."""
     for node in nodes:
@@ -135,7 +131,7 @@ class Draft:
         needed, nodes = {x.name for x in (*graph.output, *self._inputs)}, []
         for node in reversed(structure.in_order([*self.nodes.values(), *self._added])):
             if not needed.isdisjoint(node.output):
-                needed.update(reads(node))
+                needed.update(structure.reads(node))
                 nodes.append(node)
         graph.node.extend(reversed(nodes))
         graph.input.extend(self._inputs)

@@ -18,7 +18,7 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def _own_groups(root: Path, membership: Path) -> Iterator[Path]:
-    """The folders of the process's groups that can limit its CPU time, and those of their parents."""
+    """The folders of the process's groups that can limit its CPU time, and of their parents."""
     lines = ["0::/", "1:cpu:/"]
     with suppress(OSError):
         lines += membership.read_text().splitlines()
@@ -74,7 +74,9 @@ def team() -> int:
 
 def limited(threads: int) -> AbstractContextManager[None]:
     """Calls inside it have this count, unless that is 0."""
-    return using(replace(current(), threads=usable(threads))) if threads else nullcontext()
+    if threads in (0, team()):
+        return nullcontext()
+    return using(replace(current(), threads=usable(threads)))
 
 
 def get_num_threads() -> int:

@@ -113,10 +113,6 @@ def exact_results(op: Op, args: list[Any], attrs: dict[str, Any]) -> tuple[Array
     return reference.results(op, wide, attrs)
 
 
-def exact_result(op: Op, args: list[Any], attrs: dict[str, Any]) -> Array:
-    return exact_results(op, args, attrs)[0]
-
-
 def mismatch(actual: Array, exact: Array, tolerance: Tolerance, scale: float = 0) -> str | None:
     """What is wrong with a result, if it is not the rounding of a value near enough to `exact`.
 

@@ -25,7 +25,6 @@ Function = Callable[..., object]
 NEEDS_GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
 
 _warned: set[Hashable] = set()
-_torch_threads = 0  # as last seen
 
 
 def compile_graph(
@@ -89,10 +88,8 @@ def _for_inference(precision: str, module: fx.GraphModule, _: object) -> Functio
     freezer = Freezer(partial(compiled, model, precision, weights=weights, arenas=[]), weights)
 
     def run(*args: torch.Tensor) -> list[torch.Tensor]:
-        global _torch_threads
-        if (count := torch.get_num_threads()) != _torch_threads:
-            threads.set_num_threads(_torch_threads := count)
-        return [*map(as_tensor, freezer(args))]
+        with threads.limited(torch.get_num_threads()):
+            return [*map(as_tensor, freezer(args))]
 
     return make_boxed_func(split.shell(run))
 

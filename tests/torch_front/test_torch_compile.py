@@ -11,6 +11,7 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 import onednn_ops as dnn
+from onednn_ops.compiler.planning import Planned
 from onednn_ops.onnx import InferenceSession
 from onednn_ops.torch import backend, freezing, stamps, tensors
 
@@ -20,12 +21,10 @@ INF, NAN = float("inf"), float("nan")
 
 @pytest.fixture(autouse=True)
 def fresh():
-    count = dnn.get_num_threads()
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-    dnn.set_num_threads(count)
 
 
 @pytest.fixture
@@ -274,9 +273,7 @@ LEFT = {
     "divisor_override=3": lambda x: F.avg_pool2d(x[None], 2, divisor_override=3),
     "complex64": lambda x: torch.fft.fft(x).abs(),
     "float64": lambda x: x.double() * 0.1,
-    "would run in onnx.reference": lambda x: F.grid_sample(
-        x[None, None], x[None, None, :, :2], align_corners=False
-    ),
+    "would run in onnx.reference": lambda x: F.fold(x[None, :4], (2, 4), 2),
 }
 
 
@@ -319,12 +316,19 @@ def test_bad_options(options):
         torch.compile(mlp(), backend="onednn_ops", options=options)(randn(2, 8))
 
 
-def test_threads_follow_pytorch():
-    ours, before = compiled(mlp()), torch.get_num_threads()
+def test_threads_follow_pytorch_in_compiled_modules_alone(monkeypatch):
+    ours, before, count = compiled(mlp()), torch.get_num_threads(), dnn.get_num_threads()
+    teams, plan = set(), Planned.__init__
+
+    def watched(self, start, inputs):
+        teams.add(start.target.threads)
+        plan(self, start, inputs)
+
+    monkeypatch.setattr(Planned, "__init__", watched)
     try:
         torch.set_num_threads(before + 1)
         ours(randn(2, 8))
-        assert dnn.get_num_threads() == before + 1
+        assert (teams, dnn.get_num_threads()) == ({before + 1}, count)
     finally:
         torch.set_num_threads(before)
 

@@ -64,7 +64,7 @@ def _narrow(precision: str, name: str, inputs: Inputs, others: dict[Side, Load])
     """Ours at a lower precision beside others in fp32, which it only has to come near."""
     loads: dict[Side, Load] = {OURS: partial(engines.ours, precision=precision), **others}
     sides = {side: partial(_warm, load) for side, load in loads.items()}
-    return replace(_case(f"{name} {precision}", inputs), sides=sides, tolerance=0.05)
+    return replace(_case(f"{name} {precision}", inputs), sides=sides, tolerance=0.05, flops=0)
 
 
 def _from_file(path: Path, inputs: str | None = None, announce: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""Recognises gelu, the swishes, softmax, the norms, attention and padding, as they are spelled out."""
+"""Recognises gelu, swishes, softmax, norms, attention and padding in their spelled-out forms."""
 
 import math
 from functools import partial, reduce

@@ -11,7 +11,7 @@ import numpy as np
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, larger
 from onednn_ops.onnx.converters.padding import padded_along
-from onednn_ops.onnx.converters.registry import cast, converter, counting, cut, in_fp32, reshape
+from onednn_ops.onnx.converters.registry import cast, converter, counting, in_fp32, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY, SUBTRACT
 from onednn_ops.ops.indexing import CONCATENATE, TAKE
@@ -21,7 +21,7 @@ from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.reductions import MAX
 from onednn_ops.ops.rotary import ROTARY
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import PERMUTE, swap_last
+from onednn_ops.ops.views import PERMUTE, cut, swap_last
 
 
 def by_head(x: Array, heads: int | None) -> Array:

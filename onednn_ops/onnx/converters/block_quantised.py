@@ -15,7 +15,6 @@ from onednn_ops.onnx.converters.registry import (
     check_floats,
     check_shape,
     converter,
-    cut,
     part,
     reshape,
 )
@@ -24,6 +23,7 @@ from onednn_ops.ops.arithmetic import ADD, MULTIPLY, SUBTRACT
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.quantising import DEQUANTISE
+from onednn_ops.ops.views import cut
 from onednn_ops.runtime.packed import Packed
 
 Bits = Literal[2, 4, 8]

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from onednn_ops.base.dtypes import Array
 from onednn_ops.onnx.converters.elementwise import ACTIVATIONS
-from onednn_ops.onnx.converters.registry import cut
 from onednn_ops.ops.arithmetic import CLIP
 from onednn_ops.ops.matmul import MATMUL
-from onednn_ops.ops.views import PERMUTE
+from onednn_ops.ops.views import PERMUTE, cut
 
 Activation = Callable[[Array], Array]
 # A recurrent layer has only alphas and betas to give, and may spell a name in any case.

@@ -15,10 +15,10 @@ from onednn_ops.compiler import control
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, as_results
 from onednn_ops.core.op import Op
 from onednn_ops.onnx import types
-from onednn_ops.onnx.converters.registry import converter, cut, ints
+from onednn_ops.onnx.converters.registry import converter, ints
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, PERMUTE
+from onednn_ops.ops.views import BROADCAST, PERMUTE, cut
 
 Results = tuple[Argument, ...]
 

@@ -7,18 +7,11 @@ from onednn_ops.base.spec import Ints
 from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.onnx.converters import elementwise, layers
 from onednn_ops.onnx.converters.elementwise import ACTIVATIONS
-from onednn_ops.onnx.converters.registry import (
-    MICROSOFT,
-    Floats,
-    check_floats,
-    converter,
-    cut,
-    part,
-)
+from onednn_ops.onnx.converters.registry import MICROSOFT, Floats, check_floats, converter, part
 from onednn_ops.ops.activations import GELU
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.matmul import MATMUL
-from onednn_ops.ops.views import PERMUTE
+from onednn_ops.ops.views import PERMUTE, cut
 
 Activation = Literal[
     "",

@@ -15,7 +15,6 @@ from onednn_ops.onnx.converters.registry import (
     check_floats,
     check_shape,
     converter,
-    cut,
     part,
     reshape,
 )
@@ -26,7 +25,7 @@ from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.logic import EQUAL
 from onednn_ops.ops.normalization import LAYER_NORM, RMS_NORM
 from onednn_ops.ops.reductions import MEAN, SUM
-from onednn_ops.ops.views import BROADCAST
+from onednn_ops.ops.views import BROADCAST, cut
 
 # onnxruntime had these two before ONNX did, and put them in its domain.
 converter("LayerNormalization", domain="", dtypes=lambda x, *_: (x.dtype, F32, F32))(

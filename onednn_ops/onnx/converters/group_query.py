@@ -20,7 +20,6 @@ from onednn_ops.onnx.converters.registry import (
     check_shape,
     converter,
     counting,
-    cut,
     part,
     reshape,
     single,
@@ -35,7 +34,7 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import SOFTMAX
 from onednn_ops.ops.reductions import MAX, MIN
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, swap_last
+from onednn_ops.ops.views import BROADCAST, cut, swap_last
 
 NEVER = np.array(-np.inf, F32)
 

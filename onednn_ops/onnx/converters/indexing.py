@@ -8,20 +8,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onednn_ops.base.dtypes import INT64, Array
 from onednn_ops.base.spec import Shape
-from onednn_ops.onnx.converters.registry import (
-    along,
-    cast,
-    converter,
-    counting,
-    in_fp32,
-    reshape,
-    single,
-)
+from onednn_ops.onnx.converters.registry import cast, converter, counting, in_fp32, reshape, single
 from onednn_ops.ops.arithmetic import ADD
 from onednn_ops.ops.indexing import FLAT_INDEX, SCATTER, TAKE, TOP_K
 from onednn_ops.ops.logic import EQUAL, LESS, WHERE
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, INDEX
+from onednn_ops.ops.views import BROADCAST, INDEX, along
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 

@@ -10,14 +10,7 @@ from onednn_ops.base.sizes import larger
 from onednn_ops.base.spec import Ints, Trailing
 from onednn_ops.onnx.converters.padding import padded_along
 from onednn_ops.onnx.converters.reductions import trailing
-from onednn_ops.onnx.converters.registry import (
-    cast,
-    check_shape,
-    converter,
-    cut,
-    in_fp32,
-    reshape,
-)
+from onednn_ops.onnx.converters.registry import cast, check_shape, converter, in_fp32, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.batch_norm import BATCH_NORM
@@ -27,7 +20,7 @@ from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.normalization import CHANNEL_AFFINE, LAYER_NORM, RMS_NORM
 from onednn_ops.ops.reductions import MEAN
 from onednn_ops.ops.transposed import CONV_TRANSPOSE
-from onednn_ops.ops.views import PERMUTE, swap_last
+from onednn_ops.ops.views import PERMUTE, cut, swap_last
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 # Statistics are kept in fp32 or the input's wider dtype, which serves all but a request for fp64.

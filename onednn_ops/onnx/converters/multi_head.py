@@ -16,7 +16,6 @@ from onednn_ops.onnx.converters.registry import (
     check_shape,
     converter,
     counting,
-    cut,
     part,
     reshape,
 )
@@ -27,7 +26,7 @@ from onednn_ops.ops.indexing import CONCATENATE, TAKE
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, WHERE
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import PERMUTE, swap_last
+from onednn_ops.ops.views import PERMUTE, cut, swap_last
 
 LOWEST = np.array(np.finfo(F32).min)
 MASK_FILTER = -10000.0

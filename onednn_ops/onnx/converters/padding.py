@@ -8,11 +8,11 @@ import numpy as np
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, all_same, larger, smaller
 from onednn_ops.base.spec import distinct_axes
-from onednn_ops.onnx.converters.registry import Given, converter, cut, fixed_ints, ints, reshape
+from onednn_ops.onnx.converters.registry import Given, converter, fixed_ints, ints, reshape
 from onednn_ops.ops.arithmetic import MAXIMUM, MINIMUM, SUBTRACT
 from onednn_ops.ops.indexing import TAKE
 from onednn_ops.ops.sizes import ARANGE, as_values
-from onednn_ops.ops.views import BROADCAST, UPDATE
+from onednn_ops.ops.views import BROADCAST, UPDATE, cut
 
 Width = tuple[Dim, Dim]  # before and after
 NONE: Width = (0, 0)

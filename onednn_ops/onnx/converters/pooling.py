@@ -13,19 +13,13 @@ from onednn_ops.base.windows import Window
 from onednn_ops.onnx.converters.layers import AutoPad, window
 from onednn_ops.onnx.converters.padding import padded, padded_along
 from onednn_ops.onnx.converters.reductions import lp_norm
-from onednn_ops.onnx.converters.registry import (
-    converter,
-    counting,
-    cut,
-    in_fp32,
-    reshape,
-)
+from onednn_ops.onnx.converters.registry import converter, counting, in_fp32, reshape
 from onednn_ops.ops.arithmetic import ADD, MAXIMUM, MULTIPLY
 from onednn_ops.ops.logic import EQUAL, LESS, NOT_EQUAL, WHERE
 from onednn_ops.ops.pooling import AVG_POOL, GEOMETRY, MAX_POOL
 from onednn_ops.ops.reductions import MAX, MEAN, SUM
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST
+from onednn_ops.ops.views import BROADCAST, cut
 
 Geometry = dict[str, Any]  # the attributes that our pooling operators share
 SPATIAL = Trailing(2)

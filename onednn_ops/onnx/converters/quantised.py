@@ -12,7 +12,7 @@ from onednn_ops.base.spec import Ints
 from onednn_ops.compiler.graph import Value
 from onednn_ops.onnx.converters.elementwise import convert
 from onednn_ops.onnx.converters.layers import AutoPad, check_kernel, window
-from onednn_ops.onnx.converters.registry import MICROSOFT, cast, converter, cut, reshape
+from onednn_ops.onnx.converters.registry import MICROSOFT, cast, converter, reshape
 from onednn_ops.onnx.converters.shapes import repeated
 from onednn_ops.onnx.types import to_dtype
 from onednn_ops.ops.arithmetic import ADD, CLIP, DIVIDE, MULTIPLY, SUBTRACT
@@ -20,6 +20,7 @@ from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.integer_products import INTEGER_CONV, INTEGER_LINEAR, UNFINISHED
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.quantising import DEQUANTISE, QUANTISE, SPREAD
+from onednn_ops.ops.views import cut
 
 # So many products of two differences of bytes still sum exactly in fp32.
 EXACT_TERMS = 256

@@ -18,7 +18,6 @@ from onednn_ops.onnx.converters.registry import (
     check_shape,
     converter,
     counting,
-    cut,
     in_fp32,
     part,
     reshape,
@@ -29,7 +28,7 @@ from onednn_ops.ops.logic import LESS, MASK, WHERE
 from onednn_ops.ops.recurrent import GRU, LSTM, RNN
 from onednn_ops.ops.reductions import SUM
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, PERMUTE
+from onednn_ops.ops.views import BROADCAST, PERMUTE, cut
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Step = Callable[..., list[Array]]

@@ -14,7 +14,6 @@ from onednn_ops.onnx.converters.registry import (
     cast,
     converter,
     counting,
-    cut,
     fixed_ints,
     from_end,
     in_fp32,
@@ -29,7 +28,7 @@ from onednn_ops.ops.normalization import LOG_SOFTMAX, SOFTMAX
 from onednn_ops.ops.products import CUMPROD, PRODUCT
 from onednn_ops.ops.reductions import ARGMAX, ARGMIN, CUMSUM, MAX, MEAN, MIN, SUM
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, RESHAPE
+from onednn_ops.ops.views import BROADCAST, RESHAPE, cut
 
 NEARLY_CERTAIN = -0.1  # as a logarithm
 

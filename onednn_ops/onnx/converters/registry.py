@@ -32,13 +32,12 @@ from onednn_ops.onnx.schemas import check_inputs
 from onednn_ops.onnx.signatures import Rule, schema_of
 from onednn_ops.ops.casts import ASTYPE
 from onednn_ops.ops.sizes import ARANGE
-from onednn_ops.ops.views import INDEX, RESHAPE, Key, Slice
+from onednn_ops.ops.views import RESHAPE
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 Given: TypeAlias = Array | Shape  # an input, or the attribute that older opsets have in its place
-WHOLE = (None, None, None)
 MICROSOFT = "com.microsoft"
 # onnx.reference answers some of these wrongly, so what we cannot honour in them is refused.
 ALWAYS_OURS = (
@@ -261,15 +260,6 @@ def from_end(x: Array | Value, axis: int) -> int:
     """The axis as a negative number if the rank is known, so that passes can tell the last."""
     rank = x.known_ndim if isinstance(x, Value) else x.ndim
     return axis - rank if rank and 0 <= axis < rank else axis
-
-
-def along(axis: int, index: Slice | Dim | None) -> Key:
-    """The key that applies `index` to one axis, whatever the rank."""
-    return (*[WHOLE] * axis, index) if axis >= 0 else (..., index, *[WHOLE] * (-axis - 1))
-
-
-def cut(x: Array, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Array:
-    return INDEX(x, key=along(axis, (start, stop, step)))
 
 
 def reshape(x: Array, *shape: Dim) -> Array:

@@ -6,12 +6,12 @@ import numpy as np
 
 from onednn_ops.base.dtypes import BOOL, INT64, Array
 from onednn_ops.base.sizes import Dim
-from onednn_ops.onnx.converters.registry import cast, converter, cut, part, reshape, single
+from onednn_ops.onnx.converters.registry import cast, converter, part, reshape, single
 from onednn_ops.ops.arithmetic import MULTIPLY
 from onednn_ops.ops.indexing import CONCATENATE, SCATTER, TAKE
 from onednn_ops.ops.reductions import CUMSUM, SUM
 from onednn_ops.ops.sizes import ARANGE, as_values
-from onednn_ops.ops.views import BROADCAST
+from onednn_ops.ops.views import BROADCAST, cut
 
 # Beyond this many items, NumPy's single pass saves more than the call into Python costs.
 LARGEST_PLANNED = 4096

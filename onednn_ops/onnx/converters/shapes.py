@@ -11,14 +11,11 @@ from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.sizes import LARGEST_SIZE, Dim, ceil_div, larger, same, smaller
 from onednn_ops.base.spec import Ints, Shape, broadcast_shapes, distinct_axes
 from onednn_ops.onnx.converters.registry import (
-    WHOLE,
     Floats,
     Given,
     Strings,
-    along,
     converter,
     counting,
-    cut,
     fixed_ints,
     ints,
     reshape,
@@ -27,7 +24,7 @@ from onednn_ops.ops.arithmetic import ADD, MAXIMUM, MINIMUM
 from onednn_ops.ops.indexing import CONCATENATE
 from onednn_ops.ops.logic import LESS_EQUAL, WHERE
 from onednn_ops.ops.sizes import as_values
-from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, Slice
+from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, WHOLE, Slice, along, cut
 
 ZERO = np.zeros((), F32)
 converter("Identity")(lambda x: x)

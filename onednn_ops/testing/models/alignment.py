@@ -11,7 +11,8 @@ from onnx import NodeProto, TypeProto, helper
 
 from onednn_ops.base.dtypes import Array, is_float
 from onednn_ops.onnx import types
-from onednn_ops.precision.editing import nested, reads
+from onednn_ops.onnx.structure import reads
+from onednn_ops.precision.editing import nested
 from onednn_ops.testing.models.matching import Observed, Pair, match
 from onednn_ops.testing.models.pieces import Cone, Piece, fresh, renamed
 from onednn_ops.testing.models.tolerances import (

@@ -14,7 +14,8 @@ from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from onednn_ops.base.dtypes import BF16, F16, Array, DType
 from onednn_ops.onnx import loader, structure, types
-from onednn_ops.precision.editing import Draft, nested, reads
+from onednn_ops.onnx.structure import reads
+from onednn_ops.precision.editing import Draft, nested
 
 _MAX_INLINE = 1 << 30  # bytes of weights; protobuf ends at twice that
 _LARGE = 1 << 10  # items; a runtime may need the values of a smaller constant to infer shapes
@@ -63,7 +64,7 @@ def _appended(name: str, array: Array, path: Path) -> TensorProto:
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % 64))
         place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
-        array.tofile(file)
+        file.write(array.tobytes())  # tofile hides why a write failed
     return TensorProto(
         name=name,
         dims=array.shape,

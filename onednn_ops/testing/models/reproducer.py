@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from onednn_ops.base.files import naming
 from onednn_ops.onnx import npz
 from onednn_ops.testing.models.pieces import Piece
 from onednn_ops.testing.models.runtimes import OnnxRuntime, Ours, Runtime
@@ -51,7 +52,7 @@ def _arguments(runtimes: tuple[Runtime, Runtime], fault: Fault, files: Reproduce
     one_file = trial.candidate is trial.reference
     against = files.reference_model if ours == theirs else theirs.against() if one_file else None
     flags = _flags(ours, trial.candidate) + [f"--tolerance={tolerance.l2}"] * tolerance.is_given
-    if against is None or any("," in flag for flag in flags):
+    if against is None:
         return []
     return ["run", files.model, "--inputs", files.feed, "--check", "--against", against, *flags]
 
@@ -96,12 +97,13 @@ def write(runtimes: tuple[Runtime, Runtime], fault: Fault, parent: Folder) -> Re
     model, other = (folder / f"{name}.onnx" for name in names)
     files = Reproducer(str(model), str(other), str(feed := folder / "feed.npz"), "")
     try:
-        for path, piece in {model: trial.candidate, other: trial.reference}.items():
-            piece.save(path)
-        npz.write_arrays(feed, trial.feeds)
-        if arguments := _arguments(runtimes, fault, files):
-            return files._replace(command=shlex.join(["onednn-ops", *arguments]))
-        (script := folder / "reproduce.py").write_text(_script(runtimes, fault, files), "utf-8")
+        with naming(folder):
+            for path, piece in {model: trial.candidate, other: trial.reference}.items():
+                piece.save(path)
+            npz.write_arrays(feed, trial.feeds)
+            if arguments := _arguments(runtimes, fault, files):
+                return files._replace(command=shlex.join(["onednn-ops", *arguments]))
+            (script := folder / "reproduce.py").write_text(_script(runtimes, fault, files), "utf-8")
         return files._replace(command=shlex.join(["python", str(script)]))
     except BaseException:
         shutil.rmtree(folder)
