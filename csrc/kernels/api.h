@@ -219,7 +219,8 @@ enum { MOST_SPAN = 32 };
 enum { SPANS_OUT, SPANS_X };
 typedef coding spans_options;
 
-/* Stacks of matrices with one shape of stack. B is a matrix, or panels if it has one more axis. */
+/* Stacks of matrices with one shape of stack. B is a matrix, or panels if it has one more axis.
+ * The residual may be the very same view as `out`. */
 enum { GEMM_OUT, GEMM_A, GEMM_B, GEMM_BIAS, GEMM_RESIDUAL, GEMM_GATE };
 typedef struct {
     ending ending;
@@ -257,9 +258,8 @@ enum { NARROW_OUTPUTS = 8 };
 enum { NARROW_OUT, NARROW_X, NARROW_WEIGHTS, NARROW_BIAS, NARROW_RESIDUAL };
 typedef ending narrow_options;
 
-/* `out` is (pixels, channels), and both counts of channels are multiples of 8. The weights come
- * transformed, WINOGRAD_COLUMNS output channels at a time, and also as plain panels. */
-enum { WINOGRAD_COLUMNS = 32 };
+/* `out` is (pixels, channels), and both counts of channels are multiples of 8. The weights come as
+ * plain panels, and also transformed, as fp32 `points` of (panel, 36, channel, PANEL). */
 enum {
     WINOGRAD_OUT,
     WINOGRAD_X,

@@ -98,6 +98,19 @@ static void pack_head(const attention_params *p, float *dst, char *const *operan
         store(dst + i, load_as(type, packed, i, LANES));
 }
 
+/* A thread's next task is the next head. Where heads are interleaved, each has short runs, which
+ * the CPU does not fetch ahead by itself. */
+INLINE void prefetch_head(const attention_params *p, char *const *operands, int64_t head,
+                          int64_t first, int64_t count) {
+    for (int i = ATTENTION_Q; i <= ATTENTION_V; i++) {
+        const char *start = row_of(p, operands, i, head, 0);
+        const int64_t size = float_size(p->type[i]), pitch = size * most(p->row[i], p->col[i]);
+        for (int64_t r = first; r < first + count; r++)
+            for (int64_t at = 0; at < size * p->depth; at += 64)
+                __builtin_prefetch(start + r * pitch + at, 0, 2);
+    }
+}
+
 static void attend_packed(const attention_params *p, char *const *operands, int64_t first_head,
                           int64_t first, int64_t end, float *scratch) {
     int64_t keys = round_up(p->keys, PANEL), width = round_up(p->width, PANEL);
@@ -109,9 +122,11 @@ static void attend_packed(const attention_params *p, char *const *operands, int6
     int fits[ATTENTION_ROWS];
     pack_head(p, k, operands, ATTENTION_K, first_head, p->depth, p->keys);
     pack_head(p, v, operands, ATTENTION_V, first_head, p->keys, p->width);
+    const int64_t heads = walk_length(&p->heads[ATTENTION_OUT]);
     int64_t step = even(end - first, ATTENTION_ROWS, 1);
     for (int64_t head = first_head; head < first_head + p->group; head++)
         for (int64_t row = first; row < end; row += step) {
+            if (head + 1 < heads) prefetch_head(p, operands, head + 1, row, least(step, end - row));
             product s = {.m = least(step, end - row),
                          .n = keys,
                          .k = p->depth,
@@ -145,8 +160,13 @@ static void attend_packed(const attention_params *p, char *const *operands, int6
                          .ldc = width,
                          .row_bytes = 4 * PANEL,
                          .panel_bytes = 4 * PANEL * p->keys};
+            const int direct = p->type[ATTENTION_OUT] == T_F32;
+            if (direct) {
+                o.c = (float *)row_of(p, operands, ATTENTION_OUT, head, row);
+                o.n = p->width, o.ldc = p->row[ATTENTION_OUT];
+            }
             multiply(&o, 0);
-            for (int64_t r = 0; r < s.m; r++)
+            for (int64_t r = 0; !direct && r < s.m; r++)
                 write_mixed(p, operands[ATTENTION_OUT], head, row + r, mixed + r * width);
         }
 }

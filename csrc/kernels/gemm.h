@@ -21,6 +21,7 @@ typedef struct {
 typedef struct {
     int64_t m, n, k, b_panel, bias_batch, block_m, block_n, block_k;
     int rows_outer, prefetch;
+    int in_runs;     /* A's windows are read where they lie, a tap at a time */
     int pack;        /* B is a plain matrix, and each task packs what it needs into its scratch */
     int64_t widened; /* how many columns of B at a time a task widens into its scratch, if any */
     stack a, b, c, residual, gate;
@@ -104,6 +105,21 @@ static void read_rows(const gemm_params *p, product *block, const char *a, int64
                 copy_run(type, buffer + r * block->lda, a, (row + r) * p->a.row + k, block->k));
 }
 
+/* Along a row of the image, windows that meet no padding are evenly spaced. */
+static void multiply_runs(const window *w, const product *p, const float *x, int64_t pixel) {
+    product part = *p;
+    part.k = w->channels, part.lda = w->stride[2] * w->step[3], part.ahead = NULL;
+    part.more_runs = w->taps - 1, part.run_pitch = w->dilation[1] * w->step[2];
+    for (int64_t done = 0; done < p->m; done += part.m) {
+        const place at = place_of(w, pixel + done);
+        move_tile(&part, p, done, 0);
+        part.a = x + at.image * w->step[0] + at.z * w->stride[0] * w->step[1] +
+                 at.y * w->stride[1] * w->step[2] + at.x * part.lda;
+        part.m = least(w->out[2] - at.x, p->m - done);
+        multiply(&part, 1);
+    }
+}
+
 static stack stack_of(const tensor *t, int inner) {
     return (stack){t->type, pitch(t, 2), walk_of(t, inner)};
 }
@@ -114,18 +130,24 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
     const coding *c = &p->coding;
     const int as_codes = c->span || (c->bits && m <= FEW_CODED_ROWS && p->k % 8 == 0);
     const int decodes = c->bits && !as_codes;
-    p->block_k = decodes ? even(p->k, 384, 8) : even(p->k, p->pack ? 256 : m > 6 ? 768 : 4096, 1);
+    p->block_k = decodes ? even(p->k, 384, 8)
+                         : even(p->k,
+                                p->pack ? 256
+                                : m > 6 ? ops_knob[2] ?: 768
+                                        : 4096,
+                                1);
     if (as_codes) p->block_k = p->k;
-    int64_t rows = p->pack ? least(384, 65536 / p->block_k) : least(192, 49152 / p->block_k);
+    int64_t rows = p->pack ? least(384, 65536 / p->block_k)
+                           : least(ops_knob[5] ?: 192, (ops_knob[3] ?: 48) * 1024 / p->block_k);
     if (c->span) rows = least(96, 4 * rows);
-    int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : 256;
+    int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : ops_knob[6] ?: 256;
     p->block_m = even(m, most(24, rows), 6), p->block_n = even(n, columns, PANEL);
     /* When all of B fits in L2, C is better written along its rows. */
-    p->rows_outer = p->k * n <= 1 << 15 && m > most(n, 6);
+    p->rows_outer = p->k * n <= 1 << (ops_knob[8] ?: 15) && m > most(n, 6);
     int64_t narrowest = (m <= 2 ? WIDE_PANELS : tile_panels(m)) * PANEL; /* the columns of a tile */
     /* Small tasks even out threads that run at different speeds, but cost more if each packs. */
     double work = (double)batches * most(m, 4) * n * p->k / TASK_WORK;
-    int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : 10) * threads, work) : 1, tasks;
+    int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : ops_knob[7] ?: 10) * threads, work) : 1, tasks;
     while ((tasks = batches * ceil_div(m, p->block_m) * ceil_div(n, p->block_n)) < wanted) {
         int narrow = p->block_n <= most(narrowest, PANEL * (p->pack ? 1 : 2));
         if (p->block_m > 24 && (p->rows_outer || narrow)) p->block_m = even(m, p->block_m / 2, 6);
@@ -180,7 +202,10 @@ static effort conv_prepare(const request *r, void *params) {
     /* With no padding in the way, a whole row of the kernel is gathered as one run. */
     else if (w->step[3] == w->channels && w->dilation[2] == 1 && !w->before[2] && !w->after[2])
         w->channels *= w->kernel[2], w->taps /= w->kernel[2], w->kernel[2] = 1;
-    return cut_into_tasks(p, r->threads);
+    const effort needed = cut_into_tasks(p, r->threads);
+    p->in_runs = w->taps == w->kernel[1] && x->type == T_F32 && p->block_k == p->k && !p->widened &&
+                 !p->coding.bits && !is_padded(w) && w->out[2] >= 4 * TILE_ROWS;
+    return needed;
 }
 
 INLINE char *item_of(const stack *s, char *base, int64_t batch, int64_t row, int64_t column) {
@@ -228,20 +253,20 @@ static void gemm_task(const void *params, char *const *operands, int64_t task, w
     }
     for (int64_t k = 0; k < p->k; k += p->block_k) {
         block.k = least(p->block_k, p->k - k);
-        read_rows(p, &block, a, row, k, rows);
+        if (!p->in_runs) read_rows(p, &block, a, row, k, rows);
         block.b = p->coding.bits ? b : b + k * p->b.row * size;
         block.ahead = block.b + block.k * p->b.row * size;
-        if (k + block.k == p->k) {
-            block.ahead = b + p->block_n / PANEL * block.panel_bytes;
-            block.residual = (const float *)residual, block.clamp = e->clamp;
-        }
+        block.residual = k ? NULL : (const float *)residual;
+        if (k + block.k == p->k)
+            block.ahead = b + p->block_n / PANEL * block.panel_bytes, block.clamp = e->clamp;
         if (p->pack) {
             pack_block(p->b.type, panels, block.b, block.k, block.n, p->b.row, p->b_panel / PANEL);
             block.b = panels, block.row_bytes = PANEL * size,
             block.panel_bytes = block.k * PANEL * size;
         }
         if (!p->prefetch) block.ahead = NULL;
-        if (p->widened) multiply_widened(p, &block, k, widened);
+        if (p->in_runs) multiply_runs(&p->window, &block, (const float *)a, row);
+        else if (p->widened) multiply_widened(p, &block, k, widened);
         else if (p->coding.bits) multiply_coded(&block, &p->coding);
         else multiply(&block, p->rows_outer);
         block.start = block.c, block.ld_start = block.ldc;

@@ -154,11 +154,49 @@ SLIDING(5, 1)
 SLIDING(5, 2)
 SLIDING(7, 1)
 
-static window_routine sliding_routine(const window *w) {
+/* `vectors` of adjacent pixels of a lone channel; only a lone one may be short, of n pixels. */
+INLINE void filter_plane(const window *w, const char *const *rows, const float *weight,
+                         int64_t left, float *out, const int vectors, int64_t n) {
+    vf totals[4] = {0};
+    for (int64_t r = 0; r < w->kernel[0] * w->kernel[1]; r++) {
+        const float *x = (const float *)rows[r] + left;
+        vf sums[4] = {0};
+        for (int64_t k = 0; k < w->kernel[2]; k++, weight++, x += w->dilation[2])
+            UNROLLED (v, vectors) sums[v] = madd(load_n(x + v * LANES, n), splat(*weight), sums[v]);
+        UNROLLED (v, vectors) totals[v] += sums[v];
+    }
+    UNROLLED (v, vectors) store(out + v * LANES, totals[v]);
+}
+
+/* One channel of fp32 that meets no padding, with its pixels across the lanes. */
+static void slide_plane(const window_params *p, char *const *operands, int64_t first, int64_t end,
+                        char *scratch) {
+    const pixel_ending e = for_task(p->end, operands);
+    const window *w = &p->window;
+    const float *weight = (const float *)operands[WINDOW_WEIGHTS];
+    const char **rows = (const char **)scratch;
+    float sums[4 * LANES];
+    for (int64_t pixel = first, count; pixel < end; pixel += count) {
+        const place at = place_of(w, pixel);
+        find_rows(w, at, operands[WINDOW_X], 4, rows);
+        count = least(4 * LANES, least(w->out[2] - at.x, end - pixel));
+        if (count == 4 * LANES) filter_plane(w, rows, weight, at.x, sums, 4, LANES);
+        else EACH_VECTOR(i, n, count, filter_plane(w, rows, weight, at.x + i, sums + i, 1, n));
+        for (int64_t i = 0; i < count; i++) {
+            vf y = splat(sums[i]);
+            store_ended(&e, pixel + i, 0, &y, 1, 1, 1);
+        }
+    }
+    activate_pixels(&e, first, end - first, 0, 1);
+}
+
+static window_routine sliding_routine(const window *w, int type) {
     static const window_routine routines[WIDEST_FILTER + 1][3] = {
         [3] = {NULL, slide_3_by_1, slide_3_by_2},
         [5] = {NULL, slide_5_by_1, slide_5_by_2},
         [7] = {NULL, slide_7_by_1}};
+    if (w->channels == 1 && type == T_F32 && w->stride[2] == 1 && w->step[3] == 1 && !is_padded(w))
+        return slide_plane;
     const int fits = w->channels >= LANES && w->out[2] > 2 && w->dilation[2] == 1 &&
                      w->kernel[2] <= WIDEST_FILTER && w->stride[2] <= 2;
     return fits ? routines[w->kernel[2]][w->stride[2]] : NULL;
@@ -175,9 +213,10 @@ static effort window_prepare(const request *r, void *params) {
     p->pixels = out->shape[0];
     p->pixels_per_task = ceil_div(4 * GRAIN, most(w.channels, 32) * w.taps);
     p->routine = opcode == OP_MAXIMUM ? any_maxima : opcode == OP_ADD ? any_means : any_depthwise;
-    if (opcode == OP_MULTIPLY && sliding_routine(&w)) {
-        const int64_t wanted = 2 * p->pixels_per_task;
-        p->routine = sliding_routine(&w);
+    const window_routine sliding = opcode == OP_MULTIPLY ? sliding_routine(&w, x->type) : NULL;
+    if (sliding) {
+        const int64_t wanted = most(2 * p->pixels_per_task, w.channels == 1 ? 4 * LANES : 1);
+        p->routine = sliding;
         p->pixels_per_task = round_up(wanted, w.out[2] <= 4 * most(wanted, RUN) ? w.out[2] : RUN);
     }
     return (effort){ceil_div(p->pixels, p->pixels_per_task), 8 * w.taps + 4 * w.channels};

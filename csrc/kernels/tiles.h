@@ -33,6 +33,7 @@ typedef struct {
     const char *b, *ahead;             /* ahead: memory to prefetch meanwhile */
     float *c;
     int64_t lda, ld_start, ld_residual, ldc, row_bytes, panel_bytes, ahead_step;
+    int64_t more_runs, run_pitch; /* a row of A may be several runs of k items, this far apart */
     int b_type, clamp;
     float low, high;
 } product;
@@ -66,21 +67,27 @@ INLINE void tile(const product *t, const int rows, const int panels, const int t
     const int64_t lda = t->lda, ahead_step = t->ahead_step;
     const int64_t row_bytes = t->row_bytes, panel_bytes = t->panel_bytes;
     EACH_ACCUMULATOR (r, v) acc[r][v] = splat(0);
-    for (int r = 0; LANES < PANEL && r < rows; r++) {
-        __builtin_prefetch(t->c + r * t->ldc + PANEL - 1, 1);
-        if (t->residual) __builtin_prefetch(t->residual + r * t->ld_residual + PANEL - 1);
-    }
-    UNROLL_TERMS
-    for (int64_t k = t->k; k > 0; k--) {
-        vf row[WIDE_PANELS * PANEL_VECTORS];
+    UNROLLED (r, rows)
         UNROLLED (j, panels) {
-            UNROLLED (v, PANEL_VECTORS)
-                row[PANEL_VECTORS * j + v] = panel_vector(type, b + j * panel_bytes, v);
-            if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
+            __builtin_prefetch(t->c + r * t->ldc + j * PANEL + PANEL - 1, 1);
+            if (t->residual && t->residual != t->c)
+                __builtin_prefetch(t->residual + r * t->ld_residual + j * PANEL + PANEL - 1);
         }
-        EACH_ACCUMULATOR (r, v)
-            acc[r][v] = madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
-        a++, a_lower++, b += row_bytes, ahead += ahead_step;
+    for (int64_t runs = t->more_runs; runs >= 0; runs--) {
+        UNROLL_TERMS
+        for (int64_t k = t->k; k > 0; k--) {
+            vf row[WIDE_PANELS * PANEL_VECTORS];
+            UNROLLED (j, panels) {
+                UNROLLED (v, PANEL_VECTORS)
+                    row[PANEL_VECTORS * j + v] = panel_vector(type, b + j * panel_bytes, v);
+                if (prefetch) __builtin_prefetch(ahead + j * panel_bytes, 0, 2);
+            }
+            EACH_ACCUMULATOR (r, v)
+                acc[r][v] =
+                    madd(splat(r < 3 ? a[r * lda] : a_lower[(r - 3) * lda]), row[v], acc[r][v]);
+            a++, a_lower++, b += row_bytes, ahead += ahead_step;
+        }
+        a += t->run_pitch - t->k, a_lower += t->run_pitch - t->k;
     }
     if (LANES < PANEL && t->n < panels * PANEL) {
         vf spilled[rows * PANEL_VECTORS * panels];

@@ -20,13 +20,19 @@ static window window_of(const tensor *x, const int64_t *sizes) {
     return w;
 }
 
+static int is_padded(const window *w) {
+    int padded = 0;
+    for (int i = 0; i < 3; i++) padded |= w->before[i] || w->after[i];
+    return padded;
+}
+
 /* If each window is just its pixel, and those are evenly spaced, how far apart they are. Else 0. */
 static int64_t pointwise_pitch(const window *w, const tensor *x) {
     tensor pixels = *x;
     pixels.shape[1] = 1;
     walk rows = walk_of(&pixels, 0);
-    int pointwise = w->taps == 1 && rows.ndim == 1;
-    for (int i = 0; i < 3; i++) pointwise &= w->stride[i] == 1 && !w->before[i] && !w->after[i];
+    int pointwise = w->taps == 1 && rows.ndim == 1 && !is_padded(w);
+    for (int i = 0; i < 3; i++) pointwise &= w->stride[i] == 1;
     return pointwise ? rows.stride[0] : 0;
 }
 

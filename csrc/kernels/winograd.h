@@ -3,6 +3,9 @@
 #pragma once
 #include "gemm.h"
 
+/* The outputs that are multiplied at a time. */
+enum { COLUMNS = (LANES == PANEL ? WIDE_PANELS : 2) * PANEL };
+
 /* There are m tiles and n output channels. */
 typedef struct {
     int64_t m, n, height, width, block_m, block_n;
@@ -112,12 +115,12 @@ static effort winograd_prepare(const request *r, void *params) {
     p->m = x->shape[0] * w->out[1] * w->out[2], p->n = out->shape[1];
     p->in_type = x->type, p->weight_type = r->operands[WINOGRAD_PANELS].type;
     p->end = pixel_ending_of(r->options, out, &r->operands[WINOGRAD_RESIDUAL]);
-    int64_t parts = ceil_div(p->m, w->channels > 64 ? 24 : 18);
+    int64_t parts = ceil_div(p->m, w->channels > 64 ? (LANES == PANEL ? 36 : 24) : 18);
     /* Or else the threads share out the weights. */
-    if (parts > 1 || p->n < r->threads * WINOGRAD_COLUMNS) parts = round_up(parts, r->threads);
+    if (parts > 1 || p->n < r->threads * COLUMNS) parts = round_up(parts, r->threads);
     p->block_m = ceil_div(p->m, parts);
-    p->block_n = even(p->n, ceil_div(p->n, ceil_div(r->threads, parts)), WINOGRAD_COLUMNS);
-    int64_t floats = 36 * (p->block_m * (w->channels + WINOGRAD_COLUMNS) + 2 * PANEL) + w->channels;
+    p->block_n = even(p->n, ceil_div(p->n, ceil_div(r->threads, parts)), COLUMNS);
+    int64_t floats = 36 * (p->block_m * (w->channels + COLUMNS) + 2 * PANEL) + w->channels;
     return (effort){ceil_div(p->m, p->block_m) * ceil_div(p->n, p->block_n), 4 * floats};
 }
 
@@ -128,8 +131,9 @@ static void winograd_task(const void *params, char *const *operands, int64_t tas
     int64_t tiles = least(p->block_m, p->m - first), channels = w->channels;
     int64_t column = task % across * p->block_n, end = least(column + p->block_n, p->n);
     /* A line between points keeps all 36 out of one cache set. */
-    int64_t v_stride = tiles * channels + PANEL, m_stride = tiles * WINOGRAD_COLUMNS + PANEL;
-    float *v = (float *)worker->scratch, *m = v + 36 * v_stride, *zeros = m + 36 * m_stride;
+    int64_t v_stride = tiles * channels + PANEL;
+    float *v = (float *)worker->scratch, *m = v + 36 * v_stride,
+          *zeros = m + 36 * (tiles * COLUMNS + PANEL);
     fill(zeros, 0, channels);
     place at = place_of(w, first);
     for (int64_t t = 0; t < tiles; t++, advance(w, &at)) {
@@ -138,24 +142,27 @@ static void winograd_task(const void *params, char *const *operands, int64_t tas
         WITH_FLOAT(type, p->in_type,
                    transform_tile(type, taps, channels, v + t * channels, v_stride));
     }
-    for (; column < end; column += WINOGRAD_COLUMNS) {
+    for (; column < end; column += COLUMNS) {
+        const int64_t columns = least(COLUMNS, end - column);
         product block = {.m = tiles,
-                         .n = WINOGRAD_COLUMNS,
+                         .n = round_up(columns, PANEL),
                          .k = channels,
                          .lda = channels,
-                         .ldc = WINOGRAD_COLUMNS,
+                         .ldc = round_up(columns, PANEL),
                          .row_bytes = 4 * PANEL,
-                         .panel_bytes = 4 * PANEL * channels,
+                         .panel_bytes = 4 * 36 * PANEL * channels,
                          .ahead = operands[WINOGRAD_POINTS] + 4 * 36 * channels * column};
+        const int64_t m_stride = tiles * block.ldc + PANEL;
         for (int point = 0; point < 36; point++) {
             block.a = v + point * v_stride, block.c = m + point * m_stride;
-            block.b = block.ahead, block.ahead += 4 * channels * WINOGRAD_COLUMNS;
+            block.b = block.ahead, block.ahead += 4 * PANEL * channels;
+            if (point == 35) block.ahead += (COLUMNS / PANEL - 1) * block.panel_bytes;
             multiply(&block, 0);
         }
         at = place_of(w, first);
         for (int64_t t = 0; t < tiles; t++, advance(w, &at))
-            finish_tile(p, operands, at, m + t * WINOGRAD_COLUMNS, m_stride, column,
-                        least(WINOGRAD_COLUMNS, end - column), (char *)zeros);
+            finish_tile(p, operands, at, m + t * block.ldc, m_stride, column, columns,
+                        (char *)zeros);
     }
 }
 

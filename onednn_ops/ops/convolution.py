@@ -185,7 +185,7 @@ def _auto(
 ) -> table.Row:
     if coding_of(w):
         return table.CODED_PRODUCT
-    size = windows.split_shape(x.shape, channels_last)[2]
+    batch, _, size = windows.split_shape(x.shape, channels_last)
     if varies(*size):
         return table.CHANGING_CONV
     window = windows.resolve(size, w.shape[2:], **geometry)
@@ -194,10 +194,15 @@ def _auto(
         return table.CHANGING_CONV
     if stored_narrow(w):
         return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
-    if native.windows.suits_winograd(w, window, groups):
+    if native.windows.suits_winograd(batch, w, window, groups):
         return table.WINOGRAD_CONV
+    if native.windows.suits_planes(w, window, groups):
+        return table.PLANE_CONV
     if groups > 1 and w.shape[:2] != (groups, 1):
         return table.GROUPED_CONV
+    # Between other steps the weights come from memory, and only our kernel fetches them ahead.
+    if b.sizes != "call" and math.prod(window.kernel) == 1 and math.prod(window.out) <= 256:
+        return table.SMALL_POINTWISE
     # oneDNN leaves most activations to a pass of their own, and waits for a residual to be fetched.
     guarded = activation and activation.op.name not in ("relu", "clip", "leaky_relu")
     shallow = (guarded or residual) and math.prod(w.shape[1:]) <= 256

@@ -40,6 +40,8 @@ class Step(NamedTuple):
     pitched: bool = False
     # A copy that is the only write to its destination, so that its source could be made there.
     avoidable: bool = False
+    # The place of an operand that the result may be written over, if any.
+    over: int = 0
     # How many of its operands a Python function returns.
     results: int = 0
     guarded: bool = False
@@ -91,6 +93,7 @@ class Builder:
         sizes: Sequence[Dim] = (),
         pitched: bool = False,
         avoidable: bool = False,
+        over: str = "out",
     ) -> None:
         """Add one of our kernels, with its operands and options by their names in api.h."""
         prefix = kernel.upper()
@@ -104,7 +107,8 @@ class Builder:
         if len(tensors) > lib.MAX_OPERANDS:
             raise Refusal(f"more than {lib.MAX_OPERANDS} operands")
         struct = None if options is None else ffi.new(f"{kernel}_options *", options)
-        self.steps.append(Step(*_kernel(kernel), tensors, struct, sizes, pitched, avoidable))
+        place = getattr(lib, f"{prefix}_{over.upper()}", 0)
+        self.steps.append(Step(*_kernel(kernel), tensors, struct, sizes, pitched, avoidable, place))
 
     def emit_map(self, tensors: list[Tensor], options: object, parts: Sequence[Dim] = ()) -> None:
         """Add a program of the register machine. Only a reduction has `parts`."""

@@ -1,10 +1,10 @@
-"""Has steps write their results straight into a concatenation, so that no copy is left to do."""
+"""Has steps write where that saves work: into a concatenation, or over an operand."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from onednn_ops.base.layouts import collapse
-from onednn_ops.base.sizes import Dim, at_most, exact_quotient, same
+from onednn_ops.base.sizes import Dim, all_same, at_most, exact_quotient, same
 from onednn_ops.runtime.builder import Step
 from onednn_ops.runtime.tensor import ARENA, Buffer, Tensor
 
@@ -35,6 +35,23 @@ def avoid_copies(steps: Sequence[Step]) -> set[int]:
             del uses[source.buffer]
             idle.add(index)
     return idle
+
+
+def overlays(steps: Sequence[Step]) -> dict[Buffer, Buffer]:
+    """For each result that can take the place of an operand which is not read again, that place."""
+    if not any(step.over for step in steps):
+        return {}
+    last = {t.buffer: i for i, step in enumerate(steps) for t in step.operands if t}
+    places: dict[Buffer, Buffer] = {}
+    for index, step in enumerate(steps):
+        if not (step.over and (old := step.operands[step.over]) and last[old.buffer] == index):
+            continue
+        new, readers = step.operands[0], sum(t.buffer is old.buffer for t in step.operands if t)
+        assert new
+        alike = new.dtype == old.dtype and all_same(new.strides, old.strides)
+        if readers == 1 and alike and new.fills_arena_buffer and old.fills_arena_buffer:
+            places[new.buffer] = places.get(old.buffer, old.buffer)
+    return places
 
 
 def _moved(tensor: Tensor, window: Tensor, pitched: bool) -> Tensor | None:

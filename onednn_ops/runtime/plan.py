@@ -1,6 +1,6 @@
 """A builder's steps as the tables of csrc/runtime/api.h, which one C call runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime import extension
 from onednn_ops.runtime.builder import Builder, Step
-from onednn_ops.runtime.elision import avoid_copies
+from onednn_ops.runtime.elision import avoid_copies, overlays
 from onednn_ops.runtime.extension import address_of, ffi, lib
 from onednn_ops.runtime.numbers import Numbers, Reader
 from onednn_ops.runtime.packed import Packed, aligned_empty
@@ -29,8 +29,8 @@ def is_regular(array: Array) -> bool:
 
 
 class _Tables:
-    def __init__(self, reader: Reader | None) -> None:
-        self.numbers = Numbers()
+    def __init__(self, reader: Reader | None, overlaid: Mapping[Buffer, Buffer]) -> None:
+        self.numbers, self._overlaid = Numbers(), overlaid
         if reader:
             self.numbers.read(reader)
         self.lists: list[int] = []
@@ -51,9 +51,9 @@ class _Tables:
         if t is None:
             self.operands.append(_ABSENT)
             return
-        span = self.buffers.get(t.buffer)
+        span = self.buffers.get(buffer := self._overlaid.get(t.buffer, t.buffer))
         if span is None:
-            span = self.buffers[t.buffer] = [len(self.buffers), step, step]
+            span = self.buffers[buffer] = [len(self.buffers), step, step]
         span[2] = step
         form = self._forms.get(key := (id(t.dtype), t.shape, t.strides))
         if form is None:
@@ -107,7 +107,7 @@ class Plan:
         steps = [builder.steps[i] for i in self.origins]
         self.kernels = [step.kernel for step in steps]
 
-        tables = _Tables(reader)
+        tables = _Tables(reader, overlays(steps) if reuse else {})
         for array in (*builder.inputs, *self.outputs):
             tables.add_operand(array, 0)
         step_rows = [tables.add_step(step, index) for index, step in enumerate(steps)]

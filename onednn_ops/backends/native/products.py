@@ -97,7 +97,7 @@ def product(
         "gate": _in_rows(b, gate) if gate and not pending else None,
     }
     out = b.empty(shape, F32 if pending else dtype)
-    b.emit("gemm", {"out": out, **operands}, product_options(end, w), pitched=True)
+    b.emit("gemm", {"out": out, **operands}, product_options(end, w), pitched=True, over="residual")
     if not pending:
         return out
     return evaluate(b, times(pending(out), gate) if gate else pending(out), shape, dtype)

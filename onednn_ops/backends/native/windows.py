@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from onednn_ops.backends.native.copies import copy_into, reshape, zero_into
 from onednn_ops.backends.native.formula import opcode
 from onednn_ops.backends.native.maps import dense, evaluate, evaluate_into
 from onednn_ops.backends.native.panels import PANEL
-from onednn_ops.backends.native.products import Ending, Epilogue, ending, product_options
+from onednn_ops.backends.native.products import Ending, Epilogue, ending, product, product_options
 from onednn_ops.base.dtypes import F32, KERNEL_FLOATS, Array, DType
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, larger, same, smaller, varies
@@ -19,11 +19,9 @@ from onednn_ops.base.spec import Spec
 from onednn_ops.base.windows import Window, first_axes, own_axes
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.extension import lib
-from onednn_ops.runtime.packed import aligned_empty
 from onednn_ops.runtime.plan import compute
 from onednn_ops.runtime.tensor import Tensor, constant
 
-COLUMNS = lib.WINOGRAD_COLUMNS
 WINOGRAD_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # as in csrc/kernels/winograd.h
 # The result and the residual, each a matrix with a row for each pixel, and the bias.
 Ends = dict[str, Tensor | None]
@@ -74,6 +72,7 @@ def slide(
     operands: Ends,
     options: dict[str, object],
     dtype: DType | None = None,
+    over: str = "out",
 ) -> None:
     """Kernels always see three spatial axes."""
     x = _channels_last(b, x, dtype)
@@ -83,7 +82,7 @@ def slide(
     counts = window.out, window.kernel, window.strides, window.dilations
     geometry = [*(ones + own for own in counts), zeros + window.before, zeros + window.after]
     sizes = [size for field in geometry for size in field]
-    b.emit(kernel, {"x": x, **operands}, options, sizes, pitched=True)
+    b.emit(kernel, {"x": x, **operands}, options, sizes, pitched=True, over=over)
 
 
 def conv(
@@ -101,9 +100,10 @@ def conv(
     """epilogue(conv(x, w) + bias + residual)."""
     w = w if w.dtype in KERNEL_FLOATS else dense(b, w, F32)
     ends = {"bias": bias and dense(b, bias, F32), "residual": residual and pixels(b, residual)}
-    lower = _winograd if suits_winograd(w, window, groups) else _as_product
+    lower = _winograd if suits_winograd(x.shape[0], w, window, groups) else _as_product
     lower = _narrow if _suits_narrow(w, groups) else lower
     lower = _depthwise if groups == w.shape[0] == x.shape[1] > 1 else lower
+    lower = _by_planes if suits_planes(w, window, groups) else lower
     lower = _as_product if panels.coding_of(w) else lower
     end, pending = ending(epilogue, lower is _as_product or out.dtype == F32)
     y = b.empty(out.shape, F32 if pending else out.dtype, own_axes(x.ndim, True))
@@ -153,6 +153,7 @@ def _as_product(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, en
         window,
         ends | stacks | {"panels": _panels(b, w, groups)},
         product_options(end, w),
+        over="residual",
     )
 
 
@@ -177,6 +178,21 @@ def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end
     taps = _in_fp32(b, w, "taps", by_tap, lambda taps: np.moveaxis(taps, -1, 0))
     options = {"opcode": opcode("multiply"), "ending": end}
     slide(b, "window", x, window, ends | {"weights": taps}, options)
+
+
+def suits_planes(w: Tensor, window: Window, groups: int) -> bool:
+    """A large filter on each of so few channels that they would leave most of a vector idle."""
+    separate = w.shape[:2] == (groups, 1) and groups <= 4
+    return separate and window.strides[-1] == 1 and math.prod(window.kernel) >= 16
+
+
+def _by_planes(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
+    w = dense(b, w, F32)
+    for channel in range(int(w.shape[0])):
+        plane, own_window = zero_padded(b, dense(b, x.narrow(1, channel, 1), F32), window)
+        own = {name: t and t.narrow(t.ndim - 1, channel, 1) for name, t in ends.items()}
+        options = {"opcode": opcode("multiply"), "ending": end}
+        slide(b, "window", plane, own_window, own | {"weights": w.narrow(0, channel, 1)}, options)
 
 
 def _suits_narrow(w: Tensor, groups: int) -> bool:
@@ -220,7 +236,7 @@ def pool(
     return y
 
 
-def suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
+def suits_winograd(batch: Dim, w: Tensor, window: Window, groups: int) -> bool:
     """The weights grow fourfold, which pays only if they are frozen and each is used often."""
     plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
     if not (w.packed and plain and groups == 1):
@@ -228,30 +244,24 @@ def suits_winograd(w: Tensor, window: Window, groups: int) -> bool:
     if not all(size >= 16 and size % 8 == 0 for size in w.shape[:2]):
         return False
     side, channels = reduce(smaller, window.out), math.isqrt(w.shape[0] * w.shape[1])
-    if not varies(side):
-        return side >= 10
+    if not varies(side):  # a batch of 1 has a plan of its own anyway
+        return side >= (7 if channels <= 128 or batch > 1 else 10)
     # A size that crosses the line costs another plan, and transforming the weights there and then.
     # So light ones, which lose little on any image, have no line; heavy ones must gain more.
     return channels <= 128 or side >= (10 if channels <= 256 else 14)
 
 
-def _at_points(w: Array) -> Array:
-    """Transformed weights as (columns, point, panel, channel, PANEL): the order they are read."""
+def _at_points(b: Builder, w: Tensor) -> Tensor:
+    """Transformed weights, as (panel, point, channel, PANEL)."""
     points = np.array(WINOGRAD_POINTS)
     gaps = (points[:, None] - points + np.eye(5)).prod(axis=1, keepdims=True)
     g = np.vstack([points[:, None] ** np.arange(3) / gaps, [0, 0, 1]])
-    (outputs, channels), both_axes = w.shape[:2], np.kron(g, g)
-    made = aligned_empty((ceil_div(outputs, COLUMNS), 36, COLUMNS // PANEL, channels, PANEL), F32)
-    for i, block in enumerate(made):
-        part = np.zeros((COLUMNS, channels, 3, 3))
-        part[: outputs - i * COLUMNS] = w[i * COLUMNS : (i + 1) * COLUMNS]
-        by_tap = part.reshape(-1, PANEL, channels, 9).transpose(3, 0, 2, 1).reshape(9, -1)
-        block[...] = (both_axes @ by_tap).reshape(block.shape)
-    return made
+    count, width = ceil_div(w.shape[0], PANEL), w.shape[1] * PANEL
+    by_tap = _panels(b, dense(b, w, F32), 1).dense_as(count, 9, width)
+    return product(b, constant(np.kron(g, g).astype(F32)), by_tap, (count, 36, width), F32)
 
 
 def _winograd(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
     assert w.packed
-    with np.errstate(all="ignore"):
-        points = constant(w.packed.beside("winograd", _at_points))
+    points = constant(w.packed.beside("winograd", partial(compute, _at_points)))
     slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)
