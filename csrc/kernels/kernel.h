@@ -35,10 +35,10 @@ typedef struct {
     int64_t index, length;
 } worker;
 
-/* Arrives, and waits until there have been `count` arrivals. Returns whether it was the last.
+/* Adds to a counter, and waits until that reaches `count`. Returns whether it added the last.
  * OpenMP's barrier sleeps after a short spin, and waking costs more than many steps take. */
-static inline int wait_for(atomic_llong *arrived, int64_t count) {
-    if (atomic_fetch_add(arrived, 1) == count - 1) return 1;
+static inline int wait_for(atomic_llong *arrived, int64_t own, int64_t count) {
+    if (own && atomic_fetch_add(arrived, own) + own == count) return 1;
     for (int spins = 0; atomic_load_explicit(arrived, memory_order_acquire) < count; spins++) {
         if (spins > 2000) sched_yield();
 #ifdef __x86_64__

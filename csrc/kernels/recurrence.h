@@ -41,7 +41,7 @@ static effort recurrence_prepare(const request *r, void *params) {
 }
 
 static void meet(cell *s) {
-    if (s->hands > 1) wait_for(s->arrived, ++s->meetings * s->hands);
+    if (s->hands > 1) wait_for(s->arrived, 1, ++s->meetings * s->hands);
 }
 
 INLINE float *gate_sums(const recurrence_params *p, const cell *s, int gate, int64_t row) {
