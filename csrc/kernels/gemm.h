@@ -130,24 +130,18 @@ static effort cut_into_tasks(gemm_params *p, int threads) {
     const coding *c = &p->coding;
     const int as_codes = c->span || (c->bits && m <= FEW_CODED_ROWS && p->k % 8 == 0);
     const int decodes = c->bits && !as_codes;
-    p->block_k = decodes ? even(p->k, 384, 8)
-                         : even(p->k,
-                                p->pack ? 256
-                                : m > 6 ? ops_knob[2] ?: 768
-                                        : 4096,
-                                1);
+    p->block_k = decodes ? even(p->k, 384, 8) : even(p->k, p->pack ? 256 : m > 6 ? 768 : 4096, 1);
     if (as_codes) p->block_k = p->k;
-    int64_t rows = p->pack ? least(384, 65536 / p->block_k)
-                           : least(ops_knob[5] ?: 192, (ops_knob[3] ?: 48) * 1024 / p->block_k);
+    int64_t rows = p->pack ? least(384, 65536 / p->block_k) : least(192, 49152 / p->block_k);
     if (c->span) rows = least(96, 4 * rows);
-    int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : ops_knob[6] ?: 256;
+    int64_t columns = p->pack ? most(PANEL, least(512, 32768 / p->block_k)) : 256;
     p->block_m = even(m, most(24, rows), 6), p->block_n = even(n, columns, PANEL);
     /* When all of B fits in L2, C is better written along its rows. */
-    p->rows_outer = p->k * n <= 1 << (ops_knob[8] ?: 15) && m > most(n, 6);
+    p->rows_outer = p->k * n <= 1 << 15 && m > most(n, 6);
     int64_t narrowest = (m <= 2 ? WIDE_PANELS : tile_panels(m)) * PANEL; /* the columns of a tile */
     /* Small tasks even out threads that run at different speeds, but cost more if each packs. */
     double work = (double)batches * most(m, 4) * n * p->k / TASK_WORK;
-    int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : ops_knob[7] ?: 10) * threads, work) : 1, tasks;
+    int64_t wanted = threads > 1 ? fmin((p->pack ? 4 : 10) * threads, work) : 1, tasks;
     while ((tasks = batches * ceil_div(m, p->block_m) * ceil_div(n, p->block_n)) < wanted) {
         int narrow = p->block_n <= most(narrowest, PANEL * (p->pack ? 1 : 2));
         if (p->block_m > 24 && (p->rows_outer || narrow)) p->block_m = even(m, p->block_m / 2, 6);

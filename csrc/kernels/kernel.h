@@ -59,7 +59,6 @@ typedef struct {
     size_t params_bytes, bytes_per_operand;
 } kernel;
 
-extern int ops_knob[16];
 extern int ops_dots; /* whether kernels use an instruction that sums four products of bytes */
 /* Older compilers come with assemblers that lack the AVX2 form of that. */
 #define KNOWS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 19)

@@ -206,6 +206,10 @@ static effort window_prepare(const request *r, void *params) {
     window_params *p = params;
     const window_options *options = r->options;
     const tensor *x = &r->operands[WINDOW_X], *out = &r->operands[WINDOW_OUT];
+#ifdef AVX512
+    if (x->shape[1] > 1 && x->shape[1] < LANES) /* its routine then has narrower vectors */
+        return ops_avx2_kernels[K_WINDOW]->prepare(r, params);
+#endif
     const window w = p->window = window_of(x, r->sizes);
     const int opcode = options->opcode;
     p->count_padding = options->count_padding, p->in_type = x->type;

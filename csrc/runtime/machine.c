@@ -19,7 +19,7 @@ static int has_f16c(void) {
 #endif
 
 const kernel *const *ops_kernels = ops_portable_kernels;
-int ops_dots, ops_knob[16];
+int ops_dots;
 static int has_avx512;
 
 static int has_dots(void) {

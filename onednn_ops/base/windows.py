@@ -23,6 +23,7 @@ LAYOUTS = {
     "NCDHW": (False, 5),
     "NDHWC": (True, 5),
 }
+LONG_KERNEL = 16
 
 
 class Window(NamedTuple):
@@ -53,6 +54,15 @@ class Window(NamedTuple):
 
     def along(self, axis: int) -> "Window":
         return Window(*(field[axis : axis + 1] for field in self))
+
+    def trimmed(self) -> "Window":
+        """Without the items of a long kernel that hang past the padding wherever it stands."""
+        axes = zip(self.kernel, self.dilations, self.before, self.size, self.after, strict=True)
+        kernel = [
+            smaller(k, larger(ceil_div(p + n + q, d), 1)) if k > LONG_KERNEL else k
+            for k, d, p, n, q in axes
+        ]
+        return self._replace(kernel=tuple(kernel))
 
     def fixed(self) -> "Window":
         """With plain integers, for which a plan has to settle on this one size."""

@@ -190,7 +190,8 @@ def _auto(
         return table.CHANGING_CONV
     window = windows.resolve(size, w.shape[2:], **geometry)
     # A heavy one takes any batch an image at a time, but a light one needs a primitive for each.
-    if b.sizes == "open" and not onednn.windows.is_heavy(b, math.prod(window.out), w):
+    pixels = math.prod(window.out)
+    if b.sizes == "open" and not onednn.windows.is_heavy(b, pixels, w):
         return table.CHANGING_CONV
     if stored_narrow(w):
         return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
@@ -200,9 +201,11 @@ def _auto(
         return table.PLANE_CONV
     if groups > 1 and w.shape[:2] != (groups, 1):
         return table.GROUPED_CONV
-    # Between other steps the weights come from memory, and only our kernel fetches them ahead.
-    if b.sizes != "call" and math.prod(window.kernel) == 1 and math.prod(window.out) <= 256:
-        return table.SMALL_POINTWISE
+    # Between other steps, a light primitive's threads wait for the slowest of them. And few pixels
+    # wait for weights that come from memory, which only our kernel fetches ahead.
+    few = math.prod(window.kernel) == 1 and pixels <= 256
+    if b.sizes != "call" and (few or not onednn.windows.is_heavy(b, batch * pixels, w)):
+        return table.SMALL_CONV
     # oneDNN leaves most activations to a pass of their own, and waits for a residual to be fetched.
     guarded = activation and activation.op.name not in ("relu", "clip", "leaky_relu")
     shallow = (guarded or residual) and math.prod(w.shape[1:]) <= 256

@@ -34,6 +34,7 @@ CASES: list[tuple[Ints, Ints, Ints, Attrs]] = [  # x, kernel, strides and the re
     ((1, 11, 12, 19), (3, 3), (2, 2), {"pads": "same_upper", "channels_last": True}),
     ((2, 9, 8, 9), (2, 3), (1, 2), {"dilations": (2, 2), "pads": ((1, 0), (2, 1))}),
     ((2, 1, 21, 30), (7, 5), (1, 2), {"pads": ((3, 3), (0, 2)), "ceil_mode": True}),
+    ((2, 9, 7, 5), (1280, 40), (1280, 40), {"ceil_mode": True, "pads": ((0, 0), (1, 2))}),
     ((1, 9, 3, 12), (4, 2), (2, 2), {"short_axes": True}),
     ((1, 2, 5, 6, 7), (2, 2, 3), (2, 2, 3), {"ceil_mode": True}),
 ]
@@ -52,7 +53,7 @@ def _pooling(
 
     def place(shape: Shape, attrs: dict[str, Any]) -> Window:
         given = [name for name in GEOMETRY if name in attrs]
-        return windows.resolve(shape, **{name: attrs.pop(name) for name in given})
+        return windows.resolve(shape, **{name: attrs.pop(name) for name in given}).trimmed()
 
     def infer(x: Spec, channels_last: bool, **attrs: Any) -> Spec:
         batch, channels, size = windows.split_shape(x.shape, channels_last)

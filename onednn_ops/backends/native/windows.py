@@ -196,10 +196,12 @@ def _by_planes(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end
 
 
 def _suits_narrow(w: Tensor, groups: int) -> bool:
-    """The kernel's sums are of one run, which would drift if it were very long."""
-    if not w.packed:
+    """The kernel's sums are of one run, which would drift if it were very long. On short sums, the
+    idle half of a product's panel costs less than finding each window's taps."""
+    depth = math.prod(w.shape[1:])
+    if not w.packed or (groups == 1 and depth <= 64):
         return False
-    return w.shape[0] // groups <= lib.NARROW_OUTPUTS and math.prod(w.shape[1:]) <= 2048
+    return w.shape[0] // groups <= lib.NARROW_OUTPUTS and depth <= 2048
 
 
 def _narrow(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
