@@ -281,6 +281,8 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     a, b = simplest(a), simplest(b)
     if isinstance(b, int) and (isinstance(a, int) or b == 1):
         return a if b == 1 else a * b
+    if isinstance(a, int) and a == 1:
+        return b
     total: dict[Monomial, int] = {}
     for left, x in _terms(a):
         for right, y in _terms(b):

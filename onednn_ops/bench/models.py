@@ -1,9 +1,10 @@
 """The public models that benchmarks and tests run: where each comes from, and inputs for it."""
 
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -28,6 +29,8 @@ EXPORTED = {
     ),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
+DEEP = {f"{kind}-5000": partial(networks.deep, kind, 5000) for kind in get_args(networks.Layers)}
+_BUILT: dict[str, Callable[[], bytes]] = {"mobile": networks.mobile, **DEEP}
 ANY_SIZE_RESNET = "resnet-50-any-size"  # resnet-50, with the height and width left open
 
 
@@ -37,8 +40,8 @@ def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
         import onnx
 
         return Path(onnx.__file__).parent / "backend/test/data/light" / f"{name}.onnx"
-    if name == "mobile":
-        return exports.made_once(exports.cache() / "mobile.onnx", _write_mobile)
+    if name in _BUILT:
+        return exports.made_once(exports.cache() / f"{name}.onnx", partial(_build, name))
     if name in _DOWNLOADED:
         return exports.made_once(exports.cache() / f"{name}.onnx", partial(_download, name))
     return exports.made_once(
@@ -46,8 +49,8 @@ def path(name: str, exporter: str = EXPORTERS[0]) -> Path:
     )
 
 
-def _write_mobile(target: Path) -> None:
-    target.write_bytes(networks.mobile())
+def _build(name: str, target: Path) -> None:
+    target.write_bytes(_BUILT[name]())
 
 
 def _download(name: str, target: Path) -> None:

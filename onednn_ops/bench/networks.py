@@ -1,9 +1,12 @@
 """Small convolutional networks with seeded weights."""
 
+from typing import Literal
+
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
 
+Layers = Literal["elementwise", "dense", "convolution"]
 MULTIPLE = 32  # of heights and widths, so that enlarged maps fit those that they are joined to
 
 
@@ -131,3 +134,18 @@ def mobile() -> bytes:
     x = net.node("GlobalAveragePool", net.node("HardSwish", net.conv(x, 960, size=1)))
     x = net.conv(net.node("HardSwish", net.conv(x, 1280, size=1)), 1000, size=1)
     return net.model(net.node("Flatten", x), "batch, 1000", image="224, 224")
+
+
+def deep(kind: Layers, nodes: int) -> bytes:
+    """So many nodes with so little work that loading them is all there is to time."""
+    net, x, rng = _Network(), "image", np.random.default_rng(0)
+    for _ in range(nodes // 3):
+        vector, matrix = (rng.standard_normal(shape, np.float32) / 4 for shape in (16, (16, 16)))
+        if kind == "convolution":
+            x = net.node("Tanh", net.node("Add", x, net.conv(x, 3, size=1)))
+        else:
+            scaled = (
+                net.node("MatMul", x, matrix) if kind == "dense" else net.node("Mul", x, matrix[0])
+            )
+            x = net.node("Tanh", net.node("Add", scaled, vector))
+    return net.model(x, "batch, 3, 16, 16", image="16, 16")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onednn_ops.base.collector import paused
 from onednn_ops.base.errors import UnsupportedError
 from onednn_ops.base.settings import Settings, using
 from onednn_ops.base.sizes import Dim, Size, simplest, sizes_in
@@ -105,7 +106,7 @@ class Planned:
     def __init__(self, start: Start, inputs: Sequence[object]) -> None:
         began = perf_counter()
         self.routine, self.target = start.routine, start.target
-        with using(Settings(threads=start.target.threads)), np.errstate(all="ignore"):
+        with using(Settings(threads=self.target.threads)), np.errstate(all="ignore"), paused():
             draft = _Draft(start, inputs)
             self.place, self.node, self.why = start.place, draft.node, draft.stop.why
             self.next, self.bodies = draft.next_start(), draft.body_starts()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TypeProto
+from onnx import AttributeProto, NodeProto, TypeProto
 
 from onednn_ops.base.errors import named
 from onednn_ops.compiler.graph import FAULTS, Graph, Value, as_results, blamed
@@ -22,6 +22,9 @@ from onednn_ops.onnx.converters.control import Body, output_types
 from onednn_ops.onnx.converters.registry import Foreign, in_range
 from onednn_ops.onnx.fallback import REFERENCE, reference_op
 
+_PLAIN_ATTRIBUTES = {
+    getattr(AttributeProto, kind + s) for kind in ("INT", "FLOAT", "STRING") for s in ("", "S")
+}
 RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
@@ -122,6 +125,32 @@ def _with_all_inputs(node: NodeProto, foreign: Foreign) -> NodeProto:
     return copy
 
 
+class _Reading(NamedTuple):
+    """What was made of a node. It keeps the inputs' types alive, since its key has their ids."""
+
+    function: Op
+    results: list[TypeProto]
+    inputs: list[TypeProto]
+
+
+def _likeness(node: NodeProto, version: int, inputs: Sequence[Typed]) -> Hashable | None:
+    """Equal for nodes that pass the same checks and get the same op and types, as a model's layers
+    do. None for one with a tensor or a graph, which may be large."""
+    key: list[Hashable] = [
+        op_type := node.op_type,
+        node.domain,
+        version,
+        (*map(bool, node.output[:]),),
+    ]
+    for attribute in node.attribute[:]:
+        if attribute.type not in _PLAIN_ATTRIBUTES:
+            return None
+        key.append(attribute.SerializeToString())
+    for value, kind in inputs:
+        key += id(kind), value.tobytes() if types.may_give_shape(op_type, value) else type(value)
+    return tuple(key)
+
+
 class Importer:
     def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
         self.folder = folder
@@ -129,6 +158,8 @@ class Importer:
         self.names: Counter[str] = Counter()
         self.budget = Budget()
         self.lacking: list[coverage.Operator] = []
+        self._readings: dict[Hashable, _Reading] = {}
+        self._kinds: dict[bytes, TypeProto] = {}  # so that equal types are one object
 
     def add_graph(
         self, proto: onnx.GraphProto, scope: Scope, keep: Collection[str] = (), raw: Any = None
@@ -161,7 +192,7 @@ class Importer:
                     results = self.add_node(node, name, scope)
             except FAULTS as error:
                 raise blamed([name], named(node.op_type, error)) from None
-            scope.values.update(zip(node.output, results, strict=False))
+            scope.values.update(zip(node.output[:], results, strict=False))
         return [scope[name] for name in outputs]
 
     def unique_name(self, node: NodeProto, prefix: str) -> str:
@@ -173,19 +204,22 @@ class Importer:
         return name
 
     def add_node(self, node: NodeProto, name: str, scope: Scope) -> list[Typed]:
+        inputs = [scope[x] for x in node.input[:]]
         if local := self.functions.get((node.domain, node.op_type, node.overload)):
-            inputs = [scope[x] for x in node.input]
             return self.inline(local, node, inputs, replace(scope, prefix=f"{name}/"))
         version = scope.opsets.get(domain := structure.domain_of(node), 0)
+        likeness = _likeness(node, version, inputs)
+        if reading := self._readings.get(likeness):
+            return self.call(reading.function, node, name, inputs, reading.results, scope)
         if foreign := find_foreign(domain, node.op_type, version):
-            node = _with_all_inputs(node, foreign)
+            node, likeness = _with_all_inputs(node, foreign), None
+            inputs = [scope[x] for x in node.input]
         schema = (
             foreign.schema if foreign else schemas.standard_schema(node.op_type, domain, version)
         )
         if schema is None:
             raise coverage.refusal(self.lacking or [(node.op_type, domain, version)])
         schemas.check_node(node, schema, version)
-        inputs = [scope[x] for x in node.input]
         args, kinds = [x.value for x in inputs], [x.kind for x in inputs]
         schemas.check_inputs(schema, args)
         graphs = structure.subgraphs(node)
@@ -205,6 +239,9 @@ class Importer:
             results = signatures.result_types(foreign.dtypes, foreign.ranks, args, len(node.output))
         else:
             results = types.infer(schema, node, args, kinds, scope.opsets)
+        results = [self._kinds.setdefault(kind.SerializeToString(), kind) for kind in results]
+        if function and likeness:
+            self._readings[likeness] = _Reading(function, results, kinds)
         if function is None:
             if body := structure.schema_function(schema, node, kinds, version):
                 inlined = self.inline(body, node, inputs, replace(scope, owner=name))
@@ -213,6 +250,18 @@ class Importer:
                     for x, kind in zip(inlined, results, strict=False)
                 ]
             function = reference_op(node, results, scope.opsets)
+        return self.call(function, node, name, inputs, results, scope)
+
+    def call(
+        self,
+        function: Op,
+        node: NodeProto,
+        name: str,
+        inputs: Sequence[Typed],
+        results: Sequence[TypeProto],
+        scope: Scope,
+    ) -> list[Typed]:
+        args = [x.value for x in inputs]
         if folds := Value not in map(type, args) and not node.op_type.startswith(RANDOM):
             self.budget.expect(results, args)
         scope.graph.names = (name,)

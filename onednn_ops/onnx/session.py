@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from onednn_ops.base.cache import Cache
+from onednn_ops.base.collector import paused
 from onednn_ops.base.dtypes import Array
 from onednn_ops.compiler.explain import Explanation
 from onednn_ops.compiler.graph import Graph
@@ -145,6 +146,7 @@ class InferenceSession:
         }
         return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
+    @paused()
     def __setstate__(self, state: tuple[Any, ...] | dict[str, Any]) -> None:
         """Takes what __getstate__ gives, or a pickle's state."""
         if isinstance(state, dict):

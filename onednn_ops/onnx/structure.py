@@ -34,7 +34,8 @@ def domain_of(item: NodeProto | onnx.OperatorSetIdProto) -> str:
 
 
 def subgraphs(node: NodeProto) -> dict[str, GraphProto]:
-    return {a.name: a.g for a in node.attribute if a.type == AttributeProto.GRAPH}
+    # Here and elsewhere, slicing protobuf's lists is several times as quick as iterating them.
+    return {a.name: a.g for a in node.attribute[:] if a.type == AttributeProto.GRAPH}
 
 
 def check_nodes(nodes: Sequence[NodeProto], functions: Functions) -> None:
@@ -48,8 +49,9 @@ def check_nodes(nodes: Sequence[NodeProto], functions: Functions) -> None:
             )
         total = len(nodes)
         for node in nodes:
-            _check_text((node.name, node.op_type, node.domain, *node.input, *node.output))
-            total += sum(count(graph.node, depth + 1) for graph in subgraphs(node).values())
+            _check_text((node.name, node.op_type, node.domain, *node.input[:], *node.output[:]))
+            for graph in subgraphs(node).values():
+                total += count(graph.node, depth + 1)
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 if (key, depth) not in sizes:
                     sizes[key, depth] = count(functions[key].node, depth + 1)
@@ -73,14 +75,14 @@ def captures(node: NodeProto) -> list[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    return [name for name in (*node.input, *captures(node)) if name]
+    return [name for name in (*node.input[:], *captures(node)) if name]
 
 
 def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     """Each node after those that it reads; as written, if that will do."""
-    writers: dict[str, int] = {}
+    nodes, writers = nodes[:], dict[str, int]()
     for i, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if writers.setdefault(name, i) != i:
                 raise ValueError(f"two nodes write {name!r}")
     needs = {i: [writers[x] for x in reads(n) if x in writers] for i, n in enumerate(nodes)}

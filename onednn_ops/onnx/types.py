@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
+from typing import TypeGuard
 
 import numpy as np
 import onnx
 from onnx import TypeProto, helper
 
-from onednn_ops.base.dtypes import DType
+from onednn_ops.base.dtypes import Array, DType
 from onednn_ops.onnx.schemas import newest_schema
 
 Dims = list[int | str | None]
 UNKNOWN = TypeProto()
 # Larger constants are weights, which say nothing about shapes.
 SHAPE_DATA = 32
+_SHAPED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
 
 
 def to_dtype(element: int) -> DType:
@@ -43,7 +46,18 @@ def type_of(value: object) -> TypeProto:
         return helper.make_sequence_type_proto(without_shape(type_of(value[0])))
     if not isinstance(value, np.ndarray | np.generic):
         return UNKNOWN
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+    return _tensor_type(value.dtype, value.shape)
+
+
+@lru_cache(maxsize=1024)
+def _tensor_type(dtype: DType, shape: tuple[int, ...]) -> TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def may_give_shape(op_type: str, arg: object) -> TypeGuard[Array]:
+    """Whether onnx's inference could read this input's values."""
+    kinds = "if" if op_type in _SHAPED_BY_FLOATS else "i"
+    return type(arg) is np.ndarray and arg.size <= SHAPE_DATA and arg.dtype.kind in kinds
 
 
 def without_shape(kind: TypeProto) -> TypeProto:
@@ -92,7 +106,7 @@ def infer(
         data = {
             name: onnx.numpy_helper.from_array(arg)
             for name, arg in zip(node.input, args, strict=True)
-            if type(arg) is np.ndarray and arg.size <= SHAPE_DATA and arg.dtype.kind in "if"
+            if may_give_shape(node.op_type, arg)
         }
         imports = [helper.make_opsetid(*item) for item in opsets.items()]
         run = onnx.shape_inference.infer_node_outputs

@@ -1,14 +1,15 @@
 """A builder's steps as the tables of csrc/runtime/api.h, which one C call runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from onednn_ops.base.cache import Cache
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.layouts import dense_strides
 from onednn_ops.base.sizes import Dim, hint
 from onednn_ops.base.spec import Shape
-from onednn_ops.runtime import extension
+from onednn_ops.runtime import extension, threads
 from onednn_ops.runtime.builder import Builder, Step
 from onednn_ops.runtime.elision import avoid_copies, overlays
 from onednn_ops.runtime.extension import address_of, ffi, lib
@@ -17,6 +18,7 @@ from onednn_ops.runtime.packed import Packed, aligned_empty
 from onednn_ops.runtime.tensor import MADE, TYPES, Buffer, Tensor
 
 _ABSENT = (0,) * 7
+_by_purpose = Cache(64)
 
 
 class Misaligned(Exception):
@@ -162,11 +164,17 @@ def _as_output(tensor: Tensor) -> Tensor:
     return tensor.view(tensor.shape, dense_strides(tensor.shape, order))
 
 
-def compute(lower: Callable[..., Tensor], *arrays: Array) -> Array:
-    """Run a lowering once, now. Its result must fill an arena buffer, in C order."""
-    builder = Builder()
+def compute(lower: Callable[..., Tensor], *arrays: Array, purpose: Hashable = None) -> Array:
+    """Run a lowering now. Its result must fill an arena buffer, in C order.
+
+    Calls with one `purpose` lower alike, so on arrays that are alike they share a plan.
+    """
     arrays = tuple(a if a.flags.aligned and is_regular(a) else a.copy() for a in arrays)
-    result = lower(builder, *map(builder.array, arrays))
-    output = aligned_empty(result.shape, result.dtype)
-    Plan(builder, [result]).run(*arrays, output)
+    key = purpose, threads.team(), *((a.shape, a.strides, a.dtype) for a in arrays)
+    if not (plan := _by_purpose.get(key)):
+        builder = Builder()
+        plan = Plan(builder, [lower(builder, *map(builder.array, arrays))])
+        if purpose:
+            _by_purpose.put(key, plan)
+    plan.run(*arrays, output := aligned_empty(plan.outputs[0].shape, plan.outputs[0].dtype))
     return output

@@ -130,8 +130,9 @@ class Tensor(Spec):
     @property
     def packed(self) -> Packed | None:
         """The frozen weights that this is the whole of."""
-        source = self.frozen
-        return source if source and all_same(source.shape, self.shape) and self.is_dense() else None
+        source = self.buffer.constant
+        whole = type(source) is Packed and all_same(source.shape, self.shape) and self.is_dense()
+        return cast(Packed, source) if whole else None
 
     @property
     def frozen(self) -> Packed | None:

@@ -1,6 +1,7 @@
 """The right side of a product, laid out as panels of 16 columns."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def frozen(
 ) -> Tensor:
     """Panels that are made once, and take the place of the plain weights."""
     if not halves(w):
-        return constant(w.layout(key, lambda array: compute(lay_out, array), undo))
+        return constant(w.layout(key, partial(compute, lay_out, purpose=key), undo))
 
     def upper_halves(b: Builder, x: Tensor) -> Tensor:
         both = x.as_units(BF16)
@@ -69,7 +70,7 @@ def frozen(
         return (undo(panels).view(np.uint16).astype(np.uint32) << 16).view(F32)
 
     b.remarks.append(HALVED)
-    return constant(w.layout(key, lambda array: compute(upper_halves, array), widened))
+    return constant(w.layout(key, partial(compute, upper_halves, purpose=(key, BF16)), widened))
 
 
 def panels_of(b: Builder, w: Tensor) -> Tensor:

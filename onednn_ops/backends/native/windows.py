@@ -167,7 +167,7 @@ def _in_fp32(
     """Light weights, for a kernel that reads only fp32. Narrower ones are widened on each call."""
     if not w.packed or w.dtype != F32:
         return lay_out(b, w)
-    return constant(w.packed.layout(key, lambda array: compute(lay_out, array), undo))
+    return constant(w.packed.layout(key, partial(compute, lay_out, purpose=key), undo))
 
 
 def _depthwise(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
@@ -265,5 +265,5 @@ def _at_points(b: Builder, w: Tensor) -> Tensor:
 
 def _winograd(b: Builder, x: Tensor, w: Tensor, window: Window, ends: Ends, end: Ending) -> None:
     assert w.packed
-    points = constant(w.packed.beside("winograd", partial(compute, _at_points)))
+    points = constant(w.packed.beside("winograd", partial(compute, _at_points, purpose="points")))
     slide(b, "winograd", x, window, ends | {"points": points, "panels": _panels(b, w, 1)}, end)

@@ -75,7 +75,7 @@ def _from_file(path: Path, inputs: str | None = None, announce: bool = False) ->
 
 def _known(name: str, batch: int = 1, length: int = 0) -> tuple[str, Inputs]:
     label = f"{name} {batch}x{length}" if length else f"{name} batch {batch}"
-    if name.startswith("light_"):
+    if name.startswith("light_") or name in models.DEEP:
         return label, lambda: _from_file(models.path(name))
     return label, lambda: (models.path(name), [models.feeds(name, batch, length)])
 
@@ -166,5 +166,22 @@ SUITES = [
         most_seconds=2.0,
         memory_ratio=1.5,
         downloads=True,
+    ),
+    Suite(
+        "deep-graphs",
+        "load plus first run of 5,000 small nodes in a new process, against onnxruntime",
+        [
+            _case(
+                f"load {name}",
+                _known(name)[1],
+                _load_and_run,
+                [ONNXRUNTIME],
+                timing="first",
+                flops=0,
+            )
+            for name in models.DEEP
+        ],
+        against=[ONNXRUNTIME],
+        floor_speedup=0.5,
     ),
 ]

@@ -39,9 +39,10 @@ def prepare(graph: Graph, disabled: Collection[str] = (), scheme: Scheme = FP32)
     """Run the passes that need no shapes, in place."""
     if unknown := set(disabled) - set(PASSES):
         raise ValueError(f"unknown passes {sorted(unknown)}; choose from {', '.join(PASSES)}")
+    parts = [*graph.nested()]
     for each in _PASSES:
         runs = each.at_load and each.name not in disabled and not (each.joins and scheme.every_op)
-        for part in graph.nested() if runs else ():
+        for part in parts if runs else ():
             each.run(part)
     return graph
 

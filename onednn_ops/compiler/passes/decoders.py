@@ -105,4 +105,5 @@ def _grouped_attention(m: Match, root: Node) -> Replacement:
 
 
 def recognise(graph: Graph) -> None:
-    rewrite(graph, {ADD: [_rotary], ATTENTION: [_grouped_attention]})
+    if any(node.op in (CONCATENATE, ATTENTION) for node in graph.nodes):
+        rewrite(graph, {ADD: [_rotary], ATTENTION: [_grouped_attention]})

@@ -127,8 +127,9 @@ def _fold_arithmetic(m: Match, root: Node) -> Replacement:
 
 def fold_batch_norm(graph: Graph) -> None:
     arithmetic = {op: [_fold_arithmetic] for op in (ADD, SUBTRACT, MULTIPLY, DIVIDE)}
+    affine = {op: [_fold_affine] for op in (BATCH_NORM, CHANNEL_AFFINE)}
     with np.errstate(all="ignore"):
-        rewrite(graph, dict.fromkeys((BATCH_NORM, CHANNEL_AFFINE), (_fold_affine,)) | arithmetic)
+        rewrite(graph, affine | arithmetic, after={CONV})
 
 
 def _addend(m: Match, root: Node) -> Replacement:
@@ -197,7 +198,7 @@ RULES: dict[Op, list[Rule]] = {
 
 
 def fuse_epilogues(graph: Graph) -> None:
-    rewrite(graph, RULES)
+    rewrite(graph, RULES, after={MATMUL, LINEAR, CONV, RESHAPE})
 
 
 def split_broadcasts(graph: Graph) -> None:

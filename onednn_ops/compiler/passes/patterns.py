@@ -329,7 +329,10 @@ RULES: dict[Op, list[Rule]] = {
     # A scale that is worked out from shapes is only a constant once they are known.
     ATTENTION: [_late_scales],
 }
+# What the last node of one of those patterns reads.
+_BEFORE_LAST = {MULTIPLY, DIVIDE, ADD, SIGMOID, CLIP, SQRT, SUM, LAYER_NORM, RMS_NORM}
+_BEFORE_LAST |= {SOFTMAX, WHERE, RESHAPE, UPDATE}
 
 
 def recognise(graph: Graph) -> None:
-    rewrite(graph, RULES)
+    rewrite(graph, RULES, after=_BEFORE_LAST)

@@ -1,7 +1,7 @@
 """Replaces a node and the nodes that lead to it with one node that means the same."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import TypeGuard, TypeVar
 
 import numpy as np
@@ -112,16 +112,25 @@ def _may_fuse(node: Node) -> bool:
     return dtype is None or dtype in FLOATS
 
 
-def rewrite(graph: Graph, rules: Mapping[Op, Sequence[Rule]], keeps_dtype: bool = True) -> None:
+def _follows(node: Node, ops: Container[Op]) -> bool:
+    return any([type(x) is Value and (maker := x.node) and maker.op in ops for x in node.args])
+
+
+def rewrite(
+    graph: Graph,
+    rules: Mapping[Op, Sequence[Rule]],
+    keeps_dtype: bool = True,
+    after: Container[Op] | None = None,
+) -> None:
     """Apply the first rule that fits each node, by its op. The node keeps its place and result.
 
-    Rules that go between floats and integers answer for dtypes and ranks themselves.
+    Rules that go between floats and integers answer for dtypes and ranks themselves. If every
+    pattern's last node reads one of the ops in `after`, saying so spares trying the rest.
     """
     uses, nodes, changed = None, [], False
     for node in graph.nodes:
-        for rule in (
-            rules[node.op] if node.op in rules and (_may_fuse(node) or not keeps_dtype) else ()
-        ):
+        tried = node.op in rules and (after is None or _follows(node, after))
+        for rule in rules[node.op] if tried and (_may_fuse(node) or not keeps_dtype) else ():
             uses = graph.uses() if uses is None else uses
             match = Match(graph, node, uses)
             try:
