@@ -136,12 +136,8 @@ class _Reading(NamedTuple):
 def _likeness(node: NodeProto, version: int, inputs: Sequence[Typed]) -> Hashable | None:
     """Equal for nodes that pass the same checks and get the same op and types, as a model's layers
     do. None for one with a tensor or a graph, which may be large."""
-    key: list[Hashable] = [
-        op_type := node.op_type,
-        node.domain,
-        version,
-        (*map(bool, node.output[:]),),
-    ]
+    op_type = node.op_type
+    key: list[object] = [op_type, node.domain, version, tuple(map(bool, node.output[:]))]
     for attribute in node.attribute[:]:
         if attribute.type not in _PLAIN_ATTRIBUTES:
             return None

@@ -146,7 +146,6 @@ class InferenceSession:
         }
         return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
-    @paused()
     def __setstate__(self, state: tuple[Any, ...] | dict[str, Any]) -> None:
         """Takes what __getstate__ gives, or a pickle's state."""
         if isinstance(state, dict):
@@ -169,14 +168,14 @@ class InferenceSession:
 
     def _import(self, fed: Collection[str] = ()) -> Imported:
         """The model read afresh: a graph that no pass has touched."""
-        with unchanged(self._stamps), threads.limited(self._threads):
+        with unchanged(self._stamps), threads.limited(self._threads), paused():
             return import_model(self._source, fed)
 
     def _runnable(self, model: Imported) -> tuple[Program, dict[str, Input]]:
         inputs = {name: Input(name, kind) for name, kind in model.inputs.items()}
         settings = self._precision, self._keep_fp32, self._device, self._disabled
         scheme = Precision.checked(self._precision).scheme
-        with threads.limited(self._threads):
+        with threads.limited(self._threads), paused():
             self._review(graph := prepare(model.graph, self._disabled, scheme))
             return Program(graph, *settings, team=self._threads), inputs
 

@@ -113,7 +113,7 @@ def _may_fuse(node: Node) -> bool:
 
 
 def _follows(node: Node, ops: Container[Op]) -> bool:
-    return any([type(x) is Value and (maker := x.node) and maker.op in ops for x in node.args])
+    return any(type(x) is Value and (maker := x.node) and maker.op in ops for x in node.args)
 
 
 def rewrite(
