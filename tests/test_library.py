@@ -186,3 +186,15 @@ def test_no_library_warns_only_where_pip_has_one(machine, warns, monkeypatch, re
     found, reason = library.load()
     assert (found, "/nowhere" in reason) == (None, True)
     assert len(recwarn) == (warns and sys.platform == "linux")
+
+
+def test_a_strict_program_is_not_run_on_other_kernels_without_the_library():
+    code = """
+        import numpy as np, onednn_ops as dnn
+        with dnn.device("onednn", strict=True):
+            try:
+                dnn.jit(lambda x: np.tanh(x * 2) + 1, strict=True)(np.ones(99, np.float32))
+            except dnn.UnsupportedError as error:
+                print(error)
+    """
+    assert "not on onednn: oneDNN is turned off" in python(code, ONEDNN_OPS_LIBRARY="none")

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onednn_ops.base.cache import remembered
+from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import Dim, all_same
 from onednn_ops.base.spec import Ints, Shape, as_integers
 
@@ -60,3 +63,19 @@ def collapse(shape: Shape, *strides: Shape) -> tuple[Shape, ...]:
         else:
             merged.append(list(axis))
     return tuple(zip(*merged or [[1] * (len(strides) + 1)], strict=True))
+
+
+def last_two_swapped(ndim: int) -> Ints:
+    return (*range(ndim - 2), ndim - 1, ndim - 2)
+
+
+def unrepeated(x: Array) -> Array:
+    """A view with one item along each axis that only repeats it."""
+    return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
+
+
+def owner_of(x: Array) -> Array:
+    """The array whose memory a view shows."""
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return x

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onednn_ops.backends.onednn import library
 from onednn_ops.base.collector import paused
 from onednn_ops.base.errors import UnsupportedError
+from onednn_ops.base.layouts import owner_of
 from onednn_ops.base.settings import Settings, using
 from onednn_ops.base.sizes import Dim, Size, simplest, sizes_in
 from onednn_ops.compiler.explain import Source, StepInfo
@@ -22,7 +24,7 @@ from onednn_ops.compiler.passes import halves, refine
 from onednn_ops.compiler.passes.addresses import real_addresses
 from onednn_ops.compiler.passes.rounding import source_results
 from onednn_ops.compiler.passes.simplify import drop_dead
-from onednn_ops.compiler.routine import Routine, owner_of
+from onednn_ops.compiler.routine import Routine
 from onednn_ops.compiler.specialize import Known, Unplanned, specialize
 from onednn_ops.runtime.builder import Builder, Sizes
 from onednn_ops.runtime.numbers import Expected
@@ -119,6 +121,8 @@ class Planned:
         declined = [step for step in self.steps if step.backend == "numpy" != device]
         if declined and self.target.strict and device != "auto":
             raise UnsupportedError(f"{declined[0].op}: not on {device}: {declined[0].reason}")
+        if self.steps and self.target.strict and device == "onednn" and not library.LIBRARY:
+            raise UnsupportedError(f"{self.steps[0].op}: not on onednn: {library.ERROR}")
 
 
 class _Draft:

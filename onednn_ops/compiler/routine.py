@@ -7,18 +7,13 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.layouts import owner_of
 from onednn_ops.compiler.graph import Graph, Node, Value
 from onednn_ops.compiler.passes.rounding import Precision, Rounding
 from onednn_ops.compiler.passes.weights import place_of
 from onednn_ops.runtime.packed import Packed
 
 _HEAVY_BYTES = 1 << 24
-
-
-def owner_of(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
 
 
 class Routine:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from onnx import TypeProto
 
+from onednn_ops.base.layouts import owner_of
 from onednn_ops.compiler.graph import Value
 from onednn_ops.onnx import types
 
@@ -60,13 +61,13 @@ class Budget:
         self._check(self.spent)
 
     def _add_weights(self, array: Any) -> None:
-        owner = _owner(array)
+        owner = owner_of(array)
         self._weights[id(owner)] = owner
 
     def _is_weights(self, x: Any) -> bool:
         if type(x) is not np.ndarray:
             return False
-        owner = _owner(x)
+        owner = owner_of(x)
         return id(owner) in self._weights and x.nbytes <= owner.nbytes
 
     def _size(self, kind: TypeProto) -> int:
@@ -78,9 +79,3 @@ class Budget:
     def _check(self, total: int) -> None:
         if total > (limit := MAX_TOTAL_BYTES + BYTES_PER_STORED * self.stored):
             raise ValueError(f"computed constants are over the limit of {limit} bytes in all")
-
-
-def _owner(array: Any) -> Any:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array

@@ -12,6 +12,7 @@ from onednn_ops.backends.native.formula import Fused, Term
 from onednn_ops.backends.onednn import library
 from onednn_ops.base.dtypes import BF16, F32, F64, KERNEL_FLOATS, NARROW, Array, in_kernels
 from onednn_ops.base.errors import Refusal
+from onednn_ops.base.layouts import last_two_swapped
 from onednn_ops.base.sizes import Dim, same, varies
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes, spec_of
 from onednn_ops.core import table
@@ -243,7 +244,7 @@ def _by_vector(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor] | None:
     x = x if x.ndim > 1 else x.broadcast((1, x.size))
     w = w if w.ndim > 1 else w.view((w.size, 1), (*w.strides, 0))
     if place == 0:
-        x, w = (t.permute([*range(t.ndim - 2), t.ndim - 1, t.ndim - 2]) for t in (w, x))
+        x, w = (t.permute(last_two_swapped(t.ndim)) for t in (w, x))
     return (x, w) if native.products.streams(w) else None
 
 

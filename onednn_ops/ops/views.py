@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from onednn_ops.backends import native
 from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.layouts import last_two_swapped
 from onednn_ops.base.sizes import Dim, Size, ceil_div, simplest
 from onednn_ops.base.spec import Ints, Shape, Spec, broadcast_shapes, inverse, permutation
 from onednn_ops.core.op import Op, Sample
@@ -70,7 +71,7 @@ PERMUTE = Op(
 
 
 def swap_last(x: Array) -> Array:
-    return PERMUTE(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return PERMUTE(x, axes=last_two_swapped(x.ndim))
 
 
 def _broadcast(x: Spec, shape: Shape) -> Spec:

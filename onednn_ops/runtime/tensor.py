@@ -9,7 +9,7 @@ import numpy as np
 
 from onednn_ops.base.cache import remembered
 from onednn_ops.base.dtypes import BF16, F16, F32, Array, DType
-from onednn_ops.base.layouts import collapse, dense_strides
+from onednn_ops.base.layouts import collapse, dense_strides, unrepeated
 from onednn_ops.base.sizes import Dim, all_same, exact_quotient, same
 from onednn_ops.base.spec import Ints, Shape, Spec
 from onednn_ops.runtime.extension import lib
@@ -146,8 +146,7 @@ def constant(value: Array | Packed) -> Tensor:
     """Values that the plan keeps. What they only repeat is kept once."""
     shape = value.shape
     if not (isinstance(value, Packed) or (value.flags.c_contiguous and value.flags.aligned)):
-        distinct = value[(*(slice(None if stride else 1) for stride in value.strides), ...)]
-        value = np.require(distinct, requirements=["C", "A"])
+        value = np.require(unrepeated(value), requirements=["C", "A"])
     whole = Tensor(value.shape, value.dtype, dense_strides(value.shape), Buffer(CONSTANT, 0, value))
     return whole.broadcast(shape)
 

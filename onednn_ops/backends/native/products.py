@@ -10,6 +10,7 @@ from onednn_ops.backends.native.maps import convert, dense, evaluate
 from onednn_ops.backends.native.panels import coding_of, panels_of
 from onednn_ops.backends.native.rows import add_parts
 from onednn_ops.base.dtypes import F16, F32, KERNEL_FLOATS, DType
+from onednn_ops.base.layouts import last_two_swapped
 from onednn_ops.base.sizes import at_most, larger, same, smaller
 from onednn_ops.base.spec import Shape, Spec, broadcast_shapes
 from onednn_ops.runtime.builder import Builder
@@ -114,7 +115,7 @@ def by_vector(b: Builder, v: Tensor, matrix: Tensor) -> Tensor:
     v = v if same(v.strides[-1], 1) else copy(b, v)
     mixes = same(matrix.strides[-1], 1) and not same(matrix.strides[-2], 1)
     if not mixes:
-        matrix = matrix.permute([*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2])
+        matrix = matrix.permute(last_two_swapped(matrix.ndim))
     # Each thread takes whole rows, which lie together, and their sums are added afterwards.
     parts = larger(smaller(k * n // (2 * lib.GRAIN), smaller(k // 32, 2 * b.threads)), 1)
     parts = parts if mixes and all(same(size, 1) for size in batch) else 1

@@ -29,11 +29,7 @@ def is_known(ufunc: np.ufunc) -> bool:
 def as_operation(ufunc: np.ufunc) -> str | np.ufunc:
     """The name of a ufunc that may have an opcode of our own."""
     name = ufunc.__name__
-    shared = name in ("rint", "floor", "ceil") or name in (
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-    )
+    shared = name in ("rint", "floor", "ceil", "bitwise_and", "bitwise_or", "bitwise_xor")
     return name if shared and is_known(ufunc) else ufunc
 
 

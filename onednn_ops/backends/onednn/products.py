@@ -14,7 +14,7 @@ from onednn_ops.backends.onednn.probes import INFERENCE, STEADY_FILTERS
 from onednn_ops.backends.onednn.steps import PARALLEL_WORK, Call, Operands, Relaid, can_hold
 from onednn_ops.base.dtypes import BF16, F32, DType
 from onednn_ops.base.errors import Refusal
-from onednn_ops.base.layouts import dense_strides
+from onednn_ops.base.layouts import dense_strides, last_two_swapped
 from onednn_ops.base.sizes import Dim, ceil_div, is_fixed, map_sizes, varies
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime.builder import Builder
@@ -111,11 +111,11 @@ def matmul(
         return tuple(own[axis] if -axis <= len(own) else 1 for axis in axes)
 
     def operand(t: Tensor, dtype: DType) -> Tensor:
-        swap = (*range(t.ndim - 2), t.ndim - 1, t.ndim - 2)
+        swap = last_two_swapped(t.ndim)
         if 1 in t.shape[-2:] or t.order[-1] == t.ndim - 1:
             return plain(b, t, dtype, squeezed(t.shape))
         flipped = plain(b, t.permute(swap), dtype, squeezed(t.permute(swap).shape))
-        return flipped.permute((*range(len(axes) - 2), len(axes) - 1, len(axes) - 2))
+        return flipped.permute(last_two_swapped(len(axes)))
 
     def build(working: DType) -> Tensor:
         src, weights, dst = operand(x, working), operand(w, working), b.empty(squeezed(shape), F32)

@@ -1,5 +1,6 @@
 """Recognises rotary embeddings and grouped attention, as language models' exporters write them."""
 
+from onednn_ops.base.layouts import last_two_swapped
 from onednn_ops.base.sizes import Dim, all_same, same
 from onednn_ops.base.spec import permutation
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value
@@ -11,15 +12,11 @@ from onednn_ops.ops.rotary import ROTARY
 from onednn_ops.ops.views import BROADCAST, INDEX, PERMUTE, RESHAPE, runs
 
 
-def _last_two_swapped(ndim: int) -> tuple[int, ...]:
-    return (*range(ndim - 2), ndim - 1, ndim - 2)
-
-
 def _transposed(m: Match, value: Argument) -> Value:
     """The stack of matrices whose transposes these are."""
     node = m.take(value, PERMUTE)
     x = as_value(node.args[0])
-    require(x.ndim > 1 and permutation(node.attrs["axes"], x.ndim) == _last_two_swapped(x.ndim))
+    require(x.ndim > 1 and permutation(node.attrs["axes"], x.ndim) == last_two_swapped(x.ndim))
     return x
 
 
@@ -28,7 +25,7 @@ def _regrouped_transpose(m: Match, root: Node) -> Replacement:
     flat = _transposed(m, root.args[0])
     x = as_value(m.take(flat, RESHAPE).args[0])
     require(x.ndim > 1 and all_same(x.shape[-2:], flat.shape[-2:]))
-    axes = _last_two_swapped(x.ndim)
+    axes = last_two_swapped(x.ndim)
     require(all_same([x.shape[axis] for axis in axes], root.outputs[0].shape))
     return PERMUTE, [x], {"axes": axes}
 
@@ -99,7 +96,7 @@ def _grouped_attention(m: Match, root: Node) -> Replacement:
         groups = (1, 1) if same(x.shape[-3], 1) else (heads, times)
         return m.add(RESHAPE, x, shape=(*x.shape[:-3], *groups, *x.shape[-2:]))
 
-    keys = m.add(PERMUTE, k, axes=_last_two_swapped(k.ndim))
+    keys = m.add(PERMUTE, k, axes=last_two_swapped(k.ndim))
     y = m.add(ATTENTION, in_groups(q), keys, v, in_groups(mask), **{**root.attrs, "axis": -1})
     return RESHAPE, [y], {"shape": shape}
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onednn_ops.base.dtypes import F16, F32, Array
+from onednn_ops.base.layouts import unrepeated
 from onednn_ops.compiler.graph import Argument, Graph, Node, Value, behind_views
 from onednn_ops.ops.attention import ATTENTION
 from onednn_ops.ops.casts import ASTYPE
@@ -22,7 +23,7 @@ def _is_fp16(arg: Argument) -> bool:
 
 def _light_in_fp32(constant: Array) -> Array:
     """Numbers and vectors are widened once. Tables stay at half size."""
-    distinct = constant[(*(slice(None if step else 1) for step in constant.strides), ...)]
+    distinct = unrepeated(constant)
     if not constant.size or distinct.size > max(distinct.shape, default=1):
         return constant
     return np.broadcast_to(distinct.astype(F32), constant.shape)
