@@ -72,7 +72,7 @@ def _rounded_run_by_run(w: Array, bits: int, role: Role) -> Array:
     y = w.astype(F32)
     for row in (y.T if role == "right" else y) if np.isfinite(w).all() else ():
         for run in np.split(row, range(INT4_BLOCK, len(row), INT4_BLOCK) if bits == 4 else 1):
-            step = np.abs(run).max() / F32.type(2 ** (bits - 1) - 1)
+            step = np.abs(run).max() / F32.type(2 ** (bits - 1) - 1) or 1
             run[:] = np.rint(run / step) * step
     return y.astype(w.dtype)
 
