@@ -99,6 +99,12 @@ class Window(NamedTuple):
         return every[index]
 
 
+def check_geometry(size: Shape, kernel: Shape, strides: Shape, dilations: Shape) -> None:
+    for what, values in (("kernel", kernel), ("stride", strides), ("dilation", dilations)):
+        if len(values) != len(size) or not all(0 < value < 1 << 31 for value in values):
+            raise ValueError(f"{what} must be {len(size)} sizes from 1 to 2**31 - 1, got {values}")
+
+
 def resolve(
     size: Shape,
     kernel: Shape,
@@ -112,9 +118,7 @@ def resolve(
 
     With `short_axes`, an axis that no window fits is in ceil mode, and may have no windows at all.
     """
-    for what, values in (("kernel", kernel), ("stride", strides), ("dilation", dilations)):
-        if len(values) != len(size) or not all(0 < value < 1 << 31 for value in values):
-            raise ValueError(f"{what} must be {len(size)} sizes from 1 to 2**31 - 1, got {values}")
+    check_geometry(size, kernel, strides, dilations)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if pads in ("same_upper", "same_lower"):
         axes = zip(size, strides, spans, strict=True)

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from onednn_ops.base.dtypes import Array
+from onednn_ops.base.sizes import ceil_div
 
 Layers = Literal["elementwise", "dense", "convolution"]
 MULTIPLE = 32  # of heights and widths, so that enlarged maps fit those that they are joined to
@@ -121,7 +122,9 @@ def mobile() -> bytes:
     net = _Network()
 
     def gated(x: str) -> str:
-        squeezed = net.conv(net.node("GlobalAveragePool", x), -(net.width(x) // -32) * 8, size=1)
+        squeezed = net.conv(
+            net.node("GlobalAveragePool", x), ceil_div(net.width(x), 32) * 8, size=1
+        )
         gate = net.conv(net.node("Relu", squeezed), net.width(x), size=1)
         return net.node("Mul", x, net.node("HardSigmoid<alpha = 0.1666667>", gate))
 

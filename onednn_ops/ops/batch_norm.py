@@ -7,8 +7,7 @@ from onednn_ops.base.spec import Spec, broadcast_shapes
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MULTIPLY, SQRT, SUBTRACT
 from onednn_ops.ops.casts import ASTYPE
-from onednn_ops.ops.normalization import CHANNEL_AFFINE
-from onednn_ops.ops.views import RESHAPE
+from onednn_ops.ops.normalization import CHANNEL_AFFINE, along_channels
 
 
 def scale_and_shift(*vectors: Array, eps: float, dtype: DType) -> tuple[Array, Array]:
@@ -31,7 +30,7 @@ def _expanded(x: Array, *vectors: Array, eps: float, dtype: DType) -> Array:
         return CHANNEL_AFFINE(x, scale, shift)
     # An infinite scale would make the shift infinite too, and their sum NaN.
     bias, mean = (ASTYPE(v, dtype=dtype, saturate=False) for v in vectors[1:3])
-    centred = SUBTRACT(x, RESHAPE(mean, shape=(-1, *[1] * (x.ndim - 2))))
+    centred = SUBTRACT(x, along_channels(mean, x))
     return CHANNEL_AFFINE(centred, scale, bias)
 
 

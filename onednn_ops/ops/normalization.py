@@ -259,10 +259,15 @@ def _norm(name: str, center: bool, **rest: Any) -> Op:
 LAYER_NORM = _norm("layer_norm", center=True, auto=_when_plain(table.LAYER_NORM))
 
 
+def along_channels(vector: Array, x: Array) -> Array:
+    """Shaped to broadcast along axis 1 of `x`."""
+    return RESHAPE(vector, shape=(-1, *[1] * (x.ndim - 2)))
+
+
 def _per_channel(x: Array, scale: Array, shift: Array) -> Array:
     if scale.dtype in NARROW and x.dtype == scale.dtype:  # the product must not be rounded
         return ASTYPE(_per_channel(x, ASTYPE(scale, dtype=F32), shift), dtype=x.dtype)
-    scale, shift = (RESHAPE(v, shape=(-1, *[1] * (x.ndim - 2))) for v in (scale, shift))
+    scale, shift = along_channels(scale, x), along_channels(shift, x)
     return ADD(MULTIPLY(x, scale), shift)
 
 

@@ -14,7 +14,7 @@ from onednn_ops.base.dtypes import F32, Array
 from onednn_ops.base.errors import Refusal
 from onednn_ops.base.sizes import Dim, varies
 from onednn_ops.base.spec import Ints, Shape, Spec
-from onednn_ops.base.windows import Window, own_axes, split_shape
+from onednn_ops.base.windows import Window, check_geometry, own_axes, split_shape
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample
 from onednn_ops.core.reference import result_dtype
@@ -29,9 +29,7 @@ Product = Callable[[Builder, Tensor, Tensor, Shape], Tensor]
 def _window(x: Spec | Array, w: Spec | Array, strides: Ints, dilations: Ints, cuts: Cuts) -> Window:
     """That of the convolution which this one transposes, whose `size` is our result's."""
     size, kernel = x.shape[2:], w.shape[1:-2]
-    for what, values in (("kernel", kernel), ("stride", strides), ("dilation", dilations)):
-        if len(values) != len(size) or not all(0 < value < 1 << 31 for value in values):
-            raise ValueError(f"{what} must be {len(size)} sizes from 1 to 2**31 - 1, got {values}")
+    check_geometry(size, kernel, strides, dilations)
     if len(cuts) != len(size) or any(before < 0 for before, _ in cuts):
         raise ValueError(f"padding must be {len(size)} pairs that are not negative, got {cuts}")
     window = Window(size, size, kernel, strides, dilations, *zip(*cuts, strict=True))

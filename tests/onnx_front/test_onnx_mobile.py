@@ -48,6 +48,7 @@ def test_hard_swish_and_a_learned_scale_end_the_convolution(device, spelling, gr
         session = assert_agrees(source, {"x": normal(2, 24, 12, 17)})
     assert session.explain()[0].op == "conv+hard_swish+multiply+add"
     assert device == "numpy" or session.explain()[0].backend != "numpy"
+    assert device == "auto" or session.explain()[0].backend == device
 
 
 @pytest.mark.parametrize("spelling", OTHERS)
