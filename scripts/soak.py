@@ -127,6 +127,14 @@ def uncancelled(op: Op, args: list[Any], attrs: dict[str, Any]) -> float:
     return max(float(x.max(initial=0)) for x in sizes if type(x) is np.ndarray)
 
 
+def as_underflowed(op: Op, args: list[Any], attrs: dict[str, Any], exact: Array) -> Array:
+    """A factor too small for fp32 times an infinity is NaN in NumPy, though infinite in float64."""
+    with dnn.device("numpy"):
+        plain = op(*args, **attrs)
+    plain = plain[0] if type(plain) is tuple else plain
+    return np.where(np.isinf(exact) & np.isnan(plain), plain, exact).astype(exact.dtype)
+
+
 def single_call(number: int, device: str, pick: random.Random) -> str | None:
     op, rng = pick.choice(SAMPLED + 2 * WINDOWED), np.random.default_rng(number)
     sample = pick.choice(op.samples)
@@ -145,7 +153,7 @@ def single_call(number: int, device: str, pick: random.Random) -> str | None:
     if status == "unsupported":
         status, detail, _ = samples.verdict(op, device := "auto", args, attrs, exact)
     if status == "failed":
-        scale = uncancelled(op, args, attrs)
+        exact, scale = as_underflowed(op, args, attrs, exact), uncancelled(op, args, attrs)
         status, detail, _ = samples.verdict(op, device, args, attrs, exact, scale)
     if status == "passed":
         return None

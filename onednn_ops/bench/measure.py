@@ -46,7 +46,8 @@ class Row:
         if rate <= limit:
             self.limit, self.share_of_limit = limit, rate / limit
         else:
-            self.remark = f"no limit is known: {rate / limit:.2f}x the best that was measured"
+            beyond = f"no limit is known: {rate / limit:.2f}x the best that was measured"
+            self.remark = f"{self.remark}; {beyond}" if self.remark else beyond
 
 
 @dataclass(frozen=True)

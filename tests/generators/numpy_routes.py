@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,11 +88,24 @@ def _outcome(f: Any, program: Program, values: dict[str, Any], bodies: list[type
     return Outcome(facts, arrays, bodies[:])
 
 
+def _exact_einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
+    """NumPy's own adds its terms one by one, and drifts along a long axis."""
+    y = np.einsum(subscripts, *operands, **options)
+    if y.dtype.kind != "f" or len(operands) == 1:
+        return y
+    return np.einsum(subscripts, *(np.asarray(x, np.longdouble) for x in operands)).astype(y.dtype)
+
+
+def _module(route: str) -> Any:
+    if route == "exact":
+        return SimpleNamespace(**vars(np) | {"einsum": _exact_einsum})
+    return importlib.import_module("onednn_ops.numpy") if route == "namespace" else np
+
+
 def _run(program: Program, route: str = "numpy", nudge: Any = None) -> list[Outcome]:
     bodies: list[type] = []
-    module = importlib.import_module("onednn_ops.numpy") if route == "namespace" else np
     captured = {name: x for name, x in program.values(0).items() if name[0] == "c"}
-    scope: dict[str, Any] = {"np": module, "special": special, "nudge": nudge, **captured}
+    scope: dict[str, Any] = {"np": _module(route), "special": special, "nudge": nudge, **captured}
     scope["entered"] = lambda x: bodies.append(type(x))
     exec(program.source(nudged=bool(nudge)), scope)
     f = dnn.jit(scope["f"]) if route == "jit" else scope["f"]
@@ -137,6 +151,9 @@ def _problems(program: Program, outcomes: list[Outcome]) -> Iterator[str]:
                 if typical := _typical(spread):  # for the values whose nudges happened to cancel
                     spread = np.fmax(spread + typical, np.spacing(np.abs(wanted)))
                 wrong = _distance(got, wanted) > NUDGES * spread
+                if wrong.any() and "einsum" in program.source():
+                    exact = _run(program, "exact")[call].arrays[name]
+                    wrong &= _distance(got, exact) > NUDGES * spread
             if wrong.any():
                 at = tuple(map(int, np.argwhere(wrong)[0]))
                 yield (
