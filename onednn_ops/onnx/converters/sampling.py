@@ -3,14 +3,13 @@
 import itertools
 import math
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from onednn_ops.base.dtypes import F32, F64, INT64, Array
 from onednn_ops.base.sizes import Dim, larger
 from onednn_ops.base.spec import Ints
-from onednn_ops.onnx.converters.padding import padded
 from onednn_ops.onnx.converters.registry import (
     cast,
     check_shape,
@@ -39,28 +38,31 @@ def _reflected(places: Array, size: Dim, align_corners: int) -> Array:
     return ABS(offsets - np.rint(offsets / period) * period) + low
 
 
-def _taps(
-    grid: Array, size: Dim, mode: Mode, padding: Padding, align_corners: int
-) -> list[tuple[Array, Array | None]]:
-    """The indices and weights along one axis. For "zeros", the axis has a zero at each end."""
+class Tap(NamedTuple):
+    """A neighbour of each point, along one axis."""
+
+    index: Array  # always within the axis
+    inside: Array | None  # where it reads the image, if it reads zeros elsewhere
+    weight: Array | None
+
+
+def _taps(grid: Array, size: Dim, mode: Mode, padding: Padding, align_corners: int) -> list[Tap]:
     length = real(size, grid.dtype)
     places = (grid + 1) / 2 * (length - 1) if align_corners else ((grid + 1) * length - 1) / 2
     if padding != "reflection":  # nothing changes further out, and infinity would have no weights
         places = MINIMUM(MAXIMUM(places, -3.0), length + 2)
 
-    def index(tap: Array) -> Array:
-        tap = _reflected(tap, size, align_corners) if padding == "reflection" else tap
-        tap, last = (tap + 1, length + 1) if padding == "zeros" else (tap, length - 1)
-        return cast(WHERE(LESS(0.0, tap), MINIMUM(tap, last), 0.0), INT64)  # NaN reads item 0
+    def tap(at: Array, weight: Array | None = None) -> Tap:
+        at = _reflected(at, size, align_corners) if padding == "reflection" else at
+        nearest = WHERE(LESS(0.0, at), MINIMUM(at, length - 1), 0.0)  # NaN reads item 0
+        return Tap(cast(nearest, INT64), nearest == at if padding == "zeros" else None, weight)
 
     if mode == "nearest":
-        return [(index(np.rint(places)), None)]
+        return [tap(np.rint(places))]
     beyond = places - (below := np.floor(places))
     if mode.endswith("linear"):
-        return [(index(below), 1 - beyond), (index(below + 1), beyond)]
-    return [
-        (index(below + i), tap_weight(ABS(beyond - i), CUBIC_COEFFICIENT)) for i in range(-1, 3)
-    ]
+        return [tap(below, 1 - beyond), tap(below + 1, beyond)]
+    return [tap(below + i, tap_weight(ABS(beyond - i), CUBIC_COEFFICIENT)) for i in range(-1, 3)]
 
 
 @converter("GridSample", addresses=(1,))
@@ -79,20 +81,19 @@ def grid_sample(
     grid = cast(grid, F64 if grid.dtype == F64 else F32)
     if mode != "nearest":
         x = cast(x, F64 if dtype == F64 or dtype.kind in "iu" else F32)
-    if padding_mode == "zeros":
-        zero = np.array("" if dtype.hasobject else 0, x.dtype)
-        x = padded(x, [(0, 0), (0, 0), *[(1, 1)] * len(size)], zero)
+    zero = np.array("" if dtype.hasobject else 0, x.dtype)
     swapped = (1, 0, *range(2, x.ndim))
-    planes = reshape(PERMUTE(x, axes=swapped), channels, batch * math.prod(x.shape[2:]))
+    planes = reshape(PERMUTE(x, axes=swapped), channels, batch * math.prod(size))
     # The grid lists the last axis first.
     axes = [_taps(grid[..., ~i], n, mode, padding_mode, align_corners) for i, n in enumerate(size)]
 
     def sampled(starts: Array, axis: int) -> Array:
         if axis == len(size):
             return TAKE(planes, starts, axis=1)
-        starts, terms = MULTIPLY(starts, as_values(x.shape[2 + axis])), []
-        for index, weight in axes[axis]:
+        starts, terms = MULTIPLY(starts, as_values(size[axis])), []
+        for index, inside, weight in axes[axis]:
             term = sampled(ADD(starts, index), axis + 1)
+            term = term if inside is None else WHERE(inside, term, zero)
             terms.append(term if weight is None else MULTIPLY(term, weight))
         return reduce(ADD, terms)
 
