@@ -41,7 +41,7 @@ def _reflected(places: Array, size: Dim, align_corners: int) -> Array:
 class Tap(NamedTuple):
     """A neighbour of each point, along one axis."""
 
-    index: Array  # always within the axis
+    place: Array  # always within the axis
     inside: Array | None  # where it reads the image, if it reads zeros elsewhere
     weight: Array | None
 
@@ -91,8 +91,8 @@ def grid_sample(
         if axis == len(size):
             return TAKE(planes, starts, axis=1)
         starts, terms = MULTIPLY(starts, as_values(size[axis])), []
-        for index, inside, weight in axes[axis]:
-            term = sampled(ADD(starts, index), axis + 1)
+        for place, inside, weight in axes[axis]:
+            term = sampled(ADD(starts, place), axis + 1)
             term = term if inside is None else WHERE(inside, term, zero)
             terms.append(term if weight is None else MULTIPLY(term, weight))
         return reduce(ADD, terms)
