@@ -47,6 +47,7 @@ class Scope:
         self.guards: dict[tuple[Relation, Terms], None] = {}
         self._solved: dict[int, Terms] = {}  # symbols that a guard equates with something else
         self._sizes: dict[Terms, Size] = {}
+        self._products: dict[tuple[Terms, Terms], Dim] = {}
         self._derived: dict[tuple[str, Terms, Terms], Dim] = {}
         self._guarding = True
 
@@ -87,6 +88,17 @@ class Scope:
         if size is None:
             size = self._sizes[terms] = Size(self, terms)
         return size
+
+    def _product(self, a: Terms, b: Terms) -> Dim:
+        """Remembered, since each step of a deep model asks for the same few."""
+        if (product := self._products.get((a, b))) is None:
+            total: dict[Monomial, int] = {}
+            for left, x in a:
+                for right, y in b:
+                    monomial = tuple(sorted(left + right))
+                    total[monomial] = total.get(monomial, 0) + x * y
+            product = self._products[a, b] = self._size(total)
+        return product
 
     def _derive(self, kind: Literal["divide", "maximum"], a: Dim, b: Dim) -> Dim:
         key = kind, _terms(a), _terms(b)
@@ -283,12 +295,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
         return a if b == 1 else a * b
     if isinstance(a, int) and a == 1:
         return b
-    total: dict[Monomial, int] = {}
-    for left, x in _terms(a):
-        for right, y in _terms(b):
-            monomial = tuple(sorted(left + right)) if left and right else left or right
-            total[monomial] = total.get(monomial, 0) + x * y
-    return _scope(a, b)._size(total)
+    return _scope(a, b)._product(_terms(a), _terms(b))
 
 
 def _leading(n: Dim) -> tuple[Monomial, int]:
@@ -300,7 +307,11 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     a, b = simplest(a), simplest(b)
     if isinstance(b, int) and (not b or isinstance(a, int)):
         return None if not b or a % b else a // b
-    scope, (divisor, factor) = _scope(a, b), _leading(b)
+    scope = _scope(a, b)
+    if isinstance(b, int):
+        whole = not any(c % b for _, c in _terms(a))
+        return scope._size({monomial: c // b for monomial, c in _terms(a)}) if whole else None
+    divisor, factor = _leading(b)
     quotient: Dim = 0
     while isinstance(a, Size) or a:
         monomial, coefficient = _leading(a)
