@@ -13,6 +13,7 @@ import onednn_ops as dnn
 import onednn_ops.numpy as np
 from onednn_ops.bench.measure import Row, judge
 from onednn_ops.bench.suites import SUITES
+from onednn_ops.numpy_rules import payoffs
 
 OURS = {name: f for name in np.__all__ if (f := getattr(np, name)) is not getattr(numpy, name)}
 UNARY = ["exp", "log", "tanh", "sqrt", "abs", "negative", "square", "ascontiguousarray"]
@@ -187,6 +188,28 @@ def test_the_rest_is_left_to_numpy():
         with numpy.errstate(over="raise"), pytest.raises(FloatingPointError):
             np.exp(x * 100)
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "size", "threads", "with_avx512"),
+    [
+        ("tanh", F32, 1 << 17, 2, False),
+        ("tanh", F32, 1 << 18, 2, True),
+        ("tanh", F32, 1 << 18, 1, False),
+        ("exp", F32, 1 << 16, 1, True),
+        ("exp", float, 1 << 16, 1, False),
+        ("tanh", float, 1 << 16, 2, True),
+    ],
+)
+def test_numpy_keeps_what_it_does_as_fast(
+    two_threads, monkeypatch, name, dtype, size, threads, with_avx512
+):
+    dnn.set_num_threads(threads)
+    for avx512, ours in (False, True), (True, with_avx512):
+        monkeypatch.setattr(payoffs, "AVX512", avx512)
+        with dnn.device("auto"), dnn.record() as calls:
+            assert_as_numpy(name, positive(size).astype(dtype))
+        assert bool(calls) == ours
 
 
 def test_tracers_pass_through():

@@ -1,6 +1,7 @@
 """Ufuncs, and the other functions that work item by item."""
 
 import operator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,7 @@ def _streamed(arity: int) -> Payoff:
 
 
 _COMPARED = Payoff(2, NEVER, payoffs.streamed)
-_COSTLY = Payoff(1, 1 << 16, payoffs.dense, dtypes=payoffs.FLOATS, costly=True)
+_COSTLY = Payoff(1, 1 << 16, payoffs.costly, dtypes=payoffs.FLOATS, costly=True)
 _PERIODIC = Payoff(1, 1 << 16, payoffs.dense, dtypes=(np.float64,), costly=True)
 
 _ufunc(np.add, arithmetic.ADD, _streamed(2))
@@ -101,7 +102,7 @@ _ufunc(np.equal, logic.EQUAL, _COMPARED)
 _ufunc(np.not_equal, logic.NOT_EQUAL, _COMPARED)
 _ufunc(np.exp, activations.EXP, _COSTLY)
 _ufunc(np.log, activations.LOG, _COSTLY)
-_ufunc(np.tanh, activations.TANH, _COSTLY)
+_ufunc(np.tanh, activations.TANH, replace(_COSTLY, wins=payoffs.tanh))
 _ufunc(np.sin, arithmetic.SIN, _PERIODIC)
 _ufunc(np.cos, arithmetic.COS, _PERIODIC)
 _ufunc(np.log1p, arithmetic.LOG1P)

@@ -13,6 +13,7 @@ import numpy as np
 
 from onednn_ops.base.spec import Shape
 from onednn_ops.runtime import threads
+from onednn_ops.runtime.extension import AVX512
 
 ndarray = np.ndarray
 LONG = 64  # along a shorter innermost axis, loops cost more than the arithmetic in them
@@ -37,6 +38,19 @@ def streamed(always: bool, *operands: Any) -> bool:
     """NumPy does these at the speed of one core's memory, so only more cores gain."""
     one_shape = len({x.shape for x in operands if type(x) is ndarray}) == 1
     return (always or (threads.count > 1 and one_shape)) and dense(always, *operands)
+
+
+def costly(always: bool, x: Any) -> bool:
+    """With AVX-512, NumPy's float64 functions are as fast as ours on one thread."""
+    level = AVX512 and not always and x.dtype == np.float64
+    return streamed(always, x) if level else dense(always, x)
+
+
+def tanh(always: bool, x: Any) -> bool:
+    """With AVX-512, so is its fp32 tanh, which is quick enough to need more items too."""
+    if AVX512 and not always and x.dtype == np.float32:
+        return x.size >= 1 << 18 and streamed(always, x)
+    return costly(always, x)
 
 
 def power(always: bool, x: Any, exponent: Any) -> bool:

@@ -77,6 +77,7 @@ if _wanted not in _choices:
 _vectorised = lib.ops_select(_choices.index(_wanted))
 ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
 ISA = "portable" if not _vectorised else "neon" if ON_ARM else "avx2"
+AVX512 = bool(lib.ops_is_wide(lib.K_MAP))  # most of the "avx2" kernels then run in that form
 
 if lib.ops_install(id(sys.modules[__name__])):
     raise ImportError("onednn_ops needs NumPy 2's C interface")
