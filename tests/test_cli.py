@@ -359,6 +359,22 @@ def test_the_benchmarks_networks_take_other_sizes():
     assert InferenceSession(networks.detector()).run(None, feeds)[0].shape == (1, 84, 2 + 8 + 32)
 
 
+def test_a_model_is_judged_in_float64(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        g (float[2] x, int64[2] n) => (float[2] y) <float big = {1e9}> {
+            k = Constant<value = float {3}>()  m = Cast<to = 1>(n)
+            a = Add(x, big)  b = Sub(a, big)  c = Div(b, k)  y = Add(c, m) }""")
+    onnx.save(model, path := tmp_path / "m.onnx")
+    (y,) = engines.in_float64(path)({"x": np.float32([1, 2]), "n": np.array([0, 2**24 + 1])})
+    assert y.tolist() == [1 / 3, 2 / 3 + 2**24 + 1]
+
+
+def test_no_suite_of_onnx_models_runs_unasked():
+    usual = [suite for suite in SUITES.values() if not suite.only_when_named]
+    sides = {side for suite in usual for case in suite.cases for side in case.sides}
+    assert NUMPY in sides and engines.ONNXRUNTIME not in sides
+
+
 def test_decoding_is_shown_in_tokens_a_second():
     row = Row("row", 0, 0, seconds={OURS.name: 0.0125, "onnxruntime": 0.025}, unit="tokens")
     page = PAGE["section"]({"name": "decode", "summary": "", "rows": [asdict(row)]})

@@ -91,7 +91,7 @@ class Suite:
     extra_share: float = 0.0  # or this share of the baseline's time, where that is more
     most_seconds: float | None = None  # most that any row may take
     memory_ratio: float | None = None  # most for any row's peak memory over the peers' least
-    downloads: bool = False  # or is slow, or needs an extra: it runs only when named
+    only_when_named: bool = False  # it downloads, is slow or needs an extra
     own: Own | None = None  # if the suite is made of those
     why_empty: str | None = None  # what to tell a user who asks for it, if it has no cases
 

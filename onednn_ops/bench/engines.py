@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import onednn_ops as dnn
-from onednn_ops.base.dtypes import Array
+from onednn_ops.base.dtypes import F32, F64, Array
 from onednn_ops.bench.case import OURS, Call, Side
 
 Source = Path | bytes
@@ -109,6 +109,29 @@ ENGINES: dict[Side, Load] = {OURS: ours, ONNXRUNTIME: _onnxruntime, OPENVINO: _o
 
 def reference(source: Source, only: Feeds | None = None) -> Model:
     return partial(reference_session(source).run, None)
+
+
+def in_float64(path: Path) -> Model:
+    """For a model that magnifies rounding, so that one fp32 result is no measure of another."""
+    import onnx
+    from onnx import numpy_helper
+
+    def widened(x: Array) -> Array:
+        return x.astype(F64) if x.dtype == F32 else x
+
+    model, kinds = onnx.load(path), {onnx.TensorProto.FLOAT: onnx.TensorProto.DOUBLE}
+    graph = model.graph
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]:
+        tensor.CopyFrom(
+            numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name)
+        )
+    for attribute in (a for a in attributes if a.name in ("to", "dtype")):
+        attribute.i = kinds.get(attribute.i, attribute.i)
+    for declared in (v.type.tensor_type for v in [*graph.input, *graph.output, *graph.value_info]):
+        declared.elem_type = kinds.get(declared.elem_type, declared.elem_type)
+    session = our_session(model.SerializeToString(), device="numpy")
+    return lambda feeds: session.run(None, {name: widened(x) for name, x in feeds.items()})
 
 
 def warm(load: Load, source: Source, feeds: Feeds) -> Call:

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _choose(names: list[str], text: str) -> list[tuple[Suite, list[Case]]]:
     chosen = []
-    usual = [name for name, suite in SUITES.items() if not suite.downloads]
+    usual = [name for name, suite in SUITES.items() if not suite.only_when_named]
     asked = [each for name in names for each in (SUITES if name == "all" else [name])]
     for name in dict.fromkeys(asked or usual):
         if name not in SUITES:

@@ -103,7 +103,7 @@ SUITES = [
         [_case("smollm2 fp32", exports.SMOLLM2, _STORY, "fp32", ONNXRUNTIME)],
         against=[ONNXRUNTIME],
         floor_speedup=1.8,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "decode-fp32-weights",
@@ -111,7 +111,7 @@ SUITES = [
         [_case("distilgpt2 fp32", models.EXPORTED["distilgpt2"][0], _STORY, "fp32", ONNXRUNTIME)],
         against=[ONNXRUNTIME],
         floor_speedup=1.1,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "decode-bf16-weights",
@@ -119,7 +119,7 @@ SUITES = [
         [_case("smollm2 bf16-weights", exports.SMOLLM2, _COUNTING, "bf16-weights", LLAMA_CPP)],
         against=[LLAMA_CPP],
         floor_speedup=1.1,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "decode-int4",
@@ -127,6 +127,6 @@ SUITES = [
         [_case("smollm2 int4", exports.SMOLLM2, _COUNTING, "fp32", ONNXRUNTIME, exports.in_4_bits)],
         against=[ONNXRUNTIME],
         floor_speedup=1.0,
-        downloads=True,
+        only_when_named=True,
     ),
 ]

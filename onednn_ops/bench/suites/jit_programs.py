@@ -150,7 +150,7 @@ SUITES = [
         against=[NUMPY],
         mean_speedup=2.5,
         floor_speedup=1.0,
-        downloads=importlib.util.find_spec("scipy") is None,  # without it, only if asked
+        only_when_named=importlib.util.find_spec("scipy") is None,
     ),
     Suite(
         "jit-loops",

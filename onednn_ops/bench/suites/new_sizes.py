@@ -43,12 +43,12 @@ def _warmed_up(load: Load, source: Source, warm_up: list[Feeds], timed: list[Fee
     return Series([partial(model, feeds) for feeds in timed])
 
 
-def _case(name: str, inputs: Callable[[], Runs]) -> Case:
+def _case(name: str, inputs: Callable[[], Runs], judge: Load = engines.reference) -> Case:
     return Case(
         name,
         inputs,
         {side: partial(_warmed_up, ENGINES[side]) for side in (OURS, ONNXRUNTIME)},
-        reference=lambda *runs: _warmed_up(engines.reference, *runs)(),
+        reference=lambda *runs: _warmed_up(judge, *runs)(),
         tolerance=1e-4,
         timing="unseen",
     )
@@ -107,7 +107,7 @@ SUITES = [
         "a run at a size not seen before, against onnxruntime",
         [
             _case("minilm, 8 to 128 tokens", partial(_text, "minilm", 8, 128)),
-            _case("piper, 15 to 79 phonemes", _speech),
+            _case("piper, 15 to 79 phonemes", _speech, engines.in_float64),
             _case("resnet-50, sides of 160 to 320", _resnet),
             _case("u-net, sides of 128 to 320", partial(_network, networks.unet, 128, 320)),
             _case("detector, sides of 320 to 640", partial(_network, networks.detector, 320, 640)),
@@ -115,7 +115,7 @@ SUITES = [
         against=[ONNXRUNTIME],
         mean_speedup=1.2,
         floor_speedup=1.0,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "new-length",
@@ -127,7 +127,7 @@ SUITES = [
         ],
         against=[],  # a difference may be zero or less, so a ratio of two says nothing
         most_seconds=0.3e-3,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "loop",
@@ -144,6 +144,6 @@ SUITES = [
         ],
         against=[ONNXRUNTIME],
         floor_speedup=1.0,
-        downloads=True,  # nothing is fetched, but it needs onnx, which the usual suites do not
+        only_when_named=True,
     ),
 ]

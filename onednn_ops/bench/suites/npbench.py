@@ -129,7 +129,7 @@ def suites(checkout: str | None) -> list[Suite]:
         cases, why_empty = [_case(kernel) for kernel in _kernels(checkout)], None
     except ValueError as error:  # every command imports this module, so it must not raise
         cases, why_empty = [], str(error)
-    suite = partial(Suite, against=[NUMPY], downloads=True, why_empty=why_empty)
+    suite = partial(Suite, against=[NUMPY], only_when_named=True, why_empty=why_empty)
     return [
         suite(
             "npbench",

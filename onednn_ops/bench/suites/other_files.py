@@ -45,7 +45,7 @@ SUITES = [
         against=[ONNXRUNTIME],
         mean_speedup=1.0,
         floor_speedup=0.85,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "converted",
@@ -58,6 +58,6 @@ SUITES = [
         against=[ONNXRUNTIME],
         mean_speedup=1.15,
         floor_speedup=0.9,
-        downloads=True,
+        only_when_named=True,
     ),
 ]

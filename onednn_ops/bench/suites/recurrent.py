@@ -81,6 +81,6 @@ SUITES = [
         ],
         against=[ONNXRUNTIME],
         mean_speedup=1.15,
-        downloads=True,
+        only_when_named=True,
     )
 ]

@@ -193,6 +193,6 @@ SUITES = [
         "`auto` against the fastest route; OFF marks where the table misses its rule here",
         _cases(),
         against=ROUTES,
-        downloads=True,
+        only_when_named=True,
     )
 ]

@@ -89,6 +89,6 @@ SUITES = [
         ],
         against=[EAGER, INDUCTOR],
         mean_speedup=1.15,
-        downloads=True,
+        only_when_named=True,
     ),
 ]

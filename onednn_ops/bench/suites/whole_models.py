@@ -117,7 +117,7 @@ SUITES = [
         against=PEERS,
         mean_speedup=1.35,
         floor_speedup=1.15,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "more-models",
@@ -126,7 +126,7 @@ SUITES = [
         against=PEERS,
         mean_speedup=1.0,
         floor_speedup=0.9,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "bf16-weights",
@@ -134,7 +134,7 @@ SUITES = [
         [_narrow("bf16-weights", *_known("minilm", 1, 8), {p: ENGINES[p] for p in PEERS})],
         against=PEERS,
         floor_speedup=1.4,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "bf16",
@@ -145,7 +145,7 @@ SUITES = [
         ],
         against=[OURS_FP32],
         floor_speedup=0.85,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "cold",
@@ -153,7 +153,7 @@ SUITES = [
         [_case(f"minilm {SENTENCES} sentences", _sentences, _in_turn, timing="first")],
         against=PEERS,
         floor_speedup=1.0,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "startup",
@@ -165,7 +165,7 @@ SUITES = [
         against=[ONNXRUNTIME],
         most_seconds=2.0,
         memory_ratio=1.5,
-        downloads=True,
+        only_when_named=True,
     ),
     Suite(
         "deep-graphs",
@@ -183,5 +183,6 @@ SUITES = [
         ],
         against=[ONNXRUNTIME],
         floor_speedup=0.5,
+        only_when_named=True,
     ),
 ]
