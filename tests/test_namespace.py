@@ -193,9 +193,9 @@ def test_the_rest_is_left_to_numpy():
 @pytest.mark.parametrize(
     ("name", "dtype", "size", "threads", "with_avx512"),
     [
-        ("tanh", F32, 1 << 17, 2, False),
-        ("tanh", F32, 1 << 18, 2, True),
-        ("tanh", F32, 1 << 18, 1, False),
+        ("tanh", F32, 1 << 19, 2, False),
+        ("tanh", F32, 1 << 20, 2, True),
+        ("tanh", F32, 1 << 20, 1, False),
         ("exp", F32, 1 << 16, 1, True),
         ("exp", float, 1 << 16, 1, False),
         ("tanh", float, 1 << 16, 2, True),

@@ -49,7 +49,7 @@ def costly(always: bool, x: Any) -> bool:
 def tanh(always: bool, x: Any) -> bool:
     """With AVX-512, so is its fp32 tanh, which is quick enough to need more items too."""
     if AVX512 and not always and x.dtype == np.float32:
-        return x.size >= 1 << 18 and streamed(always, x)
+        return x.size >= 1 << 20 and streamed(always, x)
     return costly(always, x)
 
 

@@ -74,7 +74,7 @@ _CASES = [
     *(_case("exp", 1 << n) for n in (0, 12, 15, 16, 26)),
     *(_case("sum", 1 << n) for n in (0, 12, 18, 19, 26)),
     *(_case("add", 1 << 20, layout, _pair) for layout in LAYOUTS if layout != "fp32"),
-    *(_case("tanh", 1 << 18, layout) for layout in ("fp32", "Fortran", "strided", "float64")),
+    *(_case("tanh", 1 << 20, layout) for layout in ("fp32", "Fortran", "strided", "float64")),
     *(_case("mean", 1 << 19, axis=axis) for axis in (0, 1)),
     *(_case("max", 1 << 19, layout, axis=1) for layout in ("fp32", "short rows")),
     _case("min", 1 << 19, "fp32", lambda a, b: (a().reshape(-1, 128),), axis=1),
