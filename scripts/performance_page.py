@@ -12,6 +12,7 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MARK = "<!-- scripts/performance_page.py writes what follows -->"
 COLOURS = {"onednn_ops": "#1667c9", "onnxruntime": "#8793a3", "OpenVINO": "#c9ced6"}
 MOST_ROWS = 8  # a longer table is cut down to the rows that inform a choice
+SUMMED_UP = {"npbench", "npbench-first", "routes"}  # in the page's own words, with no table
 WIDTH, LEFT, LONGEST, BAR, TOP = 760, 190, 490, 13, 62
 
 
@@ -99,7 +100,7 @@ def tables(runs: list[dict]) -> list[str]:
         "A row's [limit](cli.md#the-share-of-the-limit) is measured in its own rounds.",
         "A long table has every row that we lose, the worst win of each kind, and the best.",
         "",
-        *(line for suite in suites.values() for line in section(suite)),
+        *(line for name in suites if name not in SUMMED_UP for line in section(suites[name])),
     ]
 
 
@@ -148,6 +149,6 @@ if __name__ == "__main__":
     found = {suite["name"]: suite["rows"] for run in runs for suite in run["suites"]}
     if rows := [*found.get("models", ()), *found.get("more-models", ())]:
         machine = runs[-1]["machine"]
-        hardware = f"{machine['cpu']}, {machine['kernels'].upper()}, {machine['threads']} threads."
+        hardware = f"{machine['cpu']}, {machine['threads']} threads."
         with replacing(PAGE.with_name("models.svg")) as picture:
             picture.write_text(chart(rows, hardware), "utf-8")

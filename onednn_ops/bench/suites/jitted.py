@@ -124,7 +124,7 @@ _CHAIN_PEERS: dict[Side, Setup] = {NUMEXPR: _numexpr, JAX: _jax, NUMPY: _plain, 
 SUITES = [
     Suite(
         "jit",
-        "the programs in examples/, against NumPy",
+        "the programs in examples/, against the faster form in NumPy",
         [
             _program("preprocess", "uint8 32x224x224x3"),
             _program("attention", "fp32 4x512x512, 8 heads"),
