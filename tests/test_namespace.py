@@ -199,6 +199,7 @@ def test_the_rest_is_left_to_numpy():
         ("exp", F32, 1 << 16, 1, True),
         ("exp", float, 1 << 16, 1, False),
         ("tanh", float, 1 << 16, 2, True),
+        ("sin", float, 1 << 16, 1, True),
     ],
 )
 def test_numpy_keeps_what_it_does_as_fast(
@@ -209,7 +210,7 @@ def test_numpy_keeps_what_it_does_as_fast(
         monkeypatch.setattr(payoffs, "AVX512", avx512)
         with dnn.device("auto"), dnn.record() as calls:
             assert_as_numpy(name, positive(size).astype(dtype))
-        assert bool(calls) == ours
+        assert [call.backend for call in calls] == ["native"] * ours
 
 
 def test_tracers_pass_through():

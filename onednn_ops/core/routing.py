@@ -11,6 +11,7 @@ from onednn_ops.base.sizes import at_most
 from onednn_ops.base.spec import Spec, all_integers, arithmetic_dtype
 from onednn_ops.core import table
 from onednn_ops.core.op import Attrs, Op
+from onednn_ops.runtime import extension
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
@@ -60,9 +61,10 @@ def row_of(
 ) -> table.Row:
     if op.moves or op.others_from is None or _computes_in((F32,), result, operands):
         return op.auto(b, *operands, **attrs) if callable(op.auto) else op.auto
-    # A plain loop over memory gains only from more cores.
     large = any(at_most(op.others_from, spec.size) for spec in (result, *operands) if spec)
-    return table.FORMULAS if large and b.threads > 1 else table.NUMPY_FIRST
+    # A loop that waits for memory gains only from more cores, and a costly one from vectors too.
+    gains = b.threads > 1 or (op.others_from < table.STREAMED and extension.ISA != "portable")
+    return table.FORMULAS if large and gains else table.NUMPY_FIRST
 
 
 def lower(

@@ -11,6 +11,8 @@ from onednn_ops.backends.onednn import library
 from onednn_ops.runtime import extension
 
 MARGIN = 1.15
+# From how many items a kernel pays, in a loop that waits for memory and in one that does not.
+STREAMED, COSTLY = 1 << 18, 1 << 15
 # For each of `library.LEVELS`, the oldest version from which oneDNN comes first. "portable" is
 # any CPU on which our kernels run as plain C.
 Levels = Mapping[str, tuple[int, int]]

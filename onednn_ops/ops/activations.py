@@ -11,8 +11,9 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Tolerance
+from onednn_ops.core.table import COSTLY
 from onednn_ops.ops.arithmetic import ADD, DIVIDE, MINIMUM, MULTIPLY, product
-from onednn_ops.ops.elementwise import COSTLY, in_float64, is_plain, unary, when_plain
+from onednn_ops.ops.elementwise import in_float64, is_plain, unary, when_plain
 from onednn_ops.ops.logic import LESS, LESS_EQUAL, MASK, NOT_EQUAL
 
 ACCURATE = Tolerance(ulps=8, absolute=1e-35)

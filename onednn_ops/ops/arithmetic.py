@@ -11,8 +11,8 @@ from onednn_ops.base.dtypes import Array
 from onednn_ops.base.sizes import larger, smaller
 from onednn_ops.base.spec import Spec
 from onednn_ops.core.op import Op, Pullback, Sample, Tolerance
+from onednn_ops.core.table import COSTLY
 from onednn_ops.ops.elementwise import (
-    COSTLY,
     binary,
     elementwise,
     unary,

@@ -18,11 +18,10 @@ from onednn_ops.core import table
 from onednn_ops.core.op import Attrs, Op, Sample
 from onednn_ops.core.reference import in_chunks, result_dtype
 from onednn_ops.core.routing import working_dtype
+from onednn_ops.core.table import STREAMED
 from onednn_ops.runtime.builder import Builder
 from onednn_ops.runtime.tensor import Tensor
 
-# From how many items threads pay, in a loop that waits for memory and in one that does not.
-STREAMED, COSTLY = 1 << 18, 1 << 15
 SHAPES = [(), (1,), (7,), (3, 1, 5), (33, 67), (2, 3, 50, 130)]
 PAIRS: list[tuple[Ints, Ints | float]] = [
     ((), ()),

@@ -8,7 +8,8 @@ from onednn_ops.base.grids import Grid
 from onednn_ops.base.spec import Spec
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
-from onednn_ops.ops.elementwise import COSTLY, elementwise
+from onednn_ops.core.table import COSTLY
+from onednn_ops.ops.elementwise import elementwise
 
 
 def scrambled(shape: tuple[int, ...], dtype: type[np.integer], shift: int = 0) -> Array:

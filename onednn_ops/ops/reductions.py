@@ -14,9 +14,10 @@ from onednn_ops.base.spec import Axes, Ints, Shape, Spec, Trailing, as_axes, nor
 from onednn_ops.core import table
 from onednn_ops.core.op import Op, Sample, Tolerance
 from onednn_ops.core.reference import result_dtype
+from onednn_ops.core.table import STREAMED
 from onednn_ops.ops.arithmetic import DIVIDE
 from onednn_ops.ops.casts import astype
-from onednn_ops.ops.elementwise import STREAMED, when_large
+from onednn_ops.ops.elementwise import when_large
 from onednn_ops.ops.logic import EQUAL, MASK
 from onednn_ops.ops.views import BROADCAST, INDEX, RESHAPE, along
 from onednn_ops.runtime.builder import Builder

@@ -7,9 +7,10 @@ import pytest
 from support import BF16, F32, FORMS, assert_same_bits, cast, every_bf16, run_op
 
 import onednn_ops as dnn
+from onednn_ops.core.table import STREAMED
 from onednn_ops.ops import arithmetic, logic, reductions
 from onednn_ops.ops.casts import ASTYPE
-from onednn_ops.ops.elementwise import STREAMED, UFUNC
+from onednn_ops.ops.elementwise import UFUNC
 
 INTEGERS = [*map(np.dtype, ["i8", "i4", "i2", "i1", "u2", "u1", "?"])]
 OWN = {
