@@ -109,6 +109,8 @@ enum opcode {
     OP_ERF,
     OP_GELU,
     OP_GELU_TANH,
+    OP_CANCELLING_GELU,
+    OP_CANCELLING_GELU_TANH,
     OP_SILU,
     OP_EXPM1,
     OP_SIN,

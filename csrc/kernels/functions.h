@@ -126,6 +126,9 @@ INLINE vf v_gelu_tanh(vf x) {
     return x * v_sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.59576912f)));
 }
 
+/* Moves gelu's tail past the denormals, from where 1 + erf and 1 + tanh are zero in any type. */
+INLINE vf cancelled(vf x) { return pick(x < -8.5f, x - 8, x); }
+
 /* From 2^23 up every float is whole; below it, adding 2^23 rounds to the nearest even. */
 INLINE vf v_rint(vf x) {
     vf a = magnitude(x);

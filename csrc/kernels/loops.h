@@ -82,33 +82,35 @@ typedef void (*loop)(void *dst, const void *a, const void *b, const void *c, int
 #define LIST_PLAIN(T, item, w, opcode, ...) [T_##T][OP_##opcode] = T##_##opcode,
 PLAIN_LOOPS(DEFINE_PLAIN)
 
-#define VECTOR_LOOPS(X)                                 \
-    X(F32, EXP, v_exp(x))                               \
-    X(F32, LOG, v_log(x))                               \
-    X(F32, TANH, v_tanh(x))                             \
-    X(F32, SIGMOID, v_sigmoid(x))                       \
-    X(F32, SOFTPLUS, v_softplus(x))                     \
-    X(F32, ERF, v_erf(x))                               \
-    X(F32, GELU, v_gelu(x))                             \
-    X(F32, GELU_TANH, v_gelu_tanh(x))                   \
-    X(F32, SILU, v_silu(x))                             \
-    X(F32, RELU, above(splat(0), x) + 0.0f)             \
-    X(F32, EXPM1, v_expm1(x))                           \
-    X(F32, ROUND_BF16, (vf)(bf16_bits(x) & 0xffff0000)) \
-    X(F32, ROUND_F16, from_f16(to_f16(x)))              \
-    X(F32, RINT, v_rint(x))                             \
-    X(F32, FLOOR, v_floor(x))                           \
-    X(F32, CEIL, -v_floor(-x))                          \
-    X(F32, SIN, v_sine(x, 0))                           \
-    X(F32, COS, v_sine(x, 1))                           \
-    X(F64, EXP, d_exp(x))                               \
-    X(F64, LOG, d_log(x))                               \
-    X(F64, TANH, d_tanh(x))                             \
-    X(F64, ERF, d_erf(x))                               \
-    X(F64, RINT, d_rint(x))                             \
-    X(F64, FLOOR, d_floor(x))                           \
-    X(F64, CEIL, d_ceil(x))                             \
-    X(F64, SIN, d_sin(x))                               \
+#define VECTOR_LOOPS(X)                                     \
+    X(F32, EXP, v_exp(x))                                   \
+    X(F32, LOG, v_log(x))                                   \
+    X(F32, TANH, v_tanh(x))                                 \
+    X(F32, SIGMOID, v_sigmoid(x))                           \
+    X(F32, SOFTPLUS, v_softplus(x))                         \
+    X(F32, ERF, v_erf(x))                                   \
+    X(F32, GELU, v_gelu(x))                                 \
+    X(F32, GELU_TANH, v_gelu_tanh(x))                       \
+    X(F32, CANCELLING_GELU, v_gelu(cancelled(x)))           \
+    X(F32, CANCELLING_GELU_TANH, v_gelu_tanh(cancelled(x))) \
+    X(F32, SILU, v_silu(x))                                 \
+    X(F32, RELU, above(splat(0), x) + 0.0f)                 \
+    X(F32, EXPM1, v_expm1(x))                               \
+    X(F32, ROUND_BF16, (vf)(bf16_bits(x) & 0xffff0000))     \
+    X(F32, ROUND_F16, from_f16(to_f16(x)))                  \
+    X(F32, RINT, v_rint(x))                                 \
+    X(F32, FLOOR, v_floor(x))                               \
+    X(F32, CEIL, -v_floor(-x))                              \
+    X(F32, SIN, v_sine(x, 0))                               \
+    X(F32, COS, v_sine(x, 1))                               \
+    X(F64, EXP, d_exp(x))                                   \
+    X(F64, LOG, d_log(x))                                   \
+    X(F64, TANH, d_tanh(x))                                 \
+    X(F64, ERF, d_erf(x))                                   \
+    X(F64, RINT, d_rint(x))                                 \
+    X(F64, FLOOR, d_floor(x))                               \
+    X(F64, CEIL, d_ceil(x))                                 \
+    X(F64, SIN, d_sin(x))                                   \
     X(F64, COS, d_cos(x))
 
 #define EACH_F32(formula)                       \

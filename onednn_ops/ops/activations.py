@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onednn_ops.backends.native.formula import Formula, less, select, times
+from onednn_ops.backends.native.formula import Formula, Term, less, select, times
 from onednn_ops.base.dtypes import Array
 from onednn_ops.base.spec import as_float
 from onednn_ops.core import table
@@ -111,13 +111,19 @@ def gelu(x: Any, approximate: str = "none", *, out: Array | None = None) -> Arra
     return GELU.call(x, approximate=approximate, out=out)
 
 
-def _gelu(x: Array, approximate: str) -> Array:
+def _gelu(x: Array, approximate: str, cancels: bool = False) -> Array:
     if approximate == "tanh":
-        return x * (1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))))
-    return x * (0.5 * _each(math.erfc, x * -math.sqrt(0.5)))
+        share = 1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+    else:
+        share = 0.5 * _each(math.erfc, x * -math.sqrt(0.5))
+    return x * (np.where(x < -8.5, 0, share) if cancels else share)
 
 
-def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
+def _gelu_formula(x: Term, approximate: str, cancels: bool = False) -> Term:
+    return Formula("cancelling_" * cancels + ("gelu_tanh" if approximate == "tanh" else "gelu"), x)
+
+
+def _gelu_grad(g: Array, y: Array, x: Array, approximate: str, cancels: bool = False) -> Array:
     if approximate == "tanh":
         scale, squared = math.sqrt(8 / math.pi), MULTIPLY(x, x)
         inner, slope = (ADD(MULTIPLY(squared, n * 0.044715 * scale), scale) for n in (1, 3))
@@ -127,13 +133,19 @@ def _gelu_grad(g: Array, y: Array, x: Array, approximate: str) -> Array:
     return MULTIPLY(g, ADD(below, MULTIPLY(x, _bell(x, 2, 1 / math.sqrt(2 * math.pi)))))
 
 
+# Models define it by 1 + erf or 1 + tanh, which `cancels` to zero below -8.5 in any dtype. The true
+# tail runs through the denormals, on which an Intel CPU takes over ten times as long to multiply.
 GELU = unary(
     "gelu",
     in_float64(_gelu),
-    lambda approximate: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
-    formula=lambda x, approximate: Formula("gelu_tanh" if approximate == "tanh" else "gelu", x),
+    lambda approximate, **_: ("gelu_tanh" if approximate == "tanh" else "gelu_erf", 0.0, 0.0),
+    formula=_gelu_formula,
     grad=(_gelu_grad,),
-    variants=({"approximate": "none"}, {"approximate": "tanh"}),
+    variants=tuple(
+        {"approximate": form, **tail}
+        for tail in ({}, {"cancels": True})
+        for form in ("none", "tanh")
+    ),
     tolerance=TAILED,
 )
 

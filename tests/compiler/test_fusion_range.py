@@ -132,11 +132,11 @@ def test_tiny_weights_meet_huge_values(device, dtype, queries):
     check(device, attention, np.ones((queries, 1), dtype), k, v, step="attention", rtol=1e-3)
 
 
-def run_model(device, body, rows, **feeds):
+def run_model(device, body, rows, opset=17, **feeds):
     onnx = pytest.importorskip("onnx")
     kind = {"float16": "float16", "float32": "float", "float64": "double"}[feeds["q"].dtype.name]
     inputs = ", ".join(f"{kind}[{rows}, 64] {name}" for name in feeds)
-    text = f"""<ir_version: 10, opset_import: ["": 17]>
+    text = f"""<ir_version: 10, opset_import: ["": {opset}]>
         g ({inputs}) => ({kind}[{rows}, 64] y) {{ {body} }}"""
     model = onnx.parser.parse_model(text)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(7, feeds["q"].dtype), "c"))
@@ -206,6 +206,38 @@ def test_gelu_reaches_the_denormals(approximate, end):
     with dnn.device("native", strict=True):
         y = dnn.gelu(np.float32([-3e38, -20, *np.linspace(end, -5, 200)]), approximate)
     assert not y[:2].any() and (y[2:] < 0).all() and (np.diff(y) <= 0).all()
+
+
+SPELLED_GELUS = {
+    "none": lambda x: 0.5 * x * (1 + special.erf(x / 2**0.5)),
+    "tanh": lambda x: 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x))),
+}
+GELU_TAIL = cast(np.linspace(-16, -4, 64 * 64).reshape(64, 64), F32)
+
+
+def assert_cancels(y, approximate):
+    """Denormals in place of those zeros would slow the next product."""
+    assert not SPELLED_GELUS[approximate](np.float64(-8.5))
+    assert not y[GELU_TAIL < -8.5].any() and y[SPELLED_GELUS[approximate](GELU_TAIL) != 0].all()
+    np.testing.assert_allclose(y, SPELLED_GELUS[approximate](cast(GELU_TAIL, float)), atol=1e-6)
+
+
+@pytest.mark.parametrize("product", [False, True], ids=["alone", "after a product"])
+@pytest.mark.parametrize("approximate", SPELLED_GELUS)
+def test_a_spelled_out_gelu_keeps_its_zeros(device, approximate, product):
+    f, eye = SPELLED_GELUS[approximate], np.eye(64, dtype=F32)
+    with dnn.device(device):
+        jitted = dnn.jit(lambda x: f(x @ eye if product else x), strict=True)
+        y, (step,) = jitted(GELU_TAIL), jitted.explain(GELU_TAIL)
+    assert step.op == "linear+" * product + "gelu" and device in ("auto", step.backend)
+    assert_cancels(y, approximate)
+
+
+@pytest.mark.parametrize("approximate", SPELLED_GELUS)
+def test_a_models_gelu_has_the_zeros_of_its_definition(device, approximate):
+    y, steps = run_model(device, f'y = Gelu<approximate="{approximate}">(q)', 64, 20, q=GELU_TAIL)
+    assert steps == ["gelu"]
+    assert_cancels(y, approximate)
 
 
 @pytest.mark.parametrize("norm", [layer_norm, rms_norm])

@@ -118,7 +118,7 @@ def _gate(m: Match, root: Node) -> Replacement:
     found, wanted = _polynomial(m, node.args[0], x), GELU_ARGUMENTS[node.op]
     slack = 2.0**-10 if root.outputs[0].fp16 else 1e-6  # two constants, each rounded
     require(len(found) == len(wanted) and np.allclose(found, wanted, rtol=slack, atol=0))
-    return GELU, [x], {"approximate": "tanh" if node.op is TANH else "none"}
+    return GELU, [x], {"approximate": "tanh" if node.op is TANH else "none", "cancels": True}
 
 
 def _hard_swish(m: Match, root: Node) -> Replacement:

@@ -181,7 +181,7 @@ def selu(
 
 @converter("Gelu")
 def gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
-    return GELU(x, approximate=approximate)
+    return GELU(x, approximate=approximate, cancels=True)
 
 
 @converter("Swish")

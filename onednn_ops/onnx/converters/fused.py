@@ -8,7 +8,6 @@ from onednn_ops.base.windows import first_axes, own_axes
 from onednn_ops.onnx.converters import elementwise, layers
 from onednn_ops.onnx.converters.elementwise import ACTIVATIONS
 from onednn_ops.onnx.converters.registry import MICROSOFT, Floats, check_floats, converter, part
-from onednn_ops.ops.activations import GELU
 from onednn_ops.ops.arithmetic import ADD, MULTIPLY
 from onednn_ops.ops.matmul import MATMUL
 from onednn_ops.ops.views import PERMUTE, cut
@@ -39,17 +38,17 @@ def biased(x: Array, bias: Array | None) -> Array:
 @converter("Gelu", domain=MICROSOFT)
 def gelu(x: Array) -> Array:
     check_floats(x)
-    return GELU(x, approximate="none")
+    return elementwise.gelu(x)
 
 
 @converter("BiasGelu", domain=MICROSOFT)
 def bias_gelu(x: Array, bias: Array) -> Array:
-    return GELU(biased(x, bias), approximate="none")
+    return elementwise.gelu(biased(x, bias))
 
 
 @converter("FastGelu", domain=MICROSOFT)
 def fast_gelu(x: Array, bias: Array | None = None) -> Array:
-    return GELU(biased(x, bias), approximate="tanh")
+    return elementwise.gelu(biased(x, bias), approximate="tanh")
 
 
 @converter("QuickGelu", domain=MICROSOFT)
@@ -63,7 +62,7 @@ def _gated_by_second_half(x: Array) -> Array:
     if not x.shape or x.shape[-1] % 2:
         raise ValueError(f"the last axis of shape {x.shape} has no two halves")
     half = x.shape[-1] // 2
-    return MULTIPLY(cut(x, -1, 0, half), GELU(cut(x, -1, half, None), approximate="none"))
+    return MULTIPLY(cut(x, -1, 0, half), elementwise.gelu(cut(x, -1, half, None)))
 
 
 @converter("BiasSplitGelu", domain=MICROSOFT)
