@@ -193,13 +193,16 @@ def _auto(
     pixels = math.prod(window.out)
     if b.sizes == "open" and not onednn.windows.is_heavy(b, pixels, w):
         return table.CHANGING_CONV
+    depthwise = w.shape[:2] == (groups, 1)
+    if x.dtype == w.dtype == BF16:
+        return table.BF16_DEPTHWISE if depthwise else table.BF16_CONV
     if stored_narrow(w):
-        return table.BF16_CONV if x.dtype == w.dtype == BF16 else table.CHANGING_CONV
+        return table.CHANGING_CONV
     if native.windows.suits_winograd(batch, w, window, groups):
         return table.WINOGRAD_CONV
     if native.windows.suits_planes(w, window, groups):
         return table.PLANE_CONV
-    if groups > 1 and w.shape[:2] != (groups, 1):
+    if groups > 1 and not depthwise:
         return table.GROUPED_CONV
     # Between other steps, a light primitive's threads wait for the slowest of them. And few pixels
     # wait for weights that come from memory, which only our kernel fetches ahead.

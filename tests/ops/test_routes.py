@@ -173,3 +173,13 @@ def test_the_bits_do_not_depend_on_the_rows_that_came_before(device):
         dnn.matmul(x[:1], used), dnn.matmul(cast(x[:9], BF16), used)
         assert_same_bits(dnn.matmul(x, used), dnn.matmul(x, dnn.pack(w)))
         assert dnn.matmul(x, used).dtype == F32
+
+
+def test_depthwise_bf16_is_not_widened_for_onednn():
+    x, w = normal((1, 32, 20, 20), BF16), normal((32, 1, 3, 3), BF16, 1)
+    with dnn.device("auto"), dnn.record() as calls:
+        y = dnn.conv(x, dnn.pack(w), groups=32)
+    windows = np.lib.stride_tricks.sliding_window_view(cast(x, float), (3, 3), (2, 3))
+    expected = np.einsum("nchwij,cij->nchw", windows, cast(w[:, 0], float))
+    assert_within(y, expected, 1e-5 * np.abs(expected).max())
+    assert calls[0].backend == "native" or extension.ISA == "portable"
