@@ -1,6 +1,11 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 from support import BF16, DEVICES, F32
+
+# For pytest's workers, which start later. BLAS's idle threads would spin on each other's cores.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 settings.register_profile(
     "repeatable",
