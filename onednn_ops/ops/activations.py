@@ -133,8 +133,8 @@ def _gelu_grad(g: Array, y: Array, x: Array, approximate: str, cancels: bool = F
     return MULTIPLY(g, ADD(below, MULTIPLY(x, _bell(x, 2, 1 / math.sqrt(2 * math.pi)))))
 
 
-# Models define it by 1 + erf or 1 + tanh, which `cancels` to zero below -8.5 in any dtype. The true
-# tail runs through the denormals, on which an Intel CPU takes over ten times as long to multiply.
+# Models define it by 1 + erf or 1 + tanh, which `cancels` to zero below -8.5 in float64 too. Its
+# true tail runs through the denormals, which an Intel CPU takes over ten times as long to multiply.
 GELU = unary(
     "gelu",
     in_float64(_gelu),
