@@ -141,7 +141,7 @@ def run_model(device, body, rows, opset=17, **feeds):
     model = onnx.parser.parse_model(text)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(7, feeds["q"].dtype), "c"))
     session = InferenceSession(model, device=device)
-    return session.run(None, feeds)[0], [step.op for step in session.explain()]
+    return session.run(None, feeds)[0], session.explain()
 
 
 MIX = "w = Softmax(s)  y = MatMul(w, v)"
@@ -157,7 +157,7 @@ def test_a_model_keeps_its_range(device, rows, body, kind, size, value):
     q, v = full(size, kind), full(value, kind)
     y, steps = run_model(device, body, rows, q=q, k=q, v=v)
     assert_close(y, softmax((q / 7) @ q) @ v)
-    assert steps == ["attention"]
+    assert [step.op for step in steps] == ["attention"]
 
 
 @pytest.mark.parametrize("rows", [64, "N"])
@@ -166,7 +166,7 @@ def test_a_float64_model_is_not_narrowed(device, rows):
         v = ReduceMean<axes=[-1]>(s)  e = Add(v, c)  r = Sqrt(e)  y = Div(d, r)"""
     x = normal((64, 64), np.float64)
     y, steps = run_model(device, body, rows, q=x)
-    assert "layer_norm" not in steps
+    assert "layer_norm" not in [step.op for step in steps]
     assert_last_bits(device, y, layer_norm(x, 7))
 
 
@@ -235,8 +235,8 @@ def test_a_spelled_out_gelu_keeps_its_zeros(device, approximate, product):
 
 @pytest.mark.parametrize("approximate", SPELLED_GELUS)
 def test_a_models_gelu_has_the_zeros_of_its_definition(device, approximate):
-    y, steps = run_model(device, f'y = Gelu<approximate="{approximate}">(q)', 64, 20, q=GELU_TAIL)
-    assert steps == ["gelu"]
+    y, (step,) = run_model(device, f'y = Gelu<approximate="{approximate}">(q)', 64, 20, q=GELU_TAIL)
+    assert step.op == "gelu" and device in ("auto", step.backend)
     assert_cancels(y, approximate)
 
 
